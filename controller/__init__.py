@@ -1,0 +1,1 @@
+"""The cluster: annotation translation, claim validation and the mode guard."""

@@ -1,0 +1,1 @@
+"""Each module here is one subcommand, and exposes it as `command`."""

@@ -1,0 +1,1 @@
+"""The node: discovery, slices, prepare, CDI, memory limits and MPS."""
