@@ -1,0 +1,24 @@
+# A GPU to itself: no capacity request, no limit and no MPS.
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: whole-device
+  labels:
+    app.kubernetes.io/name: gpufrac
+spec:
+  selectors:
+  - cel:
+      expression: device.driver == "fractions.dra.internal"
+  # A GPU offers a mode where it can enforce it and its policy allows it. One with a resourceName is
+  # kept for pods that ask for that resource.
+  - cel:
+      expression: >-
+        cel.bind(gpu, device.attributes["fractions.dra.internal"],
+        gpu.offersWhole && gpu.computeMode in ["idle", "whole"] && !has(gpu.resourceName))
+  config:
+  - opaque:
+      driver: fractions.dra.internal
+      parameters:
+        apiVersion: fractions.dra.internal/v1alpha1
+        kind: FractionConfig
+        computeMode: whole

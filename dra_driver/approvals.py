@@ -1,0 +1,52 @@
+"""The mode guard's ledger: one Lease a node, which lists the allocations approved on its GPUs.
+
+The controller writes it by compare-and-swap before an allocation commits. The node's plugin reads it, so
+that a GPU shows its mode from the moment of allocation rather than from prepare.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from dra_driver.claims import ApiModel
+from dra_driver.errors import GpufracError
+from dra_driver.names import DRIVER, Mode, object_name
+
+ANNOTATION = f"{DRIVER}/approvals"
+FORMAT = 1
+
+
+class Approval(ApiModel):
+    namespace: str
+    name: str
+    gpus: dict[str, Mode]
+    time: float
+
+
+class Ledger(ApiModel):
+    format: int = FORMAT
+    claims: dict[str, Approval] = {}  # noqa: RUF012 - pydantic copies defaults
+
+    def modes(self) -> dict[str, Mode]:
+        """The mode of each GPU that has an approval."""
+        return {gpu: mode for approval in self.claims.values() for gpu, mode in approval.gpus.items()}
+
+
+def lease_name(node: str) -> str:
+    return object_name(node, "modes")
+
+
+def read_ledger(lease: Mapping[str, Any] | None) -> Ledger:
+    """The ledger in `lease`; empty if there is none. Raises GpufracError if it cannot be read."""
+    text = lease and (lease["metadata"].get("annotations") or {}).get(ANNOTATION)
+    if not lease or not text:
+        return Ledger()
+    name = lease["metadata"]["name"]
+    try:
+        ledger = Ledger.model_validate_json(text)
+    except ValidationError as error:
+        raise GpufracError(f"Lease {name} is damaged: delete it, and the controller rebuilds it") from error
+    if ledger.format > FORMAT:
+        raise GpufracError(f"Lease {name} has format {ledger.format}, from a newer gpufrac: upgrade this one")
+    return ledger

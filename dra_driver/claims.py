@@ -1,0 +1,111 @@
+"""The parts of an allocated ResourceClaim that the driver reads. Unknown fields are ignored."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+from dra_driver.fraction_config import ConfigError, RequestConfig, combine, parse_config
+from dra_driver.names import DRIVER, gpu_of_pool
+
+
+class ApiModel(BaseModel):
+    """A frozen view of Kubernetes JSON."""
+
+    model_config = ConfigDict(frozen=True, alias_generator=to_camel, validate_by_name=True)
+
+
+class Metadata(ApiModel):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    annotations: dict[str, str] = Field(default_factory=dict)
+
+
+class Result(ApiModel):
+    """One allocated device, or one share of it."""
+
+    request: str
+    driver: str
+    pool: str
+    device: str
+    admin_access: bool | None = None
+    share_id: str | None = Field(default=None, alias="shareID")
+    consumed_capacity: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def gpu(self) -> str:
+        return gpu_of_pool(self.pool)
+
+    @property
+    def top_request(self) -> str:
+        """The name that a container refers to: without the `firstAvailable` subrequest."""
+        return self.request.partition("/")[0]
+
+
+class Opaque(ApiModel):
+    driver: str
+    parameters: Any = None
+
+
+class ConfigEntry(ApiModel):
+    source: str = "FromClaim"
+    requests: tuple[str, ...] = ()
+    opaque: Opaque | None = None
+
+    def covers(self, request: str) -> bool:
+        return not self.requests or request in self.requests or request.partition("/")[0] in self.requests
+
+
+class AllocatedDevices(ApiModel):
+    results: tuple[Result, ...] = ()
+    config: tuple[ConfigEntry, ...] = ()
+
+
+class Allocation(ApiModel):
+    devices: AllocatedDevices = AllocatedDevices()
+    node_selector: dict[str, Any] | None = None
+
+    @property
+    def our_results(self) -> list[Result]:
+        return [result for result in self.devices.results if result.driver == DRIVER]
+
+    @property
+    def node(self) -> str | None:
+        """The node that the allocation is tied to, as it is whenever it holds one of our devices."""
+        for term in (self.node_selector or {}).get("nodeSelectorTerms", []):
+            for field in term.get("matchFields", []):
+                if field["key"] == "metadata.name" and field["operator"] == "In":
+                    return str(field["values"][0])
+        return None
+
+    def config_for(self, result: Result) -> RequestConfig:
+        """Raises ConfigError. Other drivers' entries are passed over."""
+        entries = [
+            (entry.source == "FromClass", entry.opaque.parameters)
+            for entry in self.devices.config
+            if entry.opaque and entry.opaque.driver == DRIVER and entry.covers(result.request)
+        ]
+        try:
+            return combine(
+                [parse_config(parameters) for from_class, parameters in entries if from_class],
+                [parse_config(parameters) for from_class, parameters in entries if not from_class],
+            )
+        except ConfigError as error:
+            raise ConfigError(f"request {result.request}: {error}") from None
+
+
+class Consumer(ApiModel):
+    resource: str
+    name: str
+    uid: str
+
+
+class ClaimStatus(ApiModel):
+    allocation: Allocation | None = None
+    reserved_for: tuple[Consumer, ...] = ()
+
+
+class Claim(ApiModel):
+    metadata: Metadata
+    status: ClaimStatus = ClaimStatus()

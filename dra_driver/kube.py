@@ -1,0 +1,226 @@
+"""The one door to the Kubernetes API: plain JSON over the official client's credentials and transport.
+
+The client's typed models are never imported; they would cost every node tens of MiB.
+"""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import urllib3
+import yaml
+from kubernetes import config
+from kubernetes.client.configuration import Configuration
+from kubernetes.client.rest import RESTClientObject
+
+from dra_driver.errors import GpufracError
+
+Json = dict[str, Any]
+
+MERGE_PATCH = "application/merge-patch+json"
+JSON_PATCH = "application/json-patch+json"
+APPLY_PATCH = "application/apply-patch+yaml"
+
+_TIMEOUT = 10.0
+_PAGE = 500
+_WATCH_SECONDS = 300
+# A kept-alive connection may have been closed, and a 429 was not acted on: both are safe to try again.
+_RETRIES = urllib3.Retry(
+    total=3,
+    connect=1,
+    read=1,
+    redirect=False,
+    status_forcelist=[429],
+    allowed_methods=None,
+    raise_on_status=False,
+)
+
+
+class ApiError(GpufracError):
+    """`status` is the HTTP status, or 0 if no answer came."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Resource:
+    api_version: str
+    plural: str
+
+    def path(self, namespace: str | None = None, name: str | None = None, subresource: str = "") -> str:
+        parts = ["/apis" if "/" in self.api_version else "/api", self.api_version]
+        if namespace:
+            parts += ["namespaces", quote(namespace, safe="")]
+        parts.append(self.plural)
+        if name:
+            parts.append(quote(name, safe=":"))
+        return "/".join([*parts, subresource] if subresource else parts)
+
+
+CLAIMS = Resource("resource.k8s.io/v1", "resourceclaims")
+CLAIM_TEMPLATES = Resource("resource.k8s.io/v1", "resourceclaimtemplates")
+CLASSES = Resource("resource.k8s.io/v1", "deviceclasses")
+SLICES = Resource("resource.k8s.io/v1", "resourceslices")
+LEASES = Resource("coordination.k8s.io/v1", "leases")
+EVENTS = Resource("v1", "events")
+NAMESPACES = Resource("v1", "namespaces")
+NODES = Resource("v1", "nodes")
+PODS = Resource("v1", "pods")
+
+
+class Kube:
+    """Safe to share between threads. Every call raises ApiError on failure."""
+
+    def __init__(self, configuration: Configuration, namespace: str = "default") -> None:
+        configuration.connection_pool_maxsize = 32
+        configuration.keep_alive = True
+        self.namespace = namespace
+        self._configuration = configuration
+        self._pool = RESTClientObject(configuration).pool_manager
+        self._user_agent = f"gpufrac/{metadata.version('gpufrac')}"
+
+    @classmethod
+    def connect(cls, kubeconfig: str | None = None, context: str | None = None) -> "Kube":
+        """Uses `kubeconfig`, else $KUBECONFIG, else the pod's service account, else ~/.kube/config."""
+        configuration = Configuration()
+        kubeconfig = kubeconfig or os.environ.get("KUBECONFIG")
+        loader: Any = config
+        try:
+            if not kubeconfig and not context and "KUBERNETES_SERVICE_HOST" in os.environ:
+                loader.load_incluster_config(configuration)
+                return cls(configuration)
+            loader.load_kube_config(kubeconfig, context, configuration)
+            contexts, current = loader.list_kube_config_contexts(kubeconfig)
+        except (loader.ConfigException, OSError, yaml.YAMLError) as error:
+            reason = " ".join(str(error).split())
+            raise GpufracError(
+                f"no usable kubeconfig ({reason}): pass --kubeconfig or set KUBECONFIG"
+            ) from error
+        chosen = next((each for each in contexts if each["name"] == context), current)
+        return cls(configuration, chosen["context"].get("namespace") or "default")
+
+    def read(self, path: str, *, timeout: float = _TIMEOUT, **query: str) -> bytes:
+        """The body at `path`, unparsed."""
+        return self._send("GET", path, query, timeout=timeout).data
+
+    def get(self, path: str, *, timeout: float = _TIMEOUT, **query: str) -> Json:
+        return _parse(self.read(path, timeout=timeout, **query))
+
+    def find(self, path: str, *, timeout: float = _TIMEOUT) -> Json | None:
+        """Like `get`, but None for an object that does not exist."""
+        try:
+            return self.get(path, timeout=timeout)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def pages(self, path: str, **query: str) -> Iterator[Json]:
+        """A collection as List objects of bounded size."""
+        token = ""
+        while True:
+            page = self.get(path, timeout=60, limit=str(_PAGE), **{"continue": token}, **query)
+            yield page
+            if not (token := page["metadata"].get("continue", "")):
+                return
+
+    def items(self, path: str, **query: str) -> Iterator[Json]:
+        for page in self.pages(path, **query):
+            yield from page["items"]
+
+    def create(self, path: str, body: Mapping[str, Any], **query: str) -> Json:
+        return _parse(self._send("POST", path, query, body).data)
+
+    def replace(self, path: str, body: Mapping[str, Any], **query: str) -> Json:
+        return _parse(self._send("PUT", path, query, body).data)
+
+    def patch(self, path: str, body: object, content_type: str = MERGE_PATCH, **query: str) -> Json:
+        return _parse(self._send("PATCH", path, query, body, content_type=content_type).data)
+
+    def delete(self, path: str, options: Mapping[str, Any] | None = None, **query: str) -> None:
+        """Succeeds if the object is gone already."""
+        try:
+            self._send("DELETE", path, query, options)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
+    def watch(self, path: str, resource_version: str, **query: str) -> Iterator[tuple[str, Json]]:
+        """(type, object) for each change after `resource_version`, until the server ends the watch."""
+        query |= {
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": resource_version,
+            "timeoutSeconds": str(_WATCH_SECONDS),
+        }
+        response = self._send("GET", path, query, timeout=_WATCH_SECONDS + 30, stream=True)
+        try:
+            for line in response:
+                event = _parse(line)
+                if event["type"] == "ERROR":
+                    raise ApiError(event["object"].get("code", 0), event["object"].get("message", ""))
+                yield event["type"], event["object"]
+        except urllib3.exceptions.HTTPError as error:
+            raise ApiError(0, f"the watch on {path} broke: {error}") from error
+        finally:
+            response.close()
+            response.release_conn()
+
+    def _send(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str],
+        body: object = None,
+        *,
+        content_type: str = "application/json",
+        timeout: float = _TIMEOUT,
+        stream: bool = False,
+    ) -> urllib3.HTTPResponse:
+        host = self._configuration.host
+        headers = {"Accept": "application/json, */*", "User-Agent": self._user_agent}
+        # Asked each time, because this is what refreshes a token that has rotated.
+        for credential in self._configuration.auth_settings().values():
+            headers[credential["key"]] = credential["value"]  # type: ignore[index]
+        if body is not None:
+            headers["Content-Type"] = content_type
+        parameters = urlencode({key: value for key, value in query.items() if value})
+        try:
+            response = self._pool.urlopen(
+                method,
+                f"{host}{path}?{parameters}" if parameters else f"{host}{path}",
+                body=None if body is None else json.dumps(body).encode(),
+                headers=headers,
+                timeout=urllib3.Timeout(connect=min(timeout, _TIMEOUT), read=timeout),
+                retries=_RETRIES,
+                redirect=False,
+                preload_content=not stream,
+            )
+            if response.status >= 300:
+                raise ApiError(response.status, _failure(response.status, response.data))
+        except urllib3.exceptions.HTTPError as error:
+            cause = getattr(error, "reason", None) or error
+            raise ApiError(0, f"cannot reach the API server at {host}: {cause.__cause__ or cause}") from error
+        assert isinstance(response, urllib3.HTTPResponse)
+        return response
+
+
+def _parse(body: bytes) -> Json:
+    try:
+        parsed: Json = json.loads(body)
+    except ValueError as error:
+        raise ApiError(0, f"the API server's answer is not JSON: {body[:80]!r}") from error
+    return parsed
+
+
+def _failure(status: int, body: bytes) -> str:
+    try:
+        return str(json.loads(body)["message"])
+    except (ValueError, KeyError, TypeError):
+        return f"the API server answered {status}: {body[:200].decode(errors='replace').strip()}"

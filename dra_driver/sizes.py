@@ -1,0 +1,53 @@
+"""Sizes and portions in exact arithmetic. A size is a whole number of bytes everywhere."""
+
+import math
+import re
+from fractions import Fraction
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+_NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)"
+# Three digits of exponent keep a text like 1e999999999 from being expanded.
+_EXPONENT = r"[eE][+-]?[0-9]{1,3}"
+_QUANTITY = re.compile(rf"({_NUMBER}(?:{_EXPONENT}$)?)([KMGTPE]i|[numkMGTPE]|)")
+_DECIMAL = re.compile(rf"{_NUMBER}(?:{_EXPONENT})?")
+_LONGEST_TEXT = 64
+_MULTIPLIERS: dict[str, Fraction] = {
+    **{f"{letter}i": Fraction(1024) ** power for power, letter in enumerate("KMGTPE", start=1)},
+    **{suffix: Fraction(1000) ** power for power, suffix in enumerate([*"num", "", *"kMGTPE"], start=-3)},
+}
+
+
+def parse_quantity(text: str) -> int:
+    """The bytes in a Kubernetes quantity, rounded up. Raises ValueError."""
+    text = text.strip()
+    match = _QUANTITY.fullmatch(text) if len(text) <= _LONGEST_TEXT else None
+    if match is None:
+        raise ValueError(f"{text[:_LONGEST_TEXT]!r} is not a quantity: write it like 40Gi or 1500Mi")
+    return math.ceil(Fraction(match[1]) * _MULTIPLIERS[match[2]])
+
+
+def parse_decimal(text: str) -> Fraction:
+    """The exact value of a decimal number such as 0.25 or 15e-2. Raises ValueError."""
+    text = text.strip()
+    if len(text) > _LONGEST_TEXT or not _DECIMAL.fullmatch(text):
+        raise ValueError(f"{text[:_LONGEST_TEXT]!r} is not a decimal number: write it like 0.25")
+    return Fraction(text)
+
+
+def round_up_to_mib(size: int) -> int:
+    return -(-size // MIB) * MIB
+
+
+def portion_of(portion: Fraction, capacity: int) -> int:
+    """`portion` of `capacity`, rounded down to whole MiB so that portions adding up to 1 always fit."""
+    return math.floor(portion * capacity / MIB) * MIB
+
+
+def format_size(size: int) -> str:
+    """The shortest exact quantity among Gi, Mi and bytes."""
+    for unit, suffix in ((GIB, "Gi"), (MIB, "Mi")):
+        if size and size % unit == 0:
+            return f"{size // unit}{suffix}"
+    return str(size)

@@ -1,0 +1,60 @@
+"""The OpenTelemetry SDK, set up so that a collector that is slow or down holds nothing up."""
+
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib import metadata
+
+from opentelemetry import trace
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+
+from dra_driver.errors import GpufracError
+from dra_driver.tracing import claim_trace_id, current_claim
+
+_LAST_EXPORT_SECONDS = 2
+
+
+class _ClaimIdGenerator(RandomIdGenerator):
+    def generate_trace_id(self) -> int:
+        claim_uid = current_claim.get()
+        return claim_trace_id(claim_uid) if claim_uid else super().generate_trace_id()
+
+
+@contextmanager
+def export(service: str, attributes: Mapping[str, str]) -> Iterator[None]:
+    ours = {"service.name": service, "service.version": metadata.version("gpufrac"), **attributes}
+    provider = TracerProvider(
+        resource=Resource.create(ours).merge(OTELResourceDetector().detect()),
+        id_generator=_ClaimIdGenerator(),
+        shutdown_on_exit=False,
+    )
+    # The batch processor's queue is bounded, and drops spans rather than block.
+    provider.add_span_processor(BatchSpanProcessor(_exporter()))
+    trace.set_tracer_provider(provider)
+    try:
+        yield
+    finally:
+        flush = threading.Thread(target=provider.shutdown, daemon=True)
+        flush.start()
+        flush.join(_LAST_EXPORT_SECONDS)
+
+
+def _exporter() -> SpanExporter:
+    protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get(
+        "OTEL_EXPORTER_OTLP_PROTOCOL"
+    )
+    match (protocol or "http/protobuf").strip().lower():
+        case "http/protobuf":
+            from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+
+            return over_http.OTLPSpanExporter()
+        case "grpc":
+            from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+
+            return over_grpc.OTLPSpanExporter()
+        case _:
+            raise GpufracError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}: use http/protobuf or grpc")

@@ -1,0 +1,81 @@
+"""OpenTelemetry traces. A claim's trace ID follows from its UID, so its spans join across processes."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from opentelemetry.util.types import AttributeValue
+
+from dra_driver.names import DRIVER
+
+# On a claim: the W3C traceparent of the translation that made its template.
+TRANSLATION_ANNOTATION = f"{DRIVER}/traceparent"
+
+tracer = trace.get_tracer("gpufrac")
+current_claim: ContextVar[str | None] = ContextVar("claim", default=None)
+
+
+def claim_trace_id(claim_uid: str) -> int:
+    # Hashed, because ratio samplers need uniform bits and a UUID has fixed ones.
+    return int.from_bytes(hashlib.sha256(claim_uid.encode()).digest()[:16])
+
+
+@contextmanager
+def claim_span(
+    name: str,
+    claim_uid: str,
+    attributes: Mapping[str, AttributeValue] | None = None,
+    traceparents: Sequence[str | None] = (),
+) -> Iterator[trace.Span]:
+    """A top-level span in the claim's trace, linked to `traceparents`. Logs inside it name the claim."""
+    token = current_claim.set(claim_uid)
+    try:
+        with tracer.start_as_current_span(
+            name,
+            context=Context(),
+            attributes={"k8s.resourceclaim.uid": claim_uid, **(attributes or {})},
+            links=[
+                trace.Link(linked)
+                for linked in map(_span_context, filter(None, traceparents))
+                if linked.is_valid
+            ],
+        ) as span:
+            yield span
+    finally:
+        current_claim.reset(token)
+
+
+def current_traceparent() -> str | None:
+    carrier: dict[str, str] = {}
+    TraceContextTextMapPropagator().inject(carrier)
+    return carrier.get("traceparent")
+
+
+def _span_context(traceparent: str) -> trace.SpanContext:
+    context = TraceContextTextMapPropagator().extract({"traceparent": traceparent}, Context())
+    return trace.get_current_span(context).get_span_context()
+
+
+@contextmanager
+def exporting(service: str, resource: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Exports spans over OTLP while it lasts, if the standard `OTEL_*` variables ask for that."""
+    if not _export_wanted():
+        yield
+        return
+    from dra_driver.trace_export import export  # The SDK costs memory that most nodes need not pay.
+
+    with export(service, resource or {}):
+        yield
+
+
+def _export_wanted() -> bool:
+    exporters = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower()
+    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true" or exporters == "none":
+        return False
+    endpoints = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+    return "otlp" in exporters or any(os.environ.get(name) for name in endpoints)
