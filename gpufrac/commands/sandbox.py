@@ -1,0 +1,147 @@
+"""`gpufrac sandbox`: the command line over `sandbox.client`."""
+
+import shlex
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from sandbox.settings import MAX_CONTROLLER_REPLICAS, Settings, parse_feature_gates
+
+if TYPE_CHECKING:
+    from sandbox.client import Sandbox
+
+_TARGETS = """TARGET is plugin, controller, mps, kubelet, apiserver or node. One replica is controller-0,
+controller-1 and so on; scheduler, controller-manager, etcd, containerd and driver work too."""
+
+_state = click.option(
+    "--state",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The directory that names this sandbox and holds its logs.  [default: ~/.local/state/gpufrac/sandbox]",
+)
+_target = click.argument("target")
+
+
+def _open(state: Path | None) -> "Sandbox":
+    if sys.platform != "linux":
+        from sandbox.host import why_unsupported
+
+        raise click.ClickException(str(why_unsupported()))
+    from sandbox.client import Sandbox
+
+    return Sandbox(state, progress=lambda message: click.echo(message, err=True))
+
+
+@click.group()
+def command() -> None:
+    """Run a real one-node cluster with simulated GPUs on this machine.
+
+    It needs root on x86-64 Linux, and no GPU, Docker or virtual machine.
+    """
+
+
+@command.command()
+@click.option("--gpus", default=Settings.gpus, metavar="MODEL=N,...", help="The simulated GPUs.")
+@click.option(
+    "--driver", type=click.Choice([615, 580]), default=Settings.driver, help="NVIDIA driver branch."
+)
+@_state
+@click.option("--feature-gates", default="", metavar="NAME=BOOL,...", help="Change Kubernetes feature gates.")
+@click.option(
+    "--kubernetes-bin",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True),
+    help="Run the Kubernetes programs in this directory.",
+)
+@click.option(
+    "--controller-replicas",
+    type=click.IntRange(0, MAX_CONTROLLER_REPLICAS),
+    default=Settings.controller_replicas,
+    help="How many controllers to run.",
+)
+@click.option("--plugin-arg", multiple=True, metavar="ARG", help="Pass to `gpufrac plugin`. Repeatable.")
+@click.option(
+    "--controller-arg", multiple=True, metavar="ARG", help="Pass to `gpufrac controller`. Repeatable."
+)
+@click.option("--mps-arg", multiple=True, metavar="ARG", help="Pass to `gpufrac mps`. Repeatable.")
+@click.option("--bare", is_flag=True, help="Only the cluster and the simulated driver, without gpufrac.")
+@click.option(
+    "--enforce/--no-enforce", default=True, help="Whether the driver honours the limits it accepts."
+)
+@click.option(
+    "--memory-backend",
+    type=click.Choice(["misc", "dmem"]),
+    default=Settings.memory_backend,
+    help="The cgroup controller whose limits the driver imitates.",
+)
+def up(state: Path | None, feature_gates: str, **options: Any) -> None:
+    """Start a sandbox, and return when pods can claim its GPUs."""
+    args = {name: given for name in ("plugin", "controller", "mps") if (given := options.pop(f"{name}_arg"))}
+    settings = Settings(feature_gates=parse_feature_gates(feature_gates), args=args, **options)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)  # Clean up as on Ctrl-C.
+    started = time.monotonic()
+    sandbox = _open(state).up(settings)
+    where = f" --state {shlex.quote(str(sandbox.state.path))}" if state else ""
+    click.echo(f"The sandbox is up, after {time.monotonic() - started:.0f} s. Try:")
+    click.echo(
+        f"  gpufrac sandbox exec{where} -- kubectl get {'nodes' if settings.bare else 'resourceslices'}"
+    )
+
+
+@command.command("exec", context_settings={"allow_interspersed_args": False})
+@_state
+@click.argument("argv", metavar="-- COMMAND...", nargs=-1, required=True)
+def exec_(state: Path | None, argv: tuple[str, ...]) -> None:
+    """Run a command inside, with KUBECONFIG set and kubectl, helm and gpufrac on PATH."""
+    _open(state).exec(argv)
+
+
+@command.command(epilog=_TARGETS)
+@_state
+@_target
+def stop(state: Path | None, target: str) -> None:
+    """Kill a component outright, or cut the node's power."""
+    _open(state).stop(target)
+
+
+@command.command(epilog=_TARGETS)
+@_state
+@_target
+def start(state: Path | None, target: str) -> None:
+    """Start what is stopped, and wait until it is ready."""
+    _open(state).start(target)
+
+
+@command.command(epilog=_TARGETS)
+@_state
+@_target
+def restart(state: Path | None, target: str) -> None:
+    """Kill a component and start it again, or reboot the node."""
+    _open(state).restart(target)
+
+
+@command.command()
+@_state
+def status(state: Path | None) -> None:
+    """List the components and whether they run."""
+    for name, pid in _open(state).pids().items():
+        click.echo(f"{name:<20}{f'running, pid {pid}' if pid else 'stopped'}")
+
+
+@command.command()
+@_state
+@click.argument("component")
+def logs(state: Path | None, component: str) -> None:
+    """Print a component's log."""
+    click.echo(_open(state).log(component), nl=False)
+
+
+@command.command()
+@_state
+def down(state: Path | None) -> None:
+    """End a sandbox, leaving no process, mount or cgroup."""
+    sandbox = _open(state)
+    click.echo("The sandbox is down." if sandbox.down() else f"There is no sandbox in {sandbox.state.path}.")

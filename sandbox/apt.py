@@ -1,0 +1,90 @@
+"""Unpacks signed Debian and Ubuntu packages into a folder, leaving the machine's own apt state alone."""
+
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from dra_driver.errors import GpufracError
+
+# Debian 12's containerd has no CDI. Debian 13's has, and runs on 12.
+_DEBIAN_RELEASE = "trixie"
+_DEBIAN_KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
+
+
+def is_available() -> bool:
+    return all(map(shutil.which, ("apt-get", "dpkg-deb")))
+
+
+def unpack(packages: Sequence[str], destination: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=destination.parent) as folder:
+        work = Path(folder)
+        for name in ("lists/partial", "cache/archives/partial", "empty"):
+            (work / name).mkdir(parents=True)
+        # The machine's update hooks would act on its own lists and caches.
+        hooks = ("APT::Update::Pre-Invoke", "APT::Update::Post-Invoke", "APT::Update::Post-Invoke-Success")
+        (work / "apt.conf").write_text("".join(f"#clear {hook};\n" for hook in hooks))
+        options = {
+            "Dir::State::lists": work / "lists",
+            "Dir::Cache": work / "cache",
+            "Acquire::Languages": "none",
+            "APT::Sandbox::User": "root",
+        }
+        if mirror := _debian_mirror():
+            source = f"deb [signed-by={_DEBIAN_KEYRING}] {mirror} {_DEBIAN_RELEASE} main\n"
+            (work / "sources.list").write_text(source)
+            options |= {
+                "Dir::Etc::sourcelist": work / "sources.list",
+                "Dir::Etc::sourceparts": work / "empty",
+            }
+        apt_get = ["apt-get", "-q", "-c", "apt.conf", *(f"-o{key}={value}" for key, value in options.items())]
+        # One broken third-party source fails the update but not the download.
+        update = subprocess.run([*apt_get, "update"], cwd=work, capture_output=True, text=True, check=False)
+        _run([*apt_get, "download", *packages], work, earlier=update.stderr)
+        for package in work.glob("*.deb"):
+            _run(["dpkg-deb", "--extract", str(package), str(destination)])
+
+
+def install(packages: Sequence[str]) -> None:
+    """For what cannot run from a folder."""
+    update = subprocess.run(["apt-get", "-q", "update"], capture_output=True, text=True, check=False)
+    _run(["apt-get", "-q", "install", "--yes", "--no-install-recommends", *packages], earlier=update.stderr)
+
+
+def pick_debian_mirror(targets: str, codename: str) -> str | None:
+    """Picks Debian's own archive from lines of "URI RELEASE": other sources have no -updates release."""
+    sources = [line.split() for line in targets.splitlines()]
+    for release in (f"{codename}-updates", codename):
+        for source in sources:
+            if source[1:] == [release]:
+                return source[0]
+    return None
+
+
+def _debian_mirror() -> str | None:
+    system = platform.freedesktop_os_release()
+    if system.get("ID") != "debian" or system.get("VERSION_ID") != "12":
+        return None
+    targets = _run(["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE)"])
+    return pick_debian_mirror(targets, system["VERSION_CODENAME"])
+
+
+def _run(command: Sequence[str], cwd: Path | None = None, earlier: str = "") -> str:
+    environment = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
+    done = subprocess.run(
+        command,
+        cwd=cwd,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode:
+        raise GpufracError(
+            f"{command[0]} failed. Check the network and this machine's apt sources.\n{earlier}{done.stderr}"
+        )
+    return done.stdout

@@ -1,0 +1,171 @@
+"""Writes the keys and configuration files that a sandbox's components read."""
+
+import datetime
+import ipaddress
+import json
+import secrets
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from sandbox.settings import CONFIG, NODE_ADDRESS, NODE_NAME, POD_RANGE
+
+API_QPS = 1000
+
+# All are administrators, which exempts them from the API server's fair queuing.
+_USERS = {
+    "admin": "admin",
+    "controller-manager": "system:kube-controller-manager",
+    "scheduler": "system:kube-scheduler",
+    "kubelet": f"system:node:{NODE_NAME}",
+}
+
+_KUBELET = {
+    "apiVersion": "kubelet.config.k8s.io/v1beta1",
+    "kind": "KubeletConfiguration",
+    # Safe only because nothing outside the sandbox's network can reach it.
+    "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
+    "authorization": {"mode": "AlwaysAllow"},
+    "tlsCertFile": f"{CONFIG}/tls.crt",
+    "tlsPrivateKeyFile": f"{CONFIG}/tls.key",
+    "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
+    "cgroupDriver": "cgroupfs",
+    # Take the host as it is, and leave it so.
+    "failCgroupV1": False,
+    "failSwapOn": False,
+    "makeIPTablesUtilChains": False,
+    "oomScoreAdj": 0,
+    "resolvConf": "",
+    "volumePluginDir": "/var/lib/kubelet/volume-plugins",
+    "evictionHard": {"memory.available": "50Mi"},
+    # No registry could give an image back.
+    "imageGCHighThresholdPercent": 100,
+    # Many small pods, quickly.
+    "maxPods": 250,
+    "kubeAPIQPS": API_QPS,
+    "kubeAPIBurst": API_QPS,
+    "eventRecordQPS": API_QPS,
+    "eventBurst": API_QPS,
+    "crashLoopBackOff": {"maxContainerRestartPeriod": "2s"},
+    "syncFrequency": "5s",
+}
+
+_NETWORK = {
+    "cniVersion": "1.0.0",
+    "name": "pods",
+    "plugins": [
+        {
+            "type": "ptp",
+            "ipam": {
+                "type": "host-local",
+                "subnet": POD_RANGE,
+                "routes": [{"dst": "0.0.0.0/0"}],
+                "dataDir": "/run/cni",
+            },
+        }
+    ],
+}
+
+_CONTAINERD = """\
+version = 2
+# It would create /opt/containerd on the host.
+disabled_plugins = ["io.containerd.internal.v1.opt"]
+
+[plugins."io.containerd.grpc.v1.cri"]
+  enable_cdi = true
+  cdi_spec_dirs = ["/var/run/cdi"]
+  disable_apparmor = true
+  restrict_oom_score_adj = true
+  sandbox_image = "{pause_image}"
+  cni = {{ bin_dir = "{config}/cni", conf_dir = "{config}/net.d" }}
+"""
+
+
+def write_all(commands: dict[str, str], cni: str, pause_image: str) -> None:
+    _write_commands(commands)
+    _write_keys()
+    _write_users()
+    (CONFIG / "cni").symlink_to(cni)
+    (CONFIG / "net.d").mkdir()
+    _write_json(CONFIG / "net.d/pods.conflist", _NETWORK)
+    _write_json(CONFIG / "kubelet.json", _KUBELET)
+    (CONFIG / "containerd.toml").write_text(_CONTAINERD.format(pause_image=pause_image, config=CONFIG))
+
+
+def kubeconfig(user: str) -> Path:
+    return CONFIG / f"{user}.kubeconfig"
+
+
+def write_kubeconfig(user: str, token: str, namespace: str = "default") -> None:
+    cluster = {"server": f"https://{NODE_ADDRESS}", "certificate-authority": f"{CONFIG}/tls.crt"}
+    context = {"cluster": "sandbox", "user": user, "namespace": namespace}
+    _write_json(
+        kubeconfig(user),
+        {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": "sandbox", "cluster": cluster}],
+            "users": [{"name": user, "user": {"token": token}}],
+            "contexts": [{"name": "sandbox", "context": context}],
+            "current-context": "sandbox",
+        },
+    )
+
+
+def _write_commands(commands: dict[str, str]) -> None:
+    folder = CONFIG / "bin"
+    folder.mkdir()
+    for name, target in commands.items():
+        (folder / name).symlink_to(target)
+    (folder / "gpufrac").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -P -m gpufrac "$@"\n')
+    (folder / "gpufrac").chmod(0o755)
+
+
+def _write_users() -> None:
+    tokens = {user: secrets.token_hex(16) for user in _USERS}
+    rows = (f"{tokens[user]},{name},{user},system:masters\n" for user, name in _USERS.items())
+    _write_private(CONFIG / "tokens.csv", "".join(rows))
+    _write_private(CONFIG / "admin.token", tokens["admin"])
+    for user, token in tokens.items():
+        write_kubeconfig(user, token)
+
+
+def _write_keys() -> None:
+    _write_key(CONFIG / "service-accounts.key")
+    key = _write_key(CONFIG / "tls.key")
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "gpufrac sandbox")])
+    hosts = [x509.IPAddress(ipaddress.ip_address(NODE_ADDRESS)), x509.DNSName("kubernetes.default.svc")]
+    now = datetime.datetime.now(datetime.UTC)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
+        .not_valid_before(now - datetime.timedelta(hours=1))
+        .not_valid_after(now + datetime.timedelta(days=365))
+        .add_extension(x509.SubjectAlternativeName(hosts), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    (CONFIG / "tls.crt").write_bytes(certificate.public_bytes(serialization.Encoding.PEM))
+
+
+def _write_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    key = ec.generate_private_key(ec.SECP256R1())
+    pem = key.private_bytes(
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.TraditionalOpenSSL,
+        serialization.NoEncryption(),
+    )
+    _write_private(path, pem.decode())
+    return key
+
+
+def _write_json(path: Path, content: Any) -> None:
+    _write_private(path, json.dumps(content, indent=2))
+
+
+def _write_private(path: Path, text: str) -> None:
+    path.touch(mode=0o600)
+    path.write_text(text)

@@ -1,0 +1,70 @@
+"""Runs each component in a cgroup of its own, so that stopping one also ends whatever it started."""
+
+import os
+import subprocess
+import time
+from collections.abc import Callable
+
+from dra_driver.errors import GpufracError
+from sandbox import cgroups
+from sandbox.api import ApiError
+from sandbox.components import Component
+from sandbox.state import State
+
+_PATIENCE_SECONDS = 180
+_POLL_SECONDS = 0.1
+
+
+class Processes:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._started: dict[str, subprocess.Popen[bytes]] = {}
+
+    def pid(self, name: str) -> int | None:
+        process = self._started.get(name)
+        return process.pid if process and process.poll() is None else None
+
+    def start(self, name: str, component: Component) -> None:
+        self.kill(name)
+        cgroup = cgroups.of_component(name)
+        cgroup.mkdir()
+        with self._state.log(name).open("ab") as log:
+            self._started[name] = subprocess.Popen(
+                ["/bin/sh", "-c", 'echo 0 > "$0" && exec "$@"', cgroup / "cgroup.procs", *component.command],
+                env={**os.environ, **component.environment},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def kill(self, name: str) -> None:
+        if process := self._started.pop(name, None):
+            # First the parent, so that it cannot react to its children's end.
+            process.kill()
+            process.wait()
+        cgroups.destroy([cgroups.of_component(name)])
+
+    def forget_exited(self) -> None:
+        """Keeps a component that ended earlier from failing the waits of an unrelated operation."""
+        self._started = {name: process for name, process in self._started.items() if process.poll() is None}
+
+    def wait(self, name: str, goal: str, reached: Callable[[], object]) -> None:
+        """Waits for `name` to reach `goal`, and fails as soon as any component exits."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            for other, process in list(self._started.items()):
+                if (status := process.poll()) is not None:
+                    raise self.failure(other, f"exited with status {status}")
+            last_error = ""
+            try:
+                if reached():
+                    return
+            except (OSError, ApiError) as error:
+                last_error = f" ({error})"
+            if time.monotonic() > deadline:
+                raise self.failure(name, f"did not {goal} within {_PATIENCE_SECONDS} s{last_error}")
+            time.sleep(_POLL_SECONDS)
+
+    def failure(self, name: str, what: str) -> GpufracError:
+        return GpufracError(f"The sandbox's {name} {what}. The end of its log:\n{self._state.log_end(name)}")

@@ -1,0 +1,86 @@
+"""What a sandbox is made of, and the fixed names and addresses inside every one."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dra_driver.errors import GpufracError
+
+NODE_NAME = "node-a"
+NAMESPACE = "gpufrac"
+# Also the first Service address, so that pods reach the API server without kube-proxy.
+NODE_ADDRESS = "198.18.0.1"
+SERVICE_RANGE = "198.18.0.0/24"
+POD_RANGE = "198.19.0.0/16"
+PLUGIN_PORT = 9410
+CONTROLLER_PORT = 9411
+WEBHOOK_PORT = 9443
+MAX_CONTROLLER_REPLICAS = 8
+
+DRIVER_ROOT = Path("/run/nvidia/driver")
+# Keys and configuration: a short path that is the same whatever the state directory is called.
+CONFIG = Path("/var/lib/sandbox")
+
+STATE_VARIABLE = "GPUFRAC_SANDBOX_STATE"
+
+DEFAULT_GATES = {
+    "DRAConsumableCapacity": True,
+    "DRADeviceTaints": True,
+    "DRAExtendedResource": True,
+    "ResourceHealthStatus": True,
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    gpus: str = "h100=6,l40s=2"
+    driver: int = 615
+    memory_backend: str = "misc"
+    enforce: bool = True
+    bare: bool = False
+    controller_replicas: int = 1
+    kubernetes_bin: str | None = None
+    feature_gates: Mapping[str, bool] = field(default_factory=dict)
+    """Changes to DEFAULT_GATES."""
+    args: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Extra arguments, by component."""
+    env: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """Extra environment, by component."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.controller_replicas <= MAX_CONTROLLER_REPLICAS:
+            raise GpufracError(f"A sandbox runs 0 to {MAX_CONTROLLER_REPLICAS} controller replicas.")
+
+    @property
+    def gates(self) -> dict[str, bool]:
+        return {**DEFAULT_GATES, **self.feature_gates}
+
+    @property
+    def controllers(self) -> dict[str, str]:
+        """The name and address of each controller replica."""
+        replicas = 0 if self.bare else self.controller_replicas
+        return {f"controller-{index}": f"198.18.1.{10 + index}" for index in range(replicas)}
+
+
+def parse_feature_gates(text: str) -> dict[str, bool]:
+    gates = {}
+    for item in filter(None, map(str.strip, text.split(","))):
+        name, _, value = item.partition("=")
+        if not name or value.lower() not in ("true", "false"):
+            raise GpufracError(f"{item!r} is not a feature gate. Write Name=true or Name=false.")
+        gates[name] = value.lower() == "true"
+    return gates
+
+
+def default_state() -> Path:
+    return Path(os.environ.get(STATE_VARIABLE) or _xdg("XDG_STATE_HOME", ".local/state") / "gpufrac/sandbox")
+
+
+def default_cache() -> Path:
+    return _xdg("XDG_CACHE_HOME", ".cache") / "gpufrac"
+
+
+def _xdg(variable: str, fallback: str) -> Path:
+    chosen = Path(os.environ.get(variable, ""))
+    return chosen if chosen.is_absolute() else Path.home() / fallback

@@ -1,0 +1,87 @@
+"""Sandboxes for the cluster tests, and the rule for when those tests may be skipped."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import pytest
+
+from sandbox.client import Sandbox
+from sandbox.host import why_unsupported
+from sandbox.settings import Settings
+from tests.cluster.harness import Cluster
+
+_HERE = Path(__file__).parent
+_UNSUPPORTED = why_unsupported()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.is_relative_to(_HERE):
+            item.add_marker(pytest.mark.cluster)
+            if _UNSUPPORTED:
+                item.add_marker(pytest.mark.skip(reason=_UNSUPPORTED))
+
+
+def _forbid_skip_in_ci(report):
+    if (
+        report.skipped
+        and not hasattr(report, "wasxfail")
+        and not _UNSUPPORTED
+        and os.environ.get("CI") == "true"
+    ):
+        report.outcome = "failed"
+        report.longrepr = f"This machine can run a sandbox, so CI allows no skip. {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _forbid_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _forbid_skip_in_ci((yield))
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = [report for report in terminalreporter.stats.get("skipped", []) if "cluster" in report.keywords]
+    if skipped and _UNSUPPORTED:
+        terminalreporter.section(f"{len(skipped)} CLUSTER TESTS DID NOT RUN", sep="!", yellow=True, bold=True)
+        terminalreporter.line(_UNSUPPORTED)
+
+
+@pytest.fixture(scope="session")
+def sandbox(tmp_path_factory):
+    """Eight H100s and two controllers; or, with GPUFRAC_TEST_STATE=DIR, the sandbox that is up there."""
+    if state := os.environ.get("GPUFRAC_TEST_STATE"):
+        yield Sandbox(Path(state))
+        return
+    with Sandbox(tmp_path_factory.mktemp("sandbox")).up(
+        Settings(gpus="h100=8", controller_replicas=2)
+    ) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def start_sandbox(tmp_path_factory):
+    """Starts a sandbox, from fields of `Settings`, that lasts until the module's end.
+
+    To give a module's `cluster` another sandbox, override `sandbox` there:
+
+        @pytest.fixture(scope="module")
+        def sandbox(start_sandbox):
+            return start_sandbox(driver=580)
+    """
+    with contextlib.ExitStack() as stack:
+        yield lambda **settings: stack.enter_context(
+            Sandbox(tmp_path_factory.mktemp("sandbox")).up(Settings(**settings))
+        )
+
+
+@pytest.fixture
+def cluster(sandbox):
+    with Cluster(sandbox) as fresh:
+        yield fresh
