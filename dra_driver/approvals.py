@@ -17,15 +17,26 @@ ANNOTATION = f"{DRIVER}/approvals"
 FORMAT = 1
 
 
+class NewerLedgerError(GpufracError):
+    """The ledger is not damaged, so it must not be overwritten."""
+
+
 class Approval(ApiModel):
     namespace: str
     name: str
+    # By the GPU's name within the node.
     gpus: dict[str, Mode]
     time: float
+    # The claim's resourceVersion when it was approved. The allocation can commit only on top of that one.
+    version: str = ""
 
 
-class Ledger(ApiModel):
+class _Versioned(ApiModel):
     format: int = FORMAT
+
+
+class Ledger(_Versioned):
+    # By the claim's UID.
     claims: dict[str, Approval] = {}  # noqa: RUF012 - pydantic copies defaults
 
     def modes(self) -> dict[str, Mode]:
@@ -44,9 +55,12 @@ def read_ledger(lease: Mapping[str, Any] | None) -> Ledger:
         return Ledger()
     name = lease["metadata"]["name"]
     try:
-        ledger = Ledger.model_validate_json(text)
+        found = _Versioned.model_validate_json(text).format
+        if found <= FORMAT:
+            return Ledger.model_validate_json(text)
     except ValidationError as error:
-        raise GpufracError(f"Lease {name} is damaged: delete it, and the controller rebuilds it") from error
-    if ledger.format > FORMAT:
-        raise GpufracError(f"Lease {name} has format {ledger.format}, from a newer gpufrac: upgrade this one")
-    return ledger
+        raise GpufracError(f"Lease {name} is damaged: the controller rebuilds it") from error
+    raise NewerLedgerError(
+        f"Lease {name} has format {found}, from a newer gpufrac: upgrade this one or, after a rollback, "
+        "delete the Lease"
+    )

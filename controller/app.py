@@ -1,0 +1,138 @@
+"""Puts the controller's parts together, and runs them until SIGTERM."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import ssl
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
+
+from aiohttp import web
+
+from controller.admission import TIMEOUT_SECONDS, Kind, Webhook
+from controller.guard.webhook import mode_guard
+from controller.inventory import Inventory
+from controller.parts import Chore, Part, Settings, Shared
+from controller.registration import Registration, Service
+from controller.server import admission_app, status_app
+from controller.tls import Credentials, ServerTls, SharedSecret, read_files
+from controller.validation.webhook import claim_validation
+from dra_driver.errors import GpufracError
+from dra_driver.kube import Kube
+
+log = logging.getLogger(__name__)
+
+PARTS: Sequence[Callable[[Shared], Part]] = (mode_guard, claim_validation)
+
+_POLL_SECONDS = 0.05
+
+
+class Doorway:
+    """What lets the API server reach the webhooks: a certificate, and the configurations that trust it."""
+
+    def __init__(self, kube: Kube, settings: Settings, webhooks: Sequence[Webhook]) -> None:
+        service = Service(settings.namespace, settings.service)
+        self.tls = ServerTls()
+        self._tls_problem = "no serving certificate yet"
+        self._registrations = [Registration(kube, kind, service, webhooks) for kind in Kind]
+        watchers = [registration.watcher for registration in self._registrations]
+        self._credentials: Callable[[], Credentials]
+        if settings.tls_cert_file and settings.tls_key_file:
+            self._credentials = partial(read_files, settings.tls_cert_file, settings.tls_key_file)
+            self.tls.load(self._credentials())
+        else:
+            secret = SharedSecret(kube, service.namespace, f"{service.name}-tls", service.host)
+            self._credentials = secret.credentials
+            watchers.append(secret.watcher)
+        self.part = Part(watchers=watchers, chores=[Chore(self._refresh, every_seconds=1)])
+
+    def problem(self) -> str | None:
+        if self.tls.loaded is None:
+            return self._tls_problem
+        return next(filter(None, (registration.problem for registration in self._registrations)), None)
+
+    def _refresh(self) -> None:
+        try:
+            self.tls.load(self._credentials())
+        except GpufracError as error:
+            self._tls_problem = str(error)
+            raise
+        finally:
+            if self.tls.loaded:
+                for registration in self._registrations:
+                    registration.reconcile(self.tls.loaded.ca_bundle, time.monotonic())
+
+
+async def serve(kube: Kube, settings: Settings) -> None:
+    shared = Shared(settings, kube, Inventory(kube))
+    parts = [Part(watchers=[shared.inventory.watcher]), *(make(shared) for make in PARTS)]
+    webhooks = [webhook for part in parts for webhook in part.webhooks]
+    doorway = Doorway(kube, settings, webhooks)
+    parts.append(doorway.part)
+    watchers = [watcher for part in parts for watcher in part.watchers]
+
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    listening = False
+
+    def not_ready() -> str | None:
+        if stopping.is_set():
+            return "stopping"
+        return doorway.problem() if listening else "reading the cluster; if this lasts, the log says why"
+
+    async with _listen(status_app(not_ready), settings.bind_address, settings.status_port):
+        for watcher in watchers:
+            watcher.start()
+        while not all(watcher.synced.is_set() for watcher in watchers):
+            if stopping.is_set():
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+        admission = admission_app(webhooks, stopping.is_set)
+        async with _listen(admission, settings.bind_address, settings.port, doorway.tls.context):
+            listening = True
+            for chore in (chore for part in parts for chore in part.chores):
+                threading.Thread(target=_repeat, args=[chore], daemon=True).start()
+            log.info("serving admission on port %d", settings.port)
+            await stopping.wait()
+            # Requests keep coming until the Service's endpoints have caught up.
+            log.info("stopping in %g s", settings.drain_seconds)
+            await asyncio.sleep(settings.drain_seconds)
+
+
+@contextlib.asynccontextmanager
+async def _listen(
+    app: web.Application, address: str | None, port: int, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[None]:
+    """On the way out, waits for the requests in progress."""
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=TIMEOUT_SECONDS, auto_decompress=False)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, address, port, ssl_context=tls, backlog=1024).start()
+        except OSError as error:
+            raise GpufracError(
+                f"cannot listen on {address or '*'}:{port} ({error.strerror}): "
+                "change --bind-address, --port or --status-port"
+            ) from error
+        yield
+    finally:
+        await runner.cleanup()
+
+
+def _repeat(chore: Chore) -> None:
+    wake = chore.wake or threading.Event()
+    last_failure = None
+    while True:
+        wake.clear()
+        try:
+            chore.run()
+            last_failure = None
+        except Exception as error:
+            if str(error) != last_failure:
+                log.warning("%s", error, exc_info=not isinstance(error, GpufracError))
+            last_failure = str(error)
+        wake.wait(chore.every_seconds)

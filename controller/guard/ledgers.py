@@ -1,0 +1,231 @@
+"""Keeps each node's ledger in its Lease: approvals on the way in, and tidying behind them."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from controller.admission import TIMEOUT_SECONDS
+from controller.guard.rules import ClaimState, Conflict, Draft, read_claim
+from dra_driver.approvals import ANNOTATION, Ledger, NewerLedgerError, lease_name, read_ledger
+from dra_driver.errors import GpufracError
+from dra_driver.kube import CLAIMS, LEASES, ApiError, Json, Kube
+from dra_driver.watching import Watcher
+
+log = logging.getLogger(__name__)
+
+_LABELS = {"app.kubernetes.io/name": "gpufrac", "app.kubernetes.io/component": "mode-guard"}
+# Long enough for an approval to commit and show on the watch, which saves reading the claim.
+_RECHECK_SECONDS = 1.0
+
+
+@dataclass
+class _Node:
+    name: str
+    # What the watch shows allocated here, by UID.
+    watched: dict[str, ClaimState] = field(default_factory=dict)
+    # The newest that this replica knows of. If it is stale, the write fails and it is read again.
+    lease: Json | None = None
+    waiting: list[tuple[ClaimState, Future[Conflict | None]]] = field(default_factory=list)
+    writing: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Ledgers:
+    """Any number of replicas may each have one: they agree through compare-and-swap alone."""
+
+    def __init__(
+        self,
+        kube: Kube,
+        namespace: str,
+        has_gpus: Callable[[str], bool],
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self.claims = Watcher(kube, CLAIMS.path(), _allocated, self._claim_changed)
+        self.leases = Watcher(kube, LEASES.path(namespace), _ours, self._lease_changed)
+        self.work_due = threading.Event()
+        self._kube = kube
+        self._namespace = namespace
+        self._has_gpus = has_gpus
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._nodes: dict[str, _Node] = {}
+        self._due: dict[str, float] = {}
+
+    def approve(self, claim: ClaimState) -> Conflict | None:
+        """Records `claim` unless it conflicts. Those that arrive during a node's write share the next one."""
+        outcome: Future[Conflict | None] = Future()
+        with self._lock:
+            node = self._node(claim.node)
+            node.waiting.append((claim, outcome))
+        with node.writing:
+            if not outcome.done():
+                with self._lock:
+                    batch, node.waiting = node.waiting, []
+                try:
+                    _, conflicts = self._update(node, [each for each, _ in batch])
+                except Exception as error:
+                    for _, waiter in batch:
+                        waiter.set_exception(error)
+                else:
+                    for (_, waiter), conflict in zip(batch, conflicts, strict=True):
+                        waiter.set_result(conflict)
+        return outcome.result()
+
+    def rehearse(self, claim: ClaimState) -> Conflict | None:
+        """What `approve` would answer."""
+        ledger = _readable(self._kube.find(self._path(claim.node)))
+        return self._draft(claim.node, ledger or Ledger()).admit(claim)
+
+    def tidy(self) -> None:
+        """Brings the ledgers that are due in line with the claims."""
+        with self._lock:
+            names = [name for name, due in self._due.items() if due <= self._clock()]
+            for name in names:
+                del self._due[name]
+            nodes = [self._node(name) for name in names]
+        failure = None
+        for node in nodes:
+            unsettled = True
+            try:
+                with node.writing:
+                    draft, _ = self._update(node, [])
+                    unsettled = bool(draft.doubts())
+                    if not draft.entries and not self._has_gpus(node.name):
+                        self._retire(node)
+            except GpufracError as error:
+                failure = error
+            finally:
+                if unsettled:
+                    self._schedule(node.name, _RECHECK_SECONDS)
+        if failure:
+            raise failure
+
+    def sweep(self) -> None:
+        """Has the Leases of nodes that publish no GPUs any more looked at."""
+        with self._lock:
+            gone = [name for name in self._nodes if not self._has_gpus(name)]
+        for name in gone:
+            self._schedule(name, 0)
+
+    def _update(self, node: _Node, claims: Sequence[ClaimState]) -> tuple[Draft, list[Conflict | None]]:
+        """Admits `claims` or, given none, settles every doubt."""
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        lease = node.lease
+        while True:
+            ledger = _readable(lease)
+            draft = self._draft(node.name, ledger or Ledger())
+            if not claims:
+                draft.settle(draft.doubts())
+            conflicts = [draft.admit(claim) for claim in claims]
+            # An approval is always written: only the write shows that `lease` was current.
+            if ledger is not None and draft.entries == ledger.claims and all(conflicts):
+                return draft, conflicts
+            try:
+                self._remember(node.name, self._write(node.name, lease, Ledger(claims=draft.entries)))
+                return draft, conflicts
+            except ApiError as error:
+                if error.status not in ((404, 409) if lease else (409,)) or time.monotonic() > deadline:
+                    raise
+            lease = node.lease = self._kube.find(self._path(node.name))
+
+    def _draft(self, name: str, ledger: Ledger) -> Draft:
+        with self._lock:
+            watched = dict(self._nodes[name].watched) if name in self._nodes else {}
+        return Draft(name, ledger.claims, watched, self._look_up, self._clock())
+
+    def _look_up(self, namespace: str, name: str) -> ClaimState | None:
+        claim = self._kube.find(CLAIMS.path(namespace, name))
+        return read_claim(claim) if claim else None
+
+    def _write(self, node: str, lease: Json | None, ledger: Ledger) -> Json:
+        metadata = dict(lease["metadata"]) if lease else {"name": lease_name(node)}
+        metadata.pop("managedFields", None)
+        metadata["labels"] = metadata.get("labels", {}) | _LABELS
+        metadata["annotations"] = metadata.get("annotations", {}) | {ANNOTATION: ledger.model_dump_json()}
+        body = {"metadata": metadata, "spec": {"holderIdentity": node}}
+        if lease:
+            return self._kube.replace(self._path(node), body)
+        return self._kube.create(LEASES.path(self._namespace), body)
+
+    def _retire(self, node: _Node) -> None:
+        if lease := node.lease:
+            if (ledger := _readable(lease)) and ledger.claims:
+                return  # An approval has just come in through another replica.
+            preconditions = {key: lease["metadata"][key] for key in ("uid", "resourceVersion")}
+            self._kube.delete(self._path(node.name), {"preconditions": preconditions})
+            node.lease = None
+        with self._lock:
+            if not (node.watched or node.waiting or node.lease):
+                self._nodes.pop(node.name, None)
+
+    def _path(self, node: str) -> str:
+        return LEASES.path(self._namespace, lease_name(node))
+
+    def _node(self, name: str) -> _Node:
+        if name not in self._nodes:
+            self._nodes[name] = _Node(name)
+        return self._nodes[name]
+
+    def _schedule(self, node: str, delay: float) -> None:
+        due = self._clock() + delay
+        with self._lock:
+            self._due[node] = min(due, self._due.get(node, due))
+        if not delay:
+            self.work_due.set()
+
+    def _remember(self, name: str, lease: Json | None) -> None:
+        with self._lock:
+            node = self._node(name)
+            # The watch echoes a write after later ones have been made.
+            if not (lease and node.lease) or _age(lease) >= _age(node.lease):
+                node.lease = lease
+
+    def _claim_changed(self, key: str, old: ClaimState | None, new: ClaimState | None) -> None:
+        with self._lock:
+            if old:
+                self._node(old.node).watched.pop(old.uid, None)
+            if new:
+                self._node(new.node).watched[new.uid] = new
+        if old:
+            self._schedule(old.node, 0)  # Pods of another mode may be waiting for this GPU.
+        if new:
+            self._schedule(new.node, _RECHECK_SECONDS)
+
+    def _lease_changed(self, key: str, old: Json | None, new: Json | None) -> None:
+        if known := new or old:
+            node = known["spec"]["holderIdentity"]
+            self._remember(node, new)
+            self._schedule(node, _RECHECK_SECONDS if new else 0)
+
+
+def _age(lease: Json) -> tuple[int, str]:
+    """Orders resourceVersions, which are decimal numbers. Only a hint: a wrong guess costs one more read."""
+    version = lease["metadata"]["resourceVersion"]
+    return len(version), version
+
+
+def _readable(lease: Json | None) -> Ledger | None:
+    """None if it is damaged, and has to be built again."""
+    try:
+        return read_ledger(lease)
+    except NewerLedgerError:
+        raise
+    except GpufracError as error:
+        log.warning("%s", error)
+        return None
+
+
+def _allocated(claim: Json) -> ClaimState | None:
+    with suppress(ValueError):
+        if (state := read_claim(claim)).gpus:
+            return state
+    return None
+
+
+def _ours(lease: Json) -> Json | None:
+    lease["metadata"].pop("managedFields", None)
+    node = (lease.get("spec") or {}).get("holderIdentity")
+    return lease if node and lease["metadata"]["name"] == lease_name(node) else None

@@ -1,0 +1,153 @@
+"""Which allocations a node's ledger admits, and which of its entries still stand.
+
+A watch may lag, so it only ever raises a doubt. An entry is dropped, and an allocation refused, on the word
+of `look_up`, which reads the claim from the API server after the ledger was read.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from dra_driver.approvals import Approval
+from dra_driver.claims import Allocation
+from dra_driver.fraction_config import ConfigError
+from dra_driver.kube import Json
+from dra_driver.names import Mode, pool_name
+
+# The API server's default request timeout. An approval that has not committed by then never will.
+COMMIT_SECONDS = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class ClaimState:
+    """A claim at one resourceVersion, and the GPUs to which its allocation gives a mode."""
+
+    uid: str
+    namespace: str
+    name: str
+    version: str = field(compare=False)
+    node: str = ""
+    gpus: Mapping[str, Mode] = field(default_factory=dict)
+    # A GPU to which it gives two.
+    mixes: str | None = None
+
+    def approval(self, now: float) -> Approval:
+        return Approval(
+            namespace=self.namespace, name=self.name, gpus=dict(self.gpus), time=now, version=self.version
+        )
+
+
+def read_claim(claim: Json) -> ClaimState:
+    node, mixes = "", None
+    gpus: dict[str, Mode] = {}
+    if raw := (claim.get("status") or {}).get("allocation"):
+        allocation = Allocation.model_validate(raw)
+        for result in allocation.our_results:
+            if result.admin_access:
+                continue
+            try:
+                mode = allocation.config_for(result).mode
+            except ConfigError:
+                continue  # Prepare refuses it, with an event. Refused here, it would be retried for ever.
+            # The pool holds the node's name too, but shortened if it is very long.
+            named = allocation.node and pool_name(allocation.node, result.gpu) == result.pool
+            node = str(allocation.node) if named else result.pool.partition("/")[0]
+            if gpus.setdefault(result.gpu, mode) is not mode:
+                mixes = result.gpu
+    meta = claim["metadata"]
+    return ClaimState(
+        meta["uid"], meta["namespace"], meta["name"], meta["resourceVersion"], node, gpus, mixes
+    )
+
+
+@dataclass(frozen=True)
+class Conflict:
+    gpu: str
+    runs: Mode
+    wanted: Mode
+
+
+LookUp = Callable[[str, str], ClaimState | None]
+
+
+class Draft:
+    """The next version of one node's ledger. Nothing it decides holds until `entries` is stored by CAS."""
+
+    def __init__(
+        self,
+        node: str,
+        entries: Mapping[str, Approval],
+        watched: Mapping[str, ClaimState],
+        look_up: LookUp,
+        now: float,
+    ) -> None:
+        """`watched` is what the watch shows allocated on the node, by UID."""
+        self.entries = dict(entries)
+        self._node = node
+        self._watched = watched
+        self._look_up = look_up
+        self._now = now
+        self._live: dict[str, ClaimState | None] = {}
+
+    def doubts(self) -> list[str]:
+        """The claims on which the ledger and the watch differ."""
+        recorded = {uid: entry.gpus for uid, entry in self.entries.items()}
+        seen = {uid: claim.gpus for uid, claim in self._watched.items()}
+        return [uid for uid in recorded | seen if recorded.get(uid) != seen.get(uid)]
+
+    def settle(self, uids: Iterable[str]) -> None:
+        """Makes these claims' entries true: adds, corrects or drops each."""
+        for uid in uids:
+            entry = self.entries.get(uid)
+            known = entry or self._watched.get(uid)
+            if known is None:
+                continue
+            if uid not in self._live:
+                live = self._look_up(known.namespace, known.name)
+                self._live[uid] = live if live and live.uid == uid else None
+            if standing := self._standing(entry, self._live[uid]):
+                self.entries[uid] = standing
+            else:
+                self.entries.pop(uid, None)
+
+    def admit(self, claim: ClaimState) -> Conflict | None:
+        """Records `claim`, which is about to be allocated on top of `claim.version`, or says why not."""
+        if (earlier := self.entries.get(claim.uid)) and earlier.version != claim.version:
+            self.settle([claim.uid])
+            if claim.uid in self.entries:
+                return self._conflict(claim)  # A late request, which must not displace its successor's entry.
+        if conflict := self._conflict(claim):
+            return conflict
+        approval = claim.approval(self._now)
+        if earlier := self.entries.get(claim.uid):
+            # Either of two requests on one version may be the one that commits.
+            approval = approval.model_copy(update={"gpus": earlier.gpus | approval.gpus})
+        self.entries[claim.uid] = approval
+        return None
+
+    def _conflict(self, claim: ClaimState) -> Conflict | None:
+        holders: Iterable[tuple[str, Approval | ClaimState]] = [*self.entries.items(), *self._watched.items()]
+        for uid, holder in holders:
+            if _clash(holder.gpus, claim.gpus):
+                # It may just have been released. And if the ledger lacks it, the plugin has yet to publish
+                # its mode, without which the scheduler would make the same choice again.
+                self.settle([uid])
+                if uid in self.entries and (conflict := _clash(self.entries[uid].gpus, claim.gpus)):
+                    return conflict
+        return None
+
+    def _standing(self, entry: Approval | None, live: ClaimState | None) -> Approval | None:
+        if live is None:
+            return None
+        if live.node == self._node:
+            return entry if entry and entry.gpus == live.gpus else live.approval(self._now)
+        # abs(), so that a writer whose clock ran ahead cannot lock a GPU for long.
+        if entry and entry.version == live.version and abs(self._now - entry.time) < COMMIT_SECONDS:
+            return entry
+        return None
+
+
+def _clash(held: Mapping[str, Mode], wanted: Mapping[str, Mode]) -> Conflict | None:
+    for gpu, mode in wanted.items():
+        if held.get(gpu, mode) is not mode:
+            return Conflict(gpu, held[gpu], mode)
+    return None

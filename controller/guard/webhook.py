@@ -1,0 +1,86 @@
+"""The mode guard as a validating webhook on the write that allocates a claim."""
+
+import logging
+from functools import partial
+
+from prometheus_client import Counter
+
+from controller.admission import Kind, Review, Rule, Verdict, Webhook, cel_literal
+from controller.guard.ledgers import Ledgers
+from controller.guard.rules import ClaimState, read_claim
+from controller.parts import Chore, Part, Shared
+from dra_driver.names import DRIVER
+from dra_driver.tracing import TRANSLATION_ANNOTATION, claim_span
+
+log = logging.getLogger(__name__)
+
+REFUSALS = Counter("gpufrac_guard_refusals", "Allocations refused because they would mix modes on a GPU.")
+
+# An allocation cannot be changed, only removed, so this is the one way in which a claim gains a GPU.
+_CONDITIONS = {
+    "not-allocated-before": "!oldObject.?status.?allocation.hasValue()",
+    "allocated-by-this-driver": "object.?status.?allocation.?devices.?results.orValue([])"
+    f".exists(result, result.driver == {cel_literal(DRIVER)})",
+}
+
+
+def mode_guard(shared: Shared) -> Part:
+    ledgers = Ledgers(
+        shared.kube, shared.settings.namespace, has_gpus=lambda node: bool(shared.inventory.kinds_on(node))
+    )
+    webhook = Webhook(
+        name="guard",
+        kind=Kind.VALIDATING,
+        rules=[Rule("resource.k8s.io", ["resourceclaims/status"], ["UPDATE"])],
+        conditions=lambda: _CONDITIONS,
+        handler=partial(review_allocation, ledgers),
+        side_effects=True,
+    )
+    return Part(
+        webhooks=[webhook],
+        watchers=[ledgers.claims, ledgers.leases],
+        chores=[
+            Chore(ledgers.tidy, every_seconds=0.5, wake=ledgers.work_due),
+            Chore(ledgers.sweep, every_seconds=60),
+        ],
+    )
+
+
+def review_allocation(ledgers: Ledgers, review: Review) -> Verdict:
+    # The old object's metadata, for the version on top of which this write would commit.
+    metadata = (review.old_object or review.object)["metadata"]
+    claim = read_claim({"metadata": metadata, "status": review.object.get("status")})
+    if not claim.gpus:
+        return Verdict()
+    if review.dry_run:
+        return Verdict(_refusal(ledgers, claim, dry_run=True))
+    attributes = {
+        "k8s.namespace.name": claim.namespace,
+        "k8s.resourceclaim.name": claim.name,
+        "k8s.node.name": claim.node,
+        "gpufrac.gpu": ",".join(claim.gpus),
+        "gpufrac.mode": ",".join(sorted(set(claim.gpus.values()))),
+    }
+    translation = (metadata.get("annotations") or {}).get(TRANSLATION_ANNOTATION)
+    with claim_span("guard", claim.uid, attributes, [translation]) as span:
+        refusal = _refusal(ledgers, claim, dry_run=False)
+        span.set_attribute("gpufrac.outcome", "refused" if refusal else "approved")
+        if refusal:
+            span.set_attribute("gpufrac.reason", refusal)
+            REFUSALS.inc()
+            log.info("refused %s/%s: %s", claim.namespace, claim.name, refusal)
+    return Verdict(refusal)
+
+
+def _refusal(ledgers: Ledgers, claim: ClaimState, dry_run: bool) -> str | None:
+    if claim.mixes:
+        return (
+            f"this claim would run two compute modes on {claim.node}/{claim.mixes}: "
+            f"add the constraint distinctAttribute: {DRIVER}/uuid, or use a claim for each mode"
+        )
+    if conflict := ledgers.rehearse(claim) if dry_run else ledgers.approve(claim):
+        return (
+            f"{claim.node}/{conflict.gpu} already runs {conflict.runs}, so it cannot take {conflict.wanted}; "
+            "the scheduler will look for another GPU"
+        )
+    return None

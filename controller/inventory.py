@@ -1,0 +1,84 @@
+"""The cluster's GPUs, as their slices describe them, with summaries that cost nothing to read."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+
+from dra_driver.devices import PublishedGpu, read_slice
+from dra_driver.kube import SLICES, Json, Kube
+from dra_driver.names import DRIVER, Burst, Enforcement, Mode
+from dra_driver.watching import Watcher
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class GpuKind:
+    """What like GPUs have in common; see PublishedGpu. A cluster has a handful, however large it is."""
+
+    memory: int
+    product: str = "GPU"
+    tier: str = "default"
+    offers: frozenset[Mode] = frozenset(Mode)
+    enforcement: Enforcement = Enforcement.CGROUP
+    burst: Burst = Burst.ALL
+    slots: int | None = None
+    fallback: bool = False
+    resource_name: str | None = None
+
+    @classmethod
+    def of(cls, gpu: PublishedGpu) -> "GpuKind":
+        return cls(**{field.name: getattr(gpu, field.name) for field in fields(cls)})
+
+
+class Inventory:
+    """Safe to read from any thread."""
+
+    def __init__(self, kube: Kube) -> None:
+        self.watcher = Watcher(
+            kube, SLICES.path(), _read, self._update, fieldSelector=f"spec.driver={DRIVER}"
+        )
+        self.kinds: frozenset[GpuKind] = frozenset()
+        # Rises when a GPU comes, goes or changes kind, but not with its mode: a key for derived caches.
+        self.revision = 0
+        self._lock = threading.Lock()
+        self._total: Counter[GpuKind] = Counter()
+        self._by_node: dict[str, Counter[GpuKind]] = {}
+
+    def kinds_on(self, node: str) -> Mapping[GpuKind, int]:
+        """How many GPUs of each kind `node` has."""
+        return self._by_node.get(node, {})
+
+    def nodes(self) -> Mapping[str, Mapping[GpuKind, int]]:
+        """`kinds_on` for every node. This copies, so cache what follows from it under `revision`."""
+        with self._lock:
+            return dict(self._by_node)
+
+    def _update(self, key: str, old: PublishedGpu | None, new: PublishedGpu | None) -> None:
+        before, after = (gpu and (gpu.node, GpuKind.of(gpu)) for gpu in (old, new))
+        if before == after:
+            return
+        with self._lock:
+            for place, change in ((before, -1), (after, 1)):
+                if place:
+                    self._count(*place, change)
+            self.kinds = frozenset(self._total)
+            self.revision += 1
+
+    def _count(self, node: str, kind: GpuKind, change: int) -> None:
+        # Counters are replaced and never changed, because readers hold them without the lock.
+        self._total = self._total + Counter({kind: change})
+        if on_node := self._by_node.get(node, Counter()) + Counter({kind: change}):
+            self._by_node[node] = on_node
+        else:
+            del self._by_node[node]
+
+
+def _read(resource_slice: Json) -> PublishedGpu | None:
+    try:
+        return read_slice(resource_slice)
+    except (KeyError, ValueError, TypeError) as error:
+        log.warning("ignoring ResourceSlice %s: cannot read %r", resource_slice["metadata"]["name"], error)
+        return None

@@ -1,0 +1,73 @@
+"""Claim validation as a webhook on the creation of claims and templates, whose specs never change after."""
+
+import re
+
+from controller.admission import Kind, Review, Rule, Verdict, Webhook, cel_literal
+from controller.parts import Chore, Part, Shared
+from controller.validation.rules import OLDEST_VERSION, ClusterFacts, Version, validate
+from controller.validation.specs import STANDARD_CLASSES, read_class
+from dra_driver.kube import CLASSES
+from dra_driver.names import DRIVER
+from dra_driver.watching import Watcher
+
+_MOST_MESSAGES = 8
+_DEVICES = "(request.kind.kind == 'ResourceClaim' ? object.?spec : object.?spec.?spec).?devices"
+
+
+class ClaimValidation:
+    def __init__(self, shared: Shared) -> None:
+        self.classes = Watcher(shared.kube, CLASSES.path(), read_class)
+        self._shared = shared
+        self._version: Version | None = None
+
+    def facts(self) -> ClusterFacts:
+        return ClusterFacts(
+            self._version or self._read_version(),
+            self._shared.inventory.kinds,
+            STANDARD_CLASSES | self.classes.snapshot(),
+        )
+
+    def refresh_version(self) -> None:
+        self._version = self._read_version()
+
+    def conditions(self) -> dict[str, str]:
+        ours = cel_literal(sorted(STANDARD_CLASSES | self.classes.snapshot()))
+        return {
+            "names-our-class-or-config": (
+                f"{_DEVICES}.?requests.orValue([]).exists(each,"
+                f" each.?exactly.?deviceClassName.orValue('') in {ours} ||"
+                f" each.?firstAvailable.orValue([]).exists(option, option.?deviceClassName.orValue('') in {ours}))"
+                f" || {_DEVICES}.?config.orValue([]).exists(each,"
+                f" each.?opaque.?driver.orValue('') == {cel_literal(DRIVER)})"
+            )
+        }
+
+    def review(self, review: Review) -> Verdict:
+        spec = review.object.get("spec") or {}
+        findings = validate(
+            spec if review.kind.kind == "ResourceClaim" else spec.get("spec") or {}, self.facts()
+        )
+        return Verdict(
+            "; ".join(findings.errors[:_MOST_MESSAGES]) or None, findings.warnings[:_MOST_MESSAGES]
+        )
+
+    def _read_version(self) -> Version:
+        return parse_version(self._shared.kube.get("/version").get("gitVersion", ""))
+
+
+def parse_version(text: str) -> Version:
+    """Reads the likes of v1.34.3-gke.100. One that cannot be read counts as the oldest, with every fault."""
+    match = re.match(r"v?(\d+)\.(\d+)\.(\d+)", text)
+    return (int(match[1]), int(match[2]), int(match[3])) if match else OLDEST_VERSION
+
+
+def claim_validation(shared: Shared) -> Part:
+    validation = ClaimValidation(shared)
+    webhook = Webhook(
+        name="claims",
+        kind=Kind.VALIDATING,
+        rules=[Rule("resource.k8s.io", ["resourceclaims", "resourceclaimtemplates"])],
+        conditions=validation.conditions,
+        handler=validation.review,
+    )
+    return Part([webhook], [validation.classes], [Chore(validation.refresh_version, every_seconds=300)])

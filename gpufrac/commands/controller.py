@@ -1,0 +1,45 @@
+"""`gpufrac controller`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dra_driver.logs import LEVELS, configure_logs
+from dra_driver.names import DEFAULT_NAMESPACE
+
+_PORT = click.IntRange(1, 65535)
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command()
+@click.option("--kubeconfig", metavar="FILE", help="Default: $KUBECONFIG, or the pod's service account.")
+@click.option("--namespace", default=DEFAULT_NAMESPACE, help="Where its Service, Secret and Leases are.")
+@click.option("--service", default="gpufrac-controller", help="Its Service. The Secret is SERVICE-tls.")
+@click.option("--bind-address", metavar="IP", help="The address to listen on. Default: all.")
+@click.option("--port", type=_PORT, default=9443, help="For admission, over TLS.")
+@click.option("--status-port", type=_PORT, default=9411, help="For /readyz, /healthz and /metrics.")
+@click.option("--tls-cert-file", type=_FILE, help="Serve this certificate, and leave the caBundle alone.")
+@click.option("--tls-key-file", type=_FILE, help="The key of --tls-cert-file.")
+@click.option(
+    "--drain-seconds",
+    type=click.FloatRange(0, 600),
+    default=3,
+    help="How long to go on answering after SIGTERM.",
+)
+@click.option("--log-level", type=click.Choice(LEVELS, case_sensitive=False), default="info")
+def command(kubeconfig: str | None, log_level: str, **options: Any) -> None:
+    """Run the admission webhooks, one or more replicas a cluster."""
+    import asyncio
+
+    from controller.app import serve
+    from controller.parts import Settings
+    from dra_driver.kube import Kube
+    from dra_driver.tracing import exporting
+
+    settings = Settings(**options)
+    if (settings.tls_cert_file is None) != (settings.tls_key_file is None):
+        raise click.UsageError("give both --tls-cert-file and --tls-key-file, or neither")
+    configure_logs(log_level)
+    with exporting("gpufrac-controller", {"k8s.namespace.name": settings.namespace}):
+        asyncio.run(serve(Kube.connect(kubeconfig), settings))
