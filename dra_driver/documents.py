@@ -52,6 +52,7 @@ class DocumentError(GpufracError):
 
     def __init__(self, name: str, line: int | None, problem: str) -> None:
         super().__init__(f"{name}: {problem}" if line is None else f"{name}:{line}: {problem}")
+        self.name, self.line, self.problem = name, line, problem
 
 
 class _Loader(yaml.CSafeLoader):
@@ -251,4 +252,6 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> Document
     if error.context and error.context_mark and error.context_mark.line != at:
         cause += f" {error.context} on line {error.context_mark.line + 1}"
     fix = "use spaces, not tabs" if "\t" in lines[at] else "check the indentation, quotes and brackets"
+    if error.context == "while scanning an alias":
+        fix = "put quotes around text that starts with *"
     return DocumentError(name, at + 1, f"not YAML or JSON ({cause}): {fix}")
