@@ -23,6 +23,7 @@ MOST_NODES = 500_000
 # What all the aliases of one text may stand for, counted in nodes and characters.
 MOST_ALIASED = 1_000_000
 
+_TOO_DEEP = f"nested more than {DEEPEST} deep: flatten it"
 _TAG = "tag:yaml.org,2002:"
 NULL, BOOL, INT, FLOAT, TEXT, MERGE = (
     _TAG + kind for kind in ("null", "bool", "int", "float", "str", "merge")
@@ -200,7 +201,7 @@ def _check_size(events: Iterator[Any], name: str) -> None:
         parents[-1].size += done.size
         parents[-1].depth = max(parents[-1].depth, done.depth + 1)
         for exceeded, problem in (
-            (len(parents) - 1 + done.depth > DEEPEST, f"nested more than {DEEPEST} deep: flatten it"),
+            (len(parents) - 1 + done.depth > DEEPEST, _TOO_DEEP),
             (nodes > MOST_NODES, f"more than {MOST_NODES} values: split the file"),
             (aliased > MOST_ALIASED, f"aliases repeat more than {MOST_ALIASED} characters: use fewer"),
         ):
@@ -249,9 +250,16 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> Document
     lines = text.split("\n")
     at = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
     cause = error.problem or "a syntax error"
+    if "nesting depth" in cause:  # libyaml looks ahead, and may reach its own limit first
+        return DocumentError(name, at + 1, _TOO_DEEP)
     if error.context and error.context_mark and error.context_mark.line != at:
         cause += f" {error.context} on line {error.context_mark.line + 1}"
-    fix = "use spaces, not tabs" if "\t" in lines[at] else "check the indentation, quotes and brackets"
-    if error.context == "while scanning an alias":
-        fix = "put quotes around text that starts with *"
+    nearby = "\n".join(lines[max(at - 1, 0) : at + 1])
+    fixes = (
+        (error.context == "while scanning an alias", "put quotes around text that starts with *"),
+        ("\t" in lines[at], "use spaces, not tabs"),
+        ("\xa0" in nearby, "replace the no-break spaces on this line or the one above with plain ones"),
+        (lines[at].startswith("```"), "remove the Markdown fence"),
+    )
+    fix = next((fix for applies, fix in fixes if applies), "check the indentation, quotes and brackets")
     return DocumentError(name, at + 1, f"not YAML or JSON ({cause}): {fix}")
