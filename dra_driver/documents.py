@@ -81,11 +81,11 @@ def read_text(source: Path | BinaryIO, *, name: str, limit: int) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def compose_documents(text: str, *, name: str) -> list[yaml.Node]:
+def compose_documents(text: str, *, name: str, most_nodes: int = MOST_NODES) -> list[yaml.Node]:
     """The documents in a stream of YAML or JSON, without the empty ones. Raises DocumentError."""
     text = _json_as_yaml(text)
     try:
-        _check_size(yaml.parse(text, _Loader), name)
+        _check_size(yaml.parse(text, _Loader), name, most_nodes)
         documents: list[yaml.Node] = list(yaml.compose_all(text, _Loader))
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, name) from None
@@ -173,7 +173,7 @@ class _Extent:
     depth: int = 0
 
 
-def _check_size(events: Iterator[Any], name: str) -> None:
+def _check_size(events: Iterator[Any], name: str, most_nodes: int) -> None:
     """Works on the parser's events, because composing recurses in C and keeps all that it has read."""
     parents = [_Extent(None)]
     anchors: dict[str | None, _Extent] = {}
@@ -202,7 +202,7 @@ def _check_size(events: Iterator[Any], name: str) -> None:
         parents[-1].depth = max(parents[-1].depth, done.depth + 1)
         for exceeded, problem in (
             (len(parents) - 1 + done.depth > DEEPEST, _TOO_DEEP),
-            (nodes > MOST_NODES, f"more than {MOST_NODES} values: split the file"),
+            (nodes > most_nodes, f"more than {most_nodes} keys and values: make the file smaller"),
             (aliased > MOST_ALIASED, f"aliases repeat more than {MOST_ALIASED} characters: use fewer"),
         ):
             if exceeded:

@@ -15,7 +15,7 @@ from dra_driver.sizes import GIB, MIB, parse_quantity, round_up_to_mib
 Schema = dict[str, Any]
 
 HIGHEST_INDEX = 255
-MOST_PRODUCTS = 16
+MOST_PRODUCTS = 8
 LONGEST_ATTRIBUTE = 64  # the API's limit on a device's string attributes
 
 _DNS_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"

@@ -13,6 +13,7 @@ from dra_driver.policy.values import Value
 from dra_driver.sizes import MIB
 
 LARGEST_FILE = MIB  # as for a ConfigMap
+MOST_NODES = 50_000  # each costs the plugin about 300 bytes
 _START = " and ".join(f"`{key}: {value}`" for key, value in HEADER.items())
 
 
@@ -29,7 +30,7 @@ def read_policy_text(source: Path | BinaryIO, *, name: str) -> str:
 def parse_policy(text: str, *, name: str) -> Policy:
     """Reads either format. Raises PolicyError."""
     with _as_policy_error():
-        documents = compose_documents(text, name=name)
+        documents = compose_documents(text, name=name, most_nodes=MOST_NODES)
     if not documents:
         raise PolicyError(
             name, None, f"is empty: for a policy without rules, write `rules: []` after {_START}"

@@ -49,6 +49,7 @@ MALFORMED = [
     (own("match: , tier: a"), "p:4: match is empty"),
     (own("match: {index: []}, tier: a"), "p:4: index is an empty list"),
     (own("match: {index: -1}, tier: a"), "p:4: index is '-1'"),
+    (own("match: {productName: [a, b, c, d, e, f, g, h, i]}, tier: a"), "p:4: .*more than 8"),
     (own("match: {uuid: GPU-abcdef00}, tier: a"), "p:4: .*a full UUID"),
     (own("match: {nodeLabels: {a=b: c}}, tier: a"), "p:4: .*not a label's name"),
     (own("match: {nodeLabels: {a: }}, tier: a"), "p:4: a is empty"),

@@ -107,6 +107,7 @@ def test_the_reader_and_the_schema_refuse_the_same_mistakes(text, message):
     ("text", "message"),
     [
         ("# soon\n", "p: is empty"),
+        pytest.param("- 1\n" * 50_000, "more than 50000 keys and values", id="many"),
         (own("tier: a") + "---\n" + own("tier: b"), "p:6: a second document"),
         (own("tier: a, Tier: b"), "p:4: tier is also set on line 4"),
         (own("replicas: 010"), "p:4: replicas is '010'"),
