@@ -5,7 +5,7 @@ import errno
 import os
 import signal
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,6 +66,15 @@ def parents(hierarchies: Sequence[Hierarchy]) -> list[Path]:
 
 def _is_pure_v2(hierarchies: Sequence[Hierarchy]) -> bool:
     return all(not each.controllers or each.controllers.startswith("name=") for each in hierarchies)
+
+
+def find(names: Collection[str]) -> list[Path]:
+    """Every cgroup with one of these names, in any hierarchy."""
+    found = []
+    for hierarchy in own_hierarchies():
+        for folder, children, _ in os.walk(hierarchy.top):
+            found += [Path(folder, child) for child in children if child in names]
+    return found
 
 
 def create(cgroup: Path) -> None:

@@ -15,7 +15,7 @@ from typing import Any, NoReturn, Self
 
 from dra_driver import assets
 from dra_driver.errors import GpufracError
-from sandbox import control, linux
+from sandbox import cgroups, control, linux
 from sandbox.api import Api, Response, fetch
 from sandbox.control import Progress
 from sandbox.enter import enter
@@ -25,6 +25,7 @@ from sandbox.state import State
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PACKAGES = Path(__file__).resolve().parent.parent
+_DOWN = "import pathlib, sys, sandbox.client; sandbox.client.Sandbox(pathlib.Path(sys.argv[1])).down()"
 _OUTSIDE_CREDENTIALS = ("KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT", "CONTAINERD_ADDRESS")
 
 
@@ -33,8 +34,9 @@ def _quiet(message: str) -> None:
 
 
 class Sandbox:
-    """A sandbox, named by its state directory, whether or not it is up. Leaving a `with` takes it down.
+    """A sandbox, named by its state directory, whether or not it is up.
 
+    Leaving a `with` takes it down, and so does being killed inside one.
     A `target` is "node", or a component: plugin, mps, controller (every replica), controller-0 (one),
     kubelet, containerd, driver, apiserver, scheduler, controller-manager or etcd.
     """
@@ -44,10 +46,21 @@ class Sandbox:
         self._progress = progress
 
     def __enter__(self) -> Self:
+        # If this process is killed, the pipe closes and the waiting shell takes the sandbox down.
+        self._undertaker = subprocess.Popen(
+            ["/bin/sh", "-c", 'read _; exec "$@"', "-", sys.executable, "-P", "-c", _DOWN, self.state.path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.down()
+        if self.state.record.exists() or self.state.cgroups():
+            self.down()
+        with self._undertaker:
+            self._undertaker.kill()
 
     def up(self, settings: Settings | None = None) -> Self:
         """Returns once pods can claim GPUs. After a failure or an interrupt, nothing is left."""
@@ -61,7 +74,7 @@ class Sandbox:
         with self.state.locked():
             if self.is_up():
                 raise GpufracError(
-                    f"A sandbox is already up in {self.state.path}. Take it down, or name another with --state."
+                    f"A sandbox is already up in {self.state.path}. Take it down, or choose another --state."
                 )
             self.state.release()
             try:
@@ -75,15 +88,9 @@ class Sandbox:
 
     def down(self) -> bool:
         """Leaves no process, mount or cgroup. Returns whether there was a sandbox."""
-        if not self.state.path.exists():
-            return False
         with self._permitted():
-            if self.state.path.is_dir() and not any(self.state.path.iterdir()):
-                return False
             if not self.state.record.exists():
-                raise GpufracError(
-                    f"{self.state.path} is not a sandbox's state directory, so it is left alone."
-                )
+                return self._down_without_state()
             if self.is_up() and self.path("/proc/1/ns/pid").samefile("/proc/self/ns/pid"):
                 raise GpufracError("A sandbox cannot be taken down from inside. Leave it first.")
             with self.state.locked():
@@ -110,7 +117,7 @@ class Sandbox:
     def configure(
         self, component: str, *, args: Sequence[str] | None = None, env: Mapping[str, str] | None = None
     ) -> None:
-        """Replaces a component's extra arguments or environment, and restarts it if it runs and they differ."""
+        """Replaces a component's extra arguments or environment, and restarts it if they differ."""
         settings = self.settings
         self.reconfigure(
             args=settings.args if args is None else {**settings.args, component: list(args)},
@@ -203,7 +210,8 @@ class Sandbox:
     def _boot_request(self, settings: Settings) -> dict[str, Any]:
         from sandbox import nvidia, programs  # Slow to import, and only `up` needs them.
 
-        nvidia.parse_gpus(settings.gpus)
+        # Refuses a bad choice before anything is fetched.
+        nvidia.DriverSpec(nvidia.parse_gpus(settings.gpus), settings.driver, settings.memory_backend)
         cache = default_cache()
         found = programs.fetch(cache, settings.kubernetes_bin, self._progress)
         return {
@@ -245,6 +253,13 @@ class Sandbox:
         if not self.is_up():
             raise self._supervisor_failure()
 
+    def _down_without_state(self) -> bool:
+        if orphaned := self.state.cgroups():
+            cgroups.destroy(orphaned)
+        elif self.state.path.is_dir() and any(self.state.path.iterdir()):
+            raise GpufracError(f"{self.state.path} is not a sandbox's state directory, so it is left alone.")
+        return bool(orphaned)
+
     def _remove(self) -> None:
         self.__dict__.pop("api", None)
         if self.state.record.exists():
@@ -279,7 +294,7 @@ class Sandbox:
             if isinstance(error, GpufracError):
                 raise
             raise GpufracError(
-                f"No sandbox is up in {self.state.path}. Start one with `gpufrac sandbox up`, or name it with --state."
+                f"No sandbox is up in {self.state.path}. Run `gpufrac sandbox up`, or give its --state."
             ) from error
         return connection
 

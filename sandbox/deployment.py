@@ -1,4 +1,4 @@
-"""Does for gpufrac's processes what the chart and Kubernetes do for its pods: objects, tokens and endpoints."""
+"""Does for gpufrac's processes what Kubernetes does for its pods: objects, tokens and endpoints."""
 
 import contextlib
 import json
@@ -56,15 +56,18 @@ class Endpoints:
             self.update()
             time.sleep(_PROBE_SECONDS)
 
-    def update(self) -> list[str]:
-        """Returns the replicas that are ready. If the API server is away, a later call publishes them."""
+    def update(self) -> None:
+        """If the API server is away, a later call catches up."""
         with self._lock:
             ready = [name for name in self._replicas if self._is_ready(name)]
             if ready != self._published:
                 with contextlib.suppress(OSError, ApiError):
                     self._publish(ready)
                     self._published = ready
-            return ready
+
+    def include(self, replica: str) -> bool:
+        self.update()
+        return replica in (self._published or [])
 
     def _is_ready(self, name: str) -> bool:
         try:

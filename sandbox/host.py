@@ -9,6 +9,7 @@ from pathlib import Path
 from dra_driver.errors import GpufracError
 
 _CAPABILITIES = {"CAP_NET_ADMIN": 12, "CAP_SYS_ADMIN": 21, "CAP_MKNOD": 27}
+_IN_A_CONTAINER = "In a container, use --privileged."
 
 
 def why_unsupported() -> str | None:
@@ -21,7 +22,7 @@ def why_unsupported() -> str | None:
     if os.geteuid() != 0:
         return "The sandbox needs root, to create namespaces, cgroups and device nodes. Run it with sudo."
     if missing := _missing_capabilities():
-        return f"The sandbox needs {', '.join(missing)}, which root lacks here. In a container, use --privileged."
+        return f"The sandbox needs {', '.join(missing)}, which root lacks here. {_IN_A_CONTAINER}"
     if importlib.util.find_spec("rattler") is None:
         return "The sandbox's dependencies are not installed. Run: pip install 'gpufrac[sandbox]'"
     return _cgroup_problem()
@@ -41,5 +42,5 @@ def _cgroup_problem() -> str | None:
         return f"The sandbox cannot create its cgroup. {error}"
     for parent in parents:
         if not os.access(parent, os.W_OK):
-            return f"The sandbox needs a cgroup in {parent}, which is read-only. In a container, use --privileged."
+            return f"The sandbox needs a cgroup in {parent}, which is read-only. {_IN_A_CONTAINER}"
     return None

@@ -18,13 +18,15 @@ def main() -> None:
     state, listener = State(Path(sys.argv[1])), socket.socket(fileno=int(sys.argv[2]))
     listener.set_inheritable(False)
     hierarchies = cgroups.own_hierarchies()
-    for cgroup in state.cgroups():
+    own = state.cgroups()
+    for cgroup in own:
         cgroups.join(cgroup)
     linux.unshare(sum(linux.NAMESPACES.values()))
     if os.fork():
         return
     # Under cgroup v2 the root can hand down controllers only once the parent has left it.
-    while _parent_remains(state):
+    (unified,) = (cgroup for cgroup in own if (cgroup / "cgroup.controllers").exists())
+    while (unified / "cgroup.procs").read_text().split() != ["1"]:
         time.sleep(0.005)
     machine = Machine(state, [Path(path) for path in sys.argv[3:]])
     machine.assemble(hierarchies)
@@ -38,11 +40,6 @@ def main() -> None:
     from sandbox.supervisor import Supervisor
 
     serve(listener, Supervisor(state, machine).handle)
-
-
-def _parent_remains(state: State) -> bool:
-    (unified,) = (cgroup for cgroup in state.cgroups() if (cgroup / "cgroup.controllers").exists())
-    return (unified / "cgroup.procs").read_text().split() != ["1"]
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ _OWN_FOLDERS = {
 
 
 def folders_to_carry(paths: Iterable[Path]) -> set[Path]:
-    """The host's folders to mount again so that `paths` show through the private /run, /var/lib and /var/log."""
+    """The host's folders to mount again, so that `paths` show through the private ones."""
     carried = set()
     for path in paths:
         for private in (_RUN, _LIB, _LOG):

@@ -14,8 +14,7 @@ from pathlib import Path
 
 from dra_driver.errors import GpufracError
 from sandbox import apt
-
-Progress = Callable[[str], None]
+from sandbox.control import Progress
 
 _CONDA_PACKAGES = (
     "cni-plugins==1.3.0",
@@ -42,9 +41,9 @@ def fetch(cache: Path, kubernetes_bin: str | None, progress: Progress) -> Progra
     replacements = _kubernetes_from(Path(kubernetes_bin)) if kubernetes_bin else {}
     cache.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor() as pool:
-        from_conda = pool.submit(_conda_prefix, cache, progress)
         from_apt = pool.submit(_containerd_and_busybox, cache, progress)
-        prefix, (containerd, busybox) = from_conda.result(), from_apt.result()
+        prefix = _conda_prefix(cache, progress)  # In this thread, where Ctrl-C can stop it.
+        containerd, busybox = from_apt.result()
     _ensure_compiler(progress)
     commands = {name: prefix / "bin" / name for name in (*_KUBERNETES, "kubectl", "helm", "etcd", "runc")}
     commands |= {name: containerd / name for name in _CONTAINERD}
@@ -68,7 +67,7 @@ def _kubernetes_from(folder: Path) -> dict[str, Path]:
     found = {name: folder / name for name in (*_KUBERNETES, "kubectl") if shutil.which(folder / name)}
     if missing := [name for name in _KUBERNETES if name not in found]:
         raise GpufracError(
-            f"{folder} has no executable {', '.join(missing)}. Name the bin folder of a Kubernetes server release."
+            f"{folder} has no executable {', '.join(missing)}. Name a Kubernetes server's bin folder."
         )
     return found
 

@@ -4,11 +4,13 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from dra_driver.errors import GpufracError
+from dra_driver.names import DEFAULT_NAMESPACE
 
 NODE_NAME = "node-a"
-NAMESPACE = "gpufrac"
+NAMESPACE = DEFAULT_NAMESPACE
 # Also the first Service address, so that pods reach the API server without kube-proxy.
 NODE_ADDRESS = "198.18.0.1"
 SERVICE_RANGE = "198.18.0.0/24"
@@ -36,7 +38,7 @@ DEFAULT_GATES = {
 class Settings:
     gpus: str = "h100=6,l40s=2"
     driver: int = 615
-    memory_backend: str = "misc"
+    memory_backend: Literal["misc", "dmem"] = "misc"
     enforce: bool = True
     bare: bool = False
     controller_replicas: int = 1

@@ -1,4 +1,4 @@
-"""The state directory: a sandbox's name, its logs, and the record that lets `down` clean up after any crash."""
+"""The state directory: a sandbox's name, its logs, and what `down` needs to clean up after any crash."""
 
 import contextlib
 import fcntl
@@ -14,6 +14,7 @@ from dra_driver.errors import GpufracError
 from sandbox import cgroups
 
 _SOCKET = "control.sock"
+_CGROUP_PREFIX = "gpufrac-sandbox-"
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class State:
 
     @property
     def record(self) -> Path:
-        """Marks the directory as a sandbox's, and lists its cgroups."""
+        """Marks the directory as a sandbox's."""
         return self.path / "gpufrac-sandbox.json"
 
     @property
@@ -65,28 +66,35 @@ class State:
             raise GpufracError(
                 f"{self.path} holds files that are not a sandbox's. Name a new or empty directory."
             )
-        planned = [parent / self.cgroup_name for parent in cgroups.parents(cgroups.own_hierarchies())]
-        self.record.write_text(json.dumps({"cgroups": list(map(str, planned))}))
+        self.record.write_text(json.dumps({"cgroup": self.cgroup_name, "directory": self._identity()}))
         self.logs.mkdir(mode=0o700)
-        # They exist only if the directory was deleted under a running sandbox.
-        cgroups.destroy(planned)
-        for cgroup in planned:
-            cgroups.create(cgroup)
+        for parent in cgroups.parents(cgroups.own_hierarchies()):
+            cgroups.create(parent / self.cgroup_name)
 
     def cgroups(self) -> list[Path]:
-        listed = map(Path, json.loads(self.record.read_text() or "{}").get("cgroups", []))
-        # A copy of a state directory must not be able to end the original's sandbox.
-        return [cgroup for cgroup in listed if cgroup.name == self.cgroup_name]
+        """The sandbox's cgroups, even if its directory was deleted or renamed."""
+        names = {self.cgroup_name}
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            record = json.loads(self.record.read_text())
+            # A copy of a state directory must not end the original's sandbox.
+            if record["directory"] == self._identity() and record["cgroup"].startswith(_CGROUP_PREFIX):
+                names.add(record["cgroup"])
+        return cgroups.find(names)
 
     def release(self) -> None:
         """Ends the sandbox and removes its files, and no others."""
-        if not self.record.exists():
-            return
         cgroups.destroy(self.cgroups())
-        shutil.rmtree(self.logs, ignore_errors=True)
-        (self.path / _SOCKET).unlink(missing_ok=True)
-        self.record.unlink()
+        if self.record.exists():
+            shutil.rmtree(self.logs, ignore_errors=True)
+            (self.path / _SOCKET).unlink(missing_ok=True)
+            self.record.unlink()
 
     @property
     def cgroup_name(self) -> str:
-        return f"gpufrac-{hashlib.sha256(os.fsencode(self.path)).hexdigest()[:12]}"
+        # Containers may share the host's cgroups and use the same path.
+        owner = Path("/proc/self/ns/pid").readlink()
+        return _CGROUP_PREFIX + hashlib.sha256(os.fsencode(f"{owner}{self.path}")).hexdigest()[:12]
+
+    def _identity(self) -> list[int]:
+        status = self.path.stat()
+        return [status.st_dev, status.st_ino]

@@ -6,6 +6,7 @@ import subprocess
 import threading
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -189,10 +190,11 @@ class _Cluster:
             wait("kubelet", "make the node ready", lambda: readiness.kubelet() and readiness.node(self._api))
         for name in self._settings.controllers:
             if name in names or ("apiserver" in names and self._are_running(name)):
-                wait(name, "become ready", lambda name=name: name in self._endpoints.update())  # type: ignore[misc]
+                wait(name, "become ready", partial(self._endpoints.include, name))
         if {"plugin", "kubelet"} & set(names) and self._are_running(
             "plugin", "kubelet", "containerd", "driver"
         ):
             progress("Waiting for the plugin to publish the GPUs")
             wait("plugin", "become ready", readiness.plugin)
-            wait("plugin", "publish its ResourceSlices", readiness.Slices(self._api, len(self._gpus), doomed))
+            usable = sum(gpu.model.mig != "on" and not gpu.model.unified_memory for gpu in self._gpus)
+            wait("plugin", "publish its ResourceSlices", readiness.Slices(self._api, usable, doomed))

@@ -20,7 +20,7 @@ controller-1 and so on; scheduler, controller-manager, etcd, containerd and driv
 _state = click.option(
     "--state",
     type=click.Path(file_okay=False, path_type=Path),
-    help="The directory that names this sandbox and holds its logs.  [default: ~/.local/state/gpufrac/sandbox]",
+    help="The directory that names the sandbox and holds its logs. [default: ~/.local/state/gpufrac/sandbox]",
 )
 _target = click.argument("target")
 

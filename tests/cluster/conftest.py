@@ -59,10 +59,8 @@ def sandbox(tmp_path_factory):
     if state := os.environ.get("GPUFRAC_TEST_STATE"):
         yield Sandbox(Path(state))
         return
-    with Sandbox(tmp_path_factory.mktemp("sandbox")).up(
-        Settings(gpus="h100=8", controller_replicas=2)
-    ) as started:
-        yield started
+    with Sandbox(tmp_path_factory.mktemp("sandbox")) as default:
+        yield default.up(Settings(gpus="h100=8", controller_replicas=2))
 
 
 @pytest.fixture(scope="module")
@@ -76,9 +74,11 @@ def start_sandbox(tmp_path_factory):
             return start_sandbox(driver=580)
     """
     with contextlib.ExitStack() as stack:
-        yield lambda **settings: stack.enter_context(
-            Sandbox(tmp_path_factory.mktemp("sandbox")).up(Settings(**settings))
-        )
+
+        def start(**settings):
+            return stack.enter_context(Sandbox(tmp_path_factory.mktemp("sandbox"))).up(Settings(**settings))
+
+        yield start
 
 
 @pytest.fixture

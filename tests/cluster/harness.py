@@ -5,12 +5,12 @@ import time
 from pathlib import Path
 
 import yaml
-from sandbox.workload import IMAGE
 
 from dra_driver.names import DRIVER
 from sandbox.api import ApiError
 from sandbox.client import Sandbox
 from sandbox.settings import NODE_ADDRESS, PLUGIN_PORT
+from sandbox.workload import IMAGE
 
 PLUGIN_URL = f"http://{NODE_ADDRESS}:{PLUGIN_PORT}"
 
@@ -145,9 +145,7 @@ class Cluster:
     def run(self, *command, check=True, timeout=120, **options):
         """Runs a command on the node, and returns the CompletedProcess. `input` is its stdin."""
         done = self.sandbox.run(command, timeout=timeout, **options)
-        assert not check or done.returncode == 0, (
-            f"{command} exited {done.returncode}:\n{done.stdout}{done.stderr}"
-        )
+        assert not check or done.returncode == 0, f"{command}: {done.returncode}\n{done.stdout}{done.stderr}"
         return done
 
     def kubectl(self, *args, **options):
@@ -166,10 +164,11 @@ class Cluster:
     def events(self, name=None):
         """Lines of "Reason: message" about the object called `name`, or about everything here."""
         found = self.items("Event", fields=f"involvedObject.name={name}" if name else "")
-        return [
-            f"{'' if name else event['involvedObject']['name'] + ' '}{event['reason']}: {event.get('message', '')}"
-            for event in sorted(found, key=lambda event: int(event["metadata"]["resourceVersion"]))
-        ]
+        lines = []
+        for event in sorted(found, key=lambda event: int(event["metadata"]["resourceVersion"])):
+            line = f"{event['reason']}: {event.get('message', '')}"
+            lines.append(line if name else f"{event['involvedObject']['name']} {line}")
+        return lines
 
     def phases(self):
         return {each["metadata"]["name"]: each["status"]["phase"] for each in self.items("Pod")}

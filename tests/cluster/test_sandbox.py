@@ -24,7 +24,8 @@ def gpufrac(action, sandbox, *args, **options):
 
 
 def cgroups_of(sandbox):
-    return list(Path("/sys/fs/cgroup").glob(f"**/{sandbox.state.cgroup_name}"))
+    name = sandbox.state.cgroup_name
+    return [Path(folder, name) for folder, children, _ in os.walk("/sys/fs/cgroup") if name in children]
 
 
 def processes_in(cgroups):
@@ -44,7 +45,7 @@ def status_of(cluster, name):
 
 @pytest.fixture(scope="module")
 def bare():
-    """Started by the command line from a folder that the sandbox's own /run would hide, with an awkward name."""
+    """Started from a folder that the sandbox's own /run would hide, and with an awkward name."""
     with tempfile.TemporaryDirectory(dir="/run") as folder:
         Path(folder, "witness").write_text("seen")
         with Sandbox(Path(folder, "a long name, with spaces " * 5, "state")) as sandbox:
@@ -84,10 +85,15 @@ class TestBare:
         assert all(bare.pids().values())
 
     def test_the_node_has_the_gpus_asked_for(self, cluster):
-        listing = cluster.run("/run/nvidia/driver/usr/bin/nvidia-smi", "-L").stdout.splitlines()
-        assert len(listing) == 2
-        assert "H100" in listing[0]
-        assert "L40S" in listing[1]
+        script = """
+from pynvml import *
+nvmlInit()
+for index in range(nvmlDeviceGetCount()):
+    print(nvmlDeviceGetName(nvmlDeviceGetHandleByIndex(index)))
+"""
+        libraries = {"LD_LIBRARY_PATH": "/run/nvidia/driver/usr/lib/x86_64-linux-gnu"}
+        names = cluster.run(sys.executable, "-c", script, env=libraries).stdout
+        assert names.splitlines() == ["NVIDIA H100 80GB HBM3", "NVIDIA L40S"]
 
     def test_pods_outlive_components_but_not_a_reboot(self, cluster):
         cluster.apply(pod("steady", "echo started; exec sleep 1000"))
@@ -170,6 +176,44 @@ def test_an_interrupted_start_cleans_up(tmp_path):
             assert process.wait(60) == 1
         assert not cgroups_of(sandbox)
         assert not sandbox.state.path.exists()
+
+
+def test_a_sandbox_does_not_outlive_a_killed_with_block(bare, tmp_path):
+    script = """
+import os, pathlib, sys
+from sandbox.client import Sandbox
+from sandbox.settings import Settings
+
+def die(message):
+    if "kubelet" in message:
+        os.kill(os.getpid(), 9)
+
+with Sandbox(pathlib.Path(sys.argv[1]), progress=die) as sandbox:
+    sandbox.up(Settings(bare=True))
+"""
+    with Sandbox(tmp_path / "state") as sandbox:
+        killed = subprocess.run([sys.executable, "-c", script, sandbox.state.path], check=False)
+        assert killed.returncode == -signal.SIGKILL
+        with Cluster(bare) as cluster:
+            cluster.wait_for(lambda: not sandbox.state.path.exists(), "the sandbox to go")
+        assert not cgroups_of(sandbox)
+
+
+@pytest.mark.parametrize("accident", ["renamed", "deleted"])
+def test_down_finds_a_sandbox_whose_directory_was(accident, tmp_path):
+    with Sandbox(tmp_path / "state") as sandbox:
+        sandbox.state.path.mkdir()
+        sandbox.state.claim()
+        shutil.copytree(sandbox.state.path, tmp_path / "copy")
+        Sandbox(tmp_path / "copy").down()
+        assert cgroups_of(sandbox)
+
+        if accident == "renamed":
+            assert Sandbox(sandbox.state.path.rename(tmp_path / "moved")).down()
+        else:
+            shutil.rmtree(sandbox.state.path)
+            assert sandbox.down()
+        assert not cgroups_of(sandbox)
 
 
 def test_the_service_follows_the_controller_replicas(cluster):
