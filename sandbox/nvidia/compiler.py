@@ -1,0 +1,42 @@
+"""Builds the simulator's C once for each content, into a cache that several sandboxes may share."""
+
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from dra_driver.errors import GpufracError
+
+
+def cached_file(cache: Path, name: str, inputs: Iterable[bytes], make: Callable[[Path], None]) -> Path:
+    """The file that `make` writes from `inputs`. Racing builders each rename a whole file into place."""
+    key = hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in inputs)).hexdigest()[:16]
+    target = cache / "simulator" / key / name
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            draft = Path(scratch) / name
+            make(draft)
+            draft.replace(target)
+    return target
+
+
+def compile_c(cache: Path, name: str, sources: Sequence[Path], flags: Sequence[str] = ()) -> Path:
+    """Compiles and links `sources`. Headers among them only count towards the cache key."""
+    options = ["-O1", "-Wall", "-Wextra", *flags]
+
+    def run_compiler(output: Path) -> None:
+        if shutil.which("cc") is None:
+            raise GpufracError("the simulated driver needs a C compiler; install gcc and libc6-dev")
+        units = [str(source) for source in sources if source.suffix == ".c"]
+        result = subprocess.run(["cc", "-o", output, *units, *options], capture_output=True, text=True)
+        if result.returncode != 0:
+            raise GpufracError(f"cc could not build {name}; is libc6-dev installed?\n{result.stderr}")
+
+    target = [platform.machine(), os.confstr("CS_GNU_LIBC_VERSION") or ""]
+    inputs = [*(word.encode() for word in [*target, *options]), *(source.read_bytes() for source in sources)]
+    return cached_file(cache, name, inputs, run_compiler)

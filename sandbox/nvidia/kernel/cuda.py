@@ -1,0 +1,148 @@
+"""Answers the CUDA driver API's calls. The first argument of each but the first two is a device's ordinal."""
+
+import struct
+import uuid
+from collections.abc import Callable
+
+from sandbox.nvidia.kernel import memory
+from sandbox.nvidia.kernel.codes import Cuda, Refused
+from sandbox.nvidia.kernel.loop import Request
+from sandbox.nvidia.kernel.state import ComputeMode, Driver, Gpu, Process, find_gpu
+
+_SM_COUNT, _COMPUTE_MODE, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MPS_ENABLED = 16, 20, 75, 76, 133
+
+
+def answer(driver: Driver, request: Request) -> bytes:
+    if request.verb == "cuInit":
+        return _initialise(driver, request)
+    process = driver.processes[request.connection]
+    if process.error:
+        raise Refused(process.error)
+    if request.verb == "cuDeviceGetCount":
+        return struct.pack("i", len(process.gpus))
+    ordinal, *numbers = map(int, request.args)
+    gpu = process.gpus[ordinal] if ordinal < len(process.gpus) else None
+    if context_call := _CONTEXT_CALLS.get(request.verb):
+        if gpu is None or gpu not in process.contexts:
+            raise Refused(Cuda.INVALID_CONTEXT)
+        return context_call(driver, process, gpu, *numbers)
+    if gpu is None:
+        raise Refused(Cuda.INVALID_DEVICE)
+    return _DEVICE_CALLS[request.verb](driver, process, gpu, *numbers)
+
+
+def usable_gpus(driver: Driver, request: Request) -> list[Gpu]:
+    """What CUDA enumerates. CUDA_VISIBLE_DEVICES counts up to its first entry that names nothing."""
+    gpus = [gpu for gpu in driver.visible_gpus(request) if not gpu.health.lost and gpu.model.mig != "on"]
+    if "CUDA_VISIBLE_DEVICES" not in request.environment:
+        return gpus
+    chosen: list[Gpu] = []
+    for name in request.environment["CUDA_VISIBLE_DEVICES"].split(","):
+        gpu = find_gpu(gpus, name.strip())
+        if gpu is None or gpu in chosen:
+            break
+        chosen.append(gpu)
+    return chosen
+
+
+def _initialise(driver: Driver, request: Request) -> bytes:
+    process = Process(
+        request.caller, driver.cgroups.of_process(request.caller.proc), usable_gpus(driver, request)
+    )
+    if not process.gpus:
+        raise Refused(Cuda.NO_DEVICE)
+    driver.processes[request.connection] = process
+    request.connection.on_close = lambda: memory.cut_off(
+        driver.processes.pop(request.connection), Cuda.UNKNOWN
+    )
+    return b""
+
+
+def _attribute(_: Driver, process: Process, gpu: Gpu, attribute: int) -> bytes:
+    values = {
+        # SMs are handed out in pairs.
+        _SM_COUNT: max(2, int(gpu.model.sm_count * process.thread_percentage / 100) // 2 * 2),
+        _COMPUTE_MODE: gpu.compute_mode,
+        _CAPABILITY_MAJOR: gpu.model.compute_capability[0],
+        _CAPABILITY_MINOR: gpu.model.compute_capability[1],
+        _MPS_ENABLED: process.namespace is not None,
+    }
+    if attribute not in values:
+        raise Refused(Cuda.INVALID_VALUE)
+    return struct.pack("i", values[attribute])
+
+
+def _check_context_allowed(driver: Driver, process: Process, gpu: Gpu) -> None:
+    server = process.namespace.server if process.namespace else None
+    others = driver.processes_on(gpu)
+    if server and driver.is_faulted(server):
+        raise Refused(Cuda.MPS_SERVER_NOT_READY)
+    fellow_clients = [other for other in others if other.namespace and other.namespace.server is server]
+    if len(fellow_clients) >= driver.spec.release.mps_clients_per_gpu:
+        raise Refused(Cuda.MPS_MAX_CLIENTS_REACHED)
+    held_by_a_server = server is None and any(gpu in other.gpus for other in driver.servers())
+    taken = held_by_a_server or len(others) > len(fellow_clients)
+    exclusive = gpu.compute_mode is ComputeMode.EXCLUSIVE_PROCESS
+    if gpu.health.lost or gpu.compute_mode is ComputeMode.PROHIBITED or (exclusive and taken):
+        raise Refused(Cuda.DEVICE_UNAVAILABLE)
+
+
+def _retain_context(driver: Driver, process: Process, gpu: Gpu) -> bytes:
+    if gpu not in process.contexts:
+        _check_context_allowed(driver, process, gpu)
+        size = memory.MPS_CLIENT_CONTEXT_SIZE if process.namespace else memory.CONTEXT_SIZE
+        memory.allocate(driver, process, gpu, size)
+    process.contexts[gpu] += 1
+    return b""
+
+
+def _release_context(_: Driver, process: Process, gpu: Gpu) -> bytes:
+    process.contexts[gpu] -= 1
+    if not process.contexts[gpu]:
+        memory.close_context(process, gpu)
+    return b""
+
+
+def _free_and_total(driver: Driver, process: Process, gpu: Gpu) -> tuple[int, int]:
+    free, total = memory.free_and_total(driver, gpu, driver.cgroups.of_process(process.caller.proc))
+    if driver.enforce and gpu in process.pinned_limits:
+        free = max(0, min(free, process.pinned_limits[gpu] - process.memory_on(gpu)))
+    return free, total
+
+
+def _allocate(driver: Driver, process: Process, gpu: Gpu, size: int) -> bytes:
+    if not size:
+        raise Refused(Cuda.INVALID_VALUE)
+    return struct.pack("Q", memory.allocate(driver, process, gpu, size))
+
+
+def _allocate_managed(_: Driver, process: Process, gpu: Gpu, size: int) -> bytes:
+    if not size:
+        raise Refused(Cuda.INVALID_VALUE)
+    return struct.pack("Q", memory.allocate_managed(process, gpu, size))
+
+
+def _free(_: Driver, process: Process, __: Gpu, address: int) -> bytes:
+    if address not in process.allocations:
+        raise Refused(Cuda.INVALID_VALUE)
+    memory.free(process, address)
+    return b""
+
+
+_DEVICE_CALLS: dict[str, Callable[..., bytes]] = {
+    "cuDeviceGet": lambda _, process, gpu: struct.pack("i", process.gpus.index(gpu)),
+    "cuDeviceGetName": lambda _, __, gpu: gpu.model.name.encode() + b"\0",
+    "cuDeviceGetUuid_v2": lambda _, __, gpu: uuid.UUID(gpu.uuid.removeprefix("GPU-")).bytes,
+    "cuDeviceTotalMem_v2": lambda *call: struct.pack("Q", _free_and_total(*call)[1]),
+    "cuDeviceGetAttribute": _attribute,
+    "cuDevicePrimaryCtxRetain": _retain_context,
+}
+
+_CONTEXT_CALLS: dict[str, Callable[..., bytes]] = {
+    "cuDevicePrimaryCtxRelease_v2": _release_context,
+    "cuCtxSynchronize": lambda *_: b"",
+    "cuMemGetInfo_v2": lambda *call: struct.pack("QQ", *_free_and_total(*call)),
+    "cuMemAlloc_v2": _allocate,
+    "cuMemAllocManaged": _allocate_managed,
+    "cuMemFree_v2": _free,
+}

@@ -1,0 +1,48 @@
+"""Hardware faults: what each leaves behind for polling, and the events that it raises."""
+
+from sandbox.nvidia.kernel import memory
+from sandbox.nvidia.kernel.codes import Cuda
+from sandbox.nvidia.kernel.state import ComputeMode, Driver, Gpu, Health
+
+SINGLE_BIT_ECC, DOUBLE_BIT_ECC, XID = 0x1, 0x2, 0x8
+SUPPORTED_EVENTS = SINGLE_BIT_ECC | DOUBLE_BIT_ECC | XID
+
+_APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})
+_DOUBLE_BIT_XID = 48
+_RESET_GPU = 1
+
+
+def raise_xid(driver: Driver, gpu: Gpu, xid: int) -> None:
+    if xid not in _APPLICATION_XIDS:
+        gpu.health.recovery_action = _RESET_GPU
+    _publish(driver, gpu, XID, xid)
+
+
+def raise_ecc_error(driver: Driver, gpu: Gpu, corrected: bool) -> None:
+    if corrected:
+        gpu.health.corrected_errors += 1
+        _publish(driver, gpu, SINGLE_BIT_ECC)
+    else:
+        gpu.health.uncorrected_errors += 1
+        _publish(driver, gpu, DOUBLE_BIT_ECC)
+        raise_xid(driver, gpu, _DOUBLE_BIT_XID)
+
+
+def lose(driver: Driver, gpu: Gpu) -> None:
+    gpu.health.lost = True
+    for process in driver.processes_on(gpu):
+        memory.cut_off(process, Cuda.UNKNOWN)
+
+
+def recover(gpu: Gpu) -> None:
+    """Mends every fault. A GPU that was lost comes back as new, without its limits and settings."""
+    if gpu.health.lost:
+        gpu.limits.entries.clear()
+        gpu.compute_mode, gpu.time_slice = ComputeMode.DEFAULT, 0
+    gpu.health = Health()
+
+
+def _publish(driver: Driver, gpu: Gpu, kind: int, data: int = 0) -> None:
+    for events in driver.event_sets.values():
+        if events.masks.get(gpu, 0) & kind:
+            events.pending.append((gpu, kind, data))

@@ -1,0 +1,233 @@
+"""Answers NVML's calls, each with the bytes of the C structure that it fills."""
+
+import struct
+import time
+from collections.abc import Callable
+from dataclasses import astuple
+
+from sandbox.nvidia.kernel import health, memory, readings
+from sandbox.nvidia.kernel.cgroups import Cgroup
+from sandbox.nvidia.kernel.codes import NotYet, Nvml, Refused
+from sandbox.nvidia.kernel.loop import Request
+from sandbox.nvidia.kernel.state import ComputeMode, Driver, EventSet, Gpu
+from sandbox.nvidia.spec import MIB
+
+_FIRST_HANDLE = 0x6E760000
+_NO_MIG_INSTANCE = 0xFFFFFFFF
+_NVIDIA_VENDOR = 0x10DE
+_RECOVERY_ACTION_FIELD = 230
+_UNSIGNED_INT = 1
+
+
+def answer(driver: Driver, request: Request) -> bytes:
+    if system_call := _SYSTEM_CALLS.get(request.verb):
+        return system_call(driver, request)
+    index = int(request.args[0]) - _FIRST_HANDLE
+    gpu = next((gpu for gpu in driver.visible_gpus(request) if gpu.spec.index == index), None)
+    if gpu is None:
+        raise Refused(Nvml.INVALID_ARGUMENT)
+    if gpu.hung:
+        raise NotYet
+    _check_present(gpu)
+    if attribute := _ATTRIBUTES.get(request.verb):
+        return attribute(gpu)
+    return _DEVICE_CALLS[request.verb](driver, request, gpu)
+
+
+def _numbers(*values: int) -> bytes:
+    return struct.pack(f"{len(values)}I", *values)
+
+
+def _sizes(*values: int) -> bytes:
+    return struct.pack(f"{len(values)}Q", *values)
+
+
+def _check_present(gpu: Gpu) -> None:
+    if gpu.health.lost:
+        raise Refused(Nvml.GPU_IS_LOST)
+
+
+def _check_supported(supported: bool) -> None:
+    if not supported:
+        raise Refused(Nvml.NOT_SUPPORTED)
+
+
+def _initialise(_: Driver, request: Request) -> bytes:
+    if request.devices is not None and "nvidiactl" not in request.devices:
+        raise Refused(Nvml.DRIVER_NOT_LOADED)
+    return b""
+
+
+def _handle(gpu: Gpu | None, if_absent: Nvml) -> bytes:
+    if gpu is None:
+        raise Refused(if_absent)
+    _check_present(gpu)
+    return _sizes(_FIRST_HANDLE + gpu.spec.index)
+
+
+def _handle_by_index(driver: Driver, request: Request) -> bytes:
+    by_index = dict(enumerate(driver.visible_gpus(request)))
+    return _handle(by_index.get(int(request.args[0])), Nvml.INVALID_ARGUMENT)
+
+
+def _handle_by_uuid(driver: Driver, request: Request) -> bytes:
+    by_uuid = {gpu.uuid: gpu for gpu in driver.visible_gpus(request)}
+    return _handle(by_uuid.get(request.args[0]), Nvml.NOT_FOUND)
+
+
+def _pci_info(gpu: Gpu) -> bytes:
+    bus_id = gpu.spec.bus_id.encode()
+    device_id = gpu.model.pci_device << 16 | _NVIDIA_VENDOR
+    return struct.pack("16s5I32s", bus_id[4:], 0, gpu.spec.pci_bus, 0, device_id, _NVIDIA_VENDOR, bus_id)
+
+
+def _mig_mode(gpu: Gpu) -> bytes:
+    _check_supported(gpu.model.mig != "absent")
+    return _numbers(gpu.model.mig == "on", gpu.model.mig == "on")
+
+
+def _numa_node(gpu: Gpu) -> bytes:
+    # This is the node of the GPU's own memory, not the one nearest to its PCI slot.
+    _check_supported(gpu.model.unified_memory)
+    return _numbers(0)
+
+
+def _memory_v1(gpu: Gpu) -> bytes:
+    _check_supported(not gpu.model.unified_memory)
+    total, free = gpu.model.total_mib * MIB, gpu.capacity - gpu.used
+    return _sizes(total, free, total - free)
+
+
+def _memory_v2(driver: Driver, request: Request, gpu: Gpu) -> bytes:
+    _check_supported(not gpu.model.unified_memory)
+    return _sizes(*astuple(readings.read_memory(driver, gpu, request.caller)))
+
+
+def _set_compute_mode(_: Driver, request: Request, gpu: Gpu) -> bytes:
+    mode = int(request.args[1])
+    if request.caller.uid != 0:
+        raise Refused(Nvml.NO_PERMISSION)
+    if mode not in list(ComputeMode):
+        raise Refused(Nvml.INVALID_ARGUMENT)
+    gpu.compute_mode = ComputeMode(mode)
+    return b""
+
+
+def _named_cgroup(driver: Driver, request: Request) -> Cgroup:
+    name, device, inode = request.args[1:4]
+    cgroup = driver.cgroups.find(name, int(device), int(inode))
+    if cgroup is None:
+        raise Refused(Nvml.OPERATING_SYSTEM)
+    return cgroup
+
+
+def _set_limits(driver: Driver, request: Request, gpu: Gpu) -> bytes:
+    soft, hard = map(int, request.args[4:])
+    memory.set_limit(driver, request.caller.uid, gpu, _named_cgroup(driver, request), soft, hard)
+    return b""
+
+
+def _get_limits(driver: Driver, request: Request, gpu: Gpu) -> bytes:
+    cgroup = _named_cgroup(driver, request)
+    memory.check_limits_supported(driver, gpu, cgroup)
+    return _sizes(*gpu.limits.get(cgroup))
+
+
+def _processes(driver: Driver, request: Request, gpu: Gpu) -> bytes:
+    return b"".join(
+        struct.pack("IQII", process.pid, process.memory, _NO_MIG_INSTANCE, _NO_MIG_INSTANCE)
+        for process in readings.read_processes(driver, gpu, request.caller)
+        if process.shares_context == ("MPS" in request.verb)
+    )
+
+
+def _process_utilization(driver: Driver, request: Request, gpu: Gpu) -> bytes:
+    _check_supported(gpu.model.mig != "on")
+    now, use = time.time_ns() // 1000, readings.read_sm_use(driver, gpu)
+    if not use or int(request.args[1]) >= now:
+        raise Refused(Nvml.NOT_FOUND)
+    return b"".join(
+        struct.pack("IQ4I", request.caller.pid_of(process.caller), now, percent, percent // 2, 0, 0)
+        for process, percent in use.items()
+    )
+
+
+def _utilization(driver: Driver, _: Request, gpu: Gpu) -> bytes:
+    _check_supported(gpu.model.mig != "on")
+    return _numbers(*readings.read_utilization(driver, gpu))
+
+
+def _ecc_errors(_: Driver, request: Request, gpu: Gpu) -> bytes:
+    return _sizes(gpu.health.uncorrected_errors if int(request.args[1]) else gpu.health.corrected_errors)
+
+
+def _remapped_rows(gpu: Gpu) -> bytes:
+    _check_supported(gpu.model.compute_capability >= (8, 0) and not gpu.model.unified_memory)
+    return _numbers(0, gpu.health.uncorrected_errors, gpu.health.uncorrected_errors > 0, 0)
+
+
+def _field_value(_: Driver, request: Request, gpu: Gpu) -> bytes:
+    known = int(request.args[1]) == _RECOVERY_ACTION_FIELD
+    code, value = (0, gpu.health.recovery_action) if known else (Nvml.NOT_SUPPORTED, 0)
+    return struct.pack("qqIIQ", time.time_ns() // 1000, 0, _UNSIGNED_INT, code, value)
+
+
+def _register_events(driver: Driver, request: Request, gpu: Gpu) -> bytes:
+    mask, connection = int(request.args[1]), request.connection
+    _check_supported(not mask & ~health.SUPPORTED_EVENTS)
+    masks = driver.event_sets.setdefault(connection, EventSet()).masks
+    masks[gpu] = masks.get(gpu, 0) | mask
+    connection.on_close = lambda: driver.event_sets.pop(connection)
+    return b""
+
+
+def _wait_for_event(driver: Driver, request: Request) -> bytes:
+    events = driver.event_sets.get(request.connection, EventSet())
+    if events.pending:
+        gpu, kind, data = events.pending.popleft()
+        return _sizes(_FIRST_HANDLE + gpu.spec.index, kind, data) + _numbers(_NO_MIG_INSTANCE) * 2
+    for gpu in events.masks:
+        _check_present(gpu)
+    deadline = request.received + int(request.args[0]) / 1000
+    raise NotYet(deadline) if time.monotonic() < deadline else Refused(Nvml.TIMEOUT)
+
+
+_SYSTEM_CALLS: dict[str, Callable[[Driver, Request], bytes]] = {
+    "nvmlInit": _initialise,
+    "nvmlSystemGetDriverVersion": lambda driver, _: driver.spec.release.version.encode(),
+    "nvmlSystemGetCudaDriverVersion_v2": lambda driver, _: _numbers(driver.spec.release.cuda),
+    "nvmlDeviceGetCount_v2": lambda driver, request: _numbers(len(driver.visible_gpus(request))),
+    "nvmlDeviceGetHandleByIndex_v2": _handle_by_index,
+    "nvmlDeviceGetHandleByUUID": _handle_by_uuid,
+    "nvmlEventSetWait_v2": _wait_for_event,
+}
+
+_ATTRIBUTES: dict[str, Callable[[Gpu], bytes]] = {
+    "nvmlDeviceGetUUID": lambda gpu: gpu.uuid.encode(),
+    "nvmlDeviceGetName": lambda gpu: gpu.model.name.encode(),
+    "nvmlDeviceGetMinorNumber": lambda gpu: _numbers(gpu.spec.minor),
+    "nvmlDeviceGetArchitecture": lambda gpu: _numbers(gpu.model.architecture),
+    "nvmlDeviceGetCudaComputeCapability": lambda gpu: _numbers(*gpu.model.compute_capability),
+    "nvmlDeviceGetComputeMode": lambda gpu: _numbers(gpu.compute_mode),
+    "nvmlDeviceGetSupportedEventTypes": lambda _: _sizes(health.SUPPORTED_EVENTS),
+    "nvmlDeviceGetNumaNodeId": _numa_node,
+    "nvmlDeviceGetPciInfo_v3": _pci_info,
+    "nvmlDeviceGetMigMode": _mig_mode,
+    "nvmlDeviceGetMemoryInfo": _memory_v1,
+    "nvmlDeviceGetRemappedRows": _remapped_rows,
+}
+
+_DEVICE_CALLS: dict[str, Callable[[Driver, Request, Gpu], bytes]] = {
+    "nvmlDeviceGetIndex": lambda driver, request, gpu: _numbers(driver.visible_gpus(request).index(gpu)),
+    "nvmlDeviceGetMemoryInfo_v2": _memory_v2,
+    "nvmlDeviceSetComputeMode": _set_compute_mode,
+    "nvmlDeviceSetMemoryLimits_v1": _set_limits,
+    "nvmlDeviceGetMemoryLimits_v1": _get_limits,
+    "nvmlDeviceGetComputeRunningProcesses_v3": _processes,
+    "nvmlDeviceGetMPSComputeRunningProcesses_v3": _processes,
+    "nvmlDeviceGetProcessUtilization": _process_utilization,
+    "nvmlDeviceGetUtilizationRates": _utilization,
+    "nvmlDeviceGetTotalEccErrors": _ecc_errors,
+    "nvmlDeviceGetFieldValues": _field_value,
+    "nvmlDeviceRegisterEvents": _register_events,
+}

@@ -1,0 +1,67 @@
+"""The figures that NVML and nvidia-smi both report about a GPU."""
+
+from dataclasses import dataclass
+
+from sandbox.nvidia.kernel import memory
+from sandbox.nvidia.kernel.caller import Caller
+from sandbox.nvidia.kernel.state import Driver, Gpu, Process
+from sandbox.nvidia.spec import MIB
+
+# Nothing computes here, so a process that holds memory beyond its context counts as this busy.
+_BUSY_PERCENT = 60
+
+
+@dataclass(frozen=True)
+class MemoryReading:
+    total: int
+    reserved: int
+    free: int
+    used: int
+
+
+@dataclass(frozen=True)
+class ProcessReading:
+    pid: int
+    caller: Caller
+    memory: int
+    shares_context: bool
+
+
+def read_memory(driver: Driver, gpu: Gpu, viewer: Caller) -> MemoryReading:
+    cgroup = driver.cgroups.of_process(viewer.proc)
+    free, total = memory.free_and_total(driver, gpu, cgroup)
+    if limit := memory.shown_limit(driver, gpu, cgroup):
+        return MemoryReading(total, 0, free, gpu.limits.used(limit))
+    return MemoryReading(gpu.model.total_mib * MIB, gpu.model.reserved_mib * MIB, free, gpu.used)
+
+
+def read_processes(driver: Driver, gpu: Gpu, viewer: Caller) -> list[ProcessReading]:
+    """MPS servers and CUDA processes, without those that have no pid in the viewer's namespace."""
+    holders = [
+        (server.connection.caller, memory.MPS_SERVER_SIZE, False)
+        for server in driver.servers()
+        if server.connection and gpu in server.gpus
+    ]
+    holders += [
+        (process.caller, process.memory_on(gpu), process.namespace is not None)
+        for process in driver.processes_on(gpu)
+    ]
+    readings = (ProcessReading(viewer.pid_of(holder[0]), *holder) for holder in holders)
+    return [reading for reading in readings if reading.pid]
+
+
+def read_sm_use(driver: Driver, gpu: Gpu) -> dict[Process, int]:
+    """Percent of the GPU for each busy process, scaled down when together they want more than all."""
+    wanted = {
+        process: min(_BUSY_PERCENT, process.thread_percentage)
+        for process in driver.processes_on(gpu)
+        if not process.error and sum(held.gpu is gpu for held in process.allocations.values()) > 1
+    }
+    demand = max(100, sum(wanted.values()))
+    return {process: max(1, int(percent * 100 / demand)) for process, percent in wanted.items()}
+
+
+def read_utilization(driver: Driver, gpu: Gpu) -> tuple[int, int]:
+    """Percent of the time that the SMs, and the memory, are busy."""
+    busy = min(100, sum(read_sm_use(driver, gpu).values()))
+    return busy, busy // 2

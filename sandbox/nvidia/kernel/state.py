@@ -1,0 +1,195 @@
+"""Everything that the driver remembers until the next reboot."""
+
+from __future__ import annotations
+
+import socket
+from collections import Counter, deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+
+from sandbox.nvidia.kernel.caller import Caller
+from sandbox.nvidia.kernel.cgroups import Cgroup, Hierarchy
+from sandbox.nvidia.kernel.codes import Cuda
+from sandbox.nvidia.kernel.limits import DmemLimits, Limits, MiscLimits
+from sandbox.nvidia.kernel.loop import Connection, Loop, Request
+from sandbox.nvidia.spec import MIB, DriverSpec, GpuSpec
+
+
+class ComputeMode(IntEnum):
+    DEFAULT = 0
+    PROHIBITED = 2
+    EXCLUSIVE_PROCESS = 3
+
+
+@dataclass
+class Health:
+    lost: bool = False
+    corrected_errors: int = 0
+    uncorrected_errors: int = 0
+    recovery_action: int = 0
+
+
+class Gpu:
+    def __init__(self, spec: GpuSpec, limits: Limits) -> None:
+        self.spec = spec
+        self.model = spec.model
+        self.uuid = spec.uuid
+        self.capacity = (self.model.total_mib - self.model.reserved_mib) * MIB
+        self.limits = limits
+        self.pinned = 0
+        self.managed = 0
+        self.compute_mode = ComputeMode.DEFAULT
+        self.time_slice = 0
+        self.health = Health()
+        self.hung = False
+        self.limit_failure = 0
+
+    @property
+    def used(self) -> int:
+        """Managed memory fills whatever is free, and is paged out when someone else needs the room."""
+        return min(self.capacity, self.pinned + self.managed)
+
+
+@dataclass(frozen=True)
+class Allocation:
+    gpu: Gpu
+    size: int
+    accounts: tuple[Hashable, ...] = ()
+    managed: bool = False
+
+
+@dataclass(eq=False)
+class Process:
+    """A process that has initialised CUDA. Once `error` is set, every later call returns it."""
+
+    caller: Caller
+    cgroup: Cgroup
+    gpus: list[Gpu]
+    contexts: Counter[Gpu] = field(default_factory=Counter)
+    allocations: dict[int, Allocation] = field(default_factory=dict)
+    error: Cuda | None = None
+    daemon: MpsDaemon | None = None  # set for every MPS client, even one with a context of its own
+    namespace: MpsNamespace | None = None  # set when it shares a server's context
+    accounted: bool = False  # whether it takes part in reclaim
+    thread_percentage: float = 100
+    pinned_limits: dict[Gpu, int] = field(default_factory=dict)
+
+    def memory_on(self, gpu: Gpu) -> int:
+        return sum(held.size for held in self.allocations.values() if held.gpu is gpu and not held.managed)
+
+
+@dataclass
+class MpsSettings:
+    """Limits for clients that connect later. Pinned limits are by GPU; the key None stands for all."""
+
+    pinned_limits: dict[Gpu | None, int] = field(default_factory=dict)
+    thread_percentage: float | None = None
+    priority: int | None = None
+
+
+@dataclass(eq=False)
+class MpsNamespace:
+    name: str
+    server: MpsServer
+    settings: MpsSettings = field(default_factory=MpsSettings)
+
+    @property
+    def directory(self) -> Path:
+        return self.server.directory / self.name
+
+
+@dataclass(eq=False)
+class MpsServer:
+    """`connection` is None until the server's process has started."""
+
+    name: str
+    daemon: MpsDaemon
+    uid: int
+    allowed_devices: list[str]
+    namespaces: dict[str, MpsNamespace] = field(default_factory=dict)
+    connection: Connection | None = None
+    gpus: list[Gpu] = field(default_factory=list)
+
+    @property
+    def directory(self) -> Path:
+        return self.daemon.directory / self.name
+
+
+@dataclass(eq=False)
+class MpsDaemon:
+    """Its paths are as the daemon's own process sees them."""
+
+    connection: Connection
+    directory: Path
+    log_directory: Path
+    protocol: int
+    multiuser: bool
+    gpus: list[Gpu]
+    features: dict[str, dict[str, bool | str]]
+    servers: dict[str, MpsServer] = field(default_factory=dict)
+    defaults: MpsSettings = field(default_factory=MpsSettings)
+
+    @property
+    def caller(self) -> Caller:
+        return self.connection.caller
+
+
+@dataclass(frozen=True)
+class MpsSocket:
+    """A `control` socket: a namespace's, or the daemon's own."""
+
+    daemon: MpsDaemon
+    namespace: MpsNamespace | None
+    path: Path
+
+
+@dataclass
+class EventSet:
+    masks: dict[Gpu, int] = field(default_factory=dict)
+    pending: deque[tuple[Gpu, int, int]] = field(default_factory=deque)
+
+
+class Driver:
+    def __init__(self, spec: DriverSpec, loop: Loop) -> None:
+        self.spec = spec
+        self.loop = loop
+        self.enforce = spec.enforce
+        self.cgroups = Hierarchy()
+        self.gpus = [Gpu(gpu, DmemLimits() if spec.backend == "dmem" else MiscLimits()) for gpu in spec.gpus]
+        self.processes: dict[Connection, Process] = {}
+        self.event_sets: dict[Connection, EventSet] = {}
+        self.daemons: dict[Connection, MpsDaemon] = {}
+        self.mps_sockets: dict[socket.socket, MpsSocket] = {}
+        self.starting_servers: dict[str, MpsServer] = {}
+
+    def visible_gpus(self, request: Request) -> list[Gpu]:
+        if request.devices is None:
+            return self.gpus
+        if "nvidiactl" not in request.devices:
+            return []
+        return [gpu for gpu in self.gpus if gpu.spec.device_node in request.devices]
+
+    def processes_on(self, gpu: Gpu) -> list[Process]:
+        """Those with a context there, oldest first."""
+        return [process for process in self.processes.values() if gpu in process.contexts]
+
+    def servers(self) -> list[MpsServer]:
+        return [server for daemon in self.daemons.values() for server in daemon.servers.values()]
+
+    def clients_of(self, server: MpsServer) -> list[Process]:
+        sharing = self.processes.values()
+        return [process for process in sharing if process.namespace and process.namespace.server is server]
+
+    def is_faulted(self, server: MpsServer) -> bool:
+        """A server recovers when the last client that a fault reached has gone."""
+        return any(client.error for client in self.clients_of(server))
+
+
+def find_gpu(gpus: list[Gpu], name: str) -> Gpu | None:
+    """The GPU that an ordinal, a UUID or an unambiguous start of a UUID names."""
+    if name.isdecimal():
+        return gpus[int(name)] if int(name) < len(gpus) else None
+    matches = [gpu for gpu in gpus if name.startswith("GPU-") and gpu.uuid.startswith(name)]
+    return matches[0] if len(matches) == 1 else None
