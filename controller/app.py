@@ -19,13 +19,14 @@ from controller.parts import Chore, Part, Settings, Shared
 from controller.registration import Registration, Service
 from controller.server import admission_app, status_app
 from controller.tls import Credentials, ServerTls, SharedSecret, read_files
+from controller.translation.webhooks import translation
 from controller.validation.webhook import claim_validation
 from dra_driver.errors import GpufracError
 from dra_driver.kube import Kube
 
 log = logging.getLogger(__name__)
 
-PARTS: Sequence[Callable[[Shared], Part]] = (mode_guard, claim_validation)
+PARTS: Sequence[Callable[[Shared], Part]] = (mode_guard, claim_validation, translation)
 
 _POLL_SECONDS = 0.05
 

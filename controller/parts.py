@@ -24,6 +24,10 @@ class Settings:
     tls_cert_file: Path | None
     tls_key_file: Path | None
     drain_seconds: float
+    gpu_memory: Sequence[str] = ()
+    tolerate: Sequence[str] = ()
+    translate_namespaces: str = ""
+    template_grace_seconds: float = 600
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,32 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     default=3,
     help="How long to go on answering after SIGTERM.",
 )
+@click.option(
+    "--gpu-memory",
+    metavar="SIZE[,LABEL=VALUE...]",
+    multiple=True,
+    help="A GPU size for portions, for a pool that may have no nodes, with its nodes' labels. Repeatable.",
+)
+@click.option(
+    "--tolerate",
+    metavar="KEY[:EFFECT]",
+    multiple=True,
+    default=["nvidia.com/gpu"],
+    help="A taint of GPU nodes for translated pods to tolerate, or '' for none. Repeatable.",
+)
+@click.option(
+    "--translate-namespaces",
+    metavar="SELECTOR",
+    default="",
+    show_default="all",
+    help="Translate annotations only in the namespaces with these labels.",
+)
+@click.option(
+    "--template-grace-seconds",
+    type=click.FloatRange(1, 30 * 86400),
+    default=600,
+    help="How long a template that it made must be unused before it is deleted.",
+)
 @click.option("--log-level", type=click.Choice(LEVELS, case_sensitive=False), default="info")
 def command(kubeconfig: str | None, log_level: str, **options: Any) -> None:
     """Run the admission webhooks, one or more replicas a cluster."""

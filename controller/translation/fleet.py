@@ -1,0 +1,58 @@
+"""The cluster's GPU nodes with their labels: followed by the controller, read once by `gpufrac translate`."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+from controller.inventory import GpuKind, Inventory
+from controller.translation.placement import DeclaredSize, Fleet, GpuNode
+from dra_driver.devices import read_slice
+from dra_driver.errors import GpufracError
+from dra_driver.kube import NODES, SLICES, Json, Kube
+from dra_driver.names import DRIVER
+from dra_driver.watching import Watcher
+
+
+def _labels(node: Json) -> Mapping[str, str]:
+    return dict(node["metadata"].get("labels") or {})
+
+
+class LiveFleet:
+    """Safe to read from any thread."""
+
+    def __init__(self, kube: Kube, inventory: Inventory, declared: Sequence[DeclaredSize]) -> None:
+        self.watcher = Watcher(kube, NODES.path(), _labels, self._relabelled)
+        self._inventory = inventory
+        self._declared = declared
+        self._revisions = itertools.count(1)
+        self._revision = 0
+        self._cached = (-1, -1), Fleet()
+
+    def current(self) -> Fleet:
+        revision = self._inventory.revision, self._revision
+        cached_at, fleet = self._cached
+        if cached_at != revision:
+            nodes = self._inventory.nodes().items()
+            fleet = Fleet(
+                [GpuNode(name, self.watcher.get(name) or {}, gpus) for name, gpus in nodes], self._declared
+            )
+            self._cached = revision, fleet
+        return fleet
+
+    def _relabelled(self, name: str, old: Mapping[str, str] | None, new: Mapping[str, str] | None) -> None:
+        self._revision = next(self._revisions)
+
+
+def read_fleet(kube: Kube) -> Fleet:
+    """Raises GpufracError."""
+    gpus: dict[str, Counter[GpuKind]] = defaultdict(Counter)
+    for resource_slice in kube.items(SLICES.path(), fieldSelector=f"spec.driver={DRIVER}"):
+        try:
+            gpu = read_slice(resource_slice)
+        except (KeyError, ValueError, TypeError):
+            name = resource_slice["metadata"]["name"]
+            raise GpufracError(f"ResourceSlice {name} was not written by this version of gpufrac") from None
+        if gpu:
+            gpus[gpu.node][GpuKind.of(gpu)] += 1
+    labels = {node["metadata"]["name"]: _labels(node) for node in kube.items(NODES.path())}
+    return Fleet([GpuNode(name, labels.get(name, {}), kinds) for name, kinds in gpus.items()])

@@ -1,0 +1,130 @@
+"""What the API server sends to the translation webhooks, in CEL. It keeps all else from depending on them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from controller.admission import Rule, cel_literal
+from controller.translation import keys
+from controller.translation.slips import LOOKALIKE_PATTERN
+from controller.translation.workloads import KINDS
+from dra_driver.errors import GpufracError
+from dra_driver.kube import Json
+
+POD_RULES = (Rule("", ["pods"]),)
+WORKLOAD_RULES = tuple(
+    Rule(group, [kind.plural for kind in KINDS if kind.group == group], ("CREATE", "UPDATE"), ("*",))
+    for group in dict.fromkeys(kind.group for kind in KINDS)
+)
+
+_OURS = (
+    f"key in {cel_literal([*keys.POD_KEYS, keys.RECORD])}"
+    f" || key.matches({cel_literal(keys.CONTAINER_KEY_PATTERN)})"
+)
+_LOOKALIKE = f"key.matches({cel_literal(LOOKALIKE_PATTERN)})"
+
+
+def pod_conditions() -> dict[str, str]:
+    return {"has-fraction-annotations": _has_key("object", "annotations", _OURS)}
+
+
+def workload_conditions() -> dict[str, str]:
+    def annotated(path: Sequence[str]) -> str:
+        return _any("object", path, lambda template: _has_key(template, "annotations", _OURS))
+
+    def changed(path: Sequence[str]) -> str:
+        return f"{_templates('object', path)} != {_templates('oldObject', path)}"
+
+    return {
+        "has-fraction-annotations": _by_kind(annotated),
+        "is-new-or-changes-a-pod-template": f"request.operation == 'CREATE' || {_by_kind(changed)}",
+    }
+
+
+def slip_conditions() -> dict[str, str]:
+    def suspect(holder: str) -> str:
+        return " || ".join(_has_key(holder, field, _LOOKALIKE) for field in ("annotations", "labels"))
+
+    def inside(path: Sequence[str]) -> str:
+        holders = [path[: at + 1] for at, step in enumerate(path) if step.lower().endswith("template")]
+        return " || ".join(_any("object", holder, suspect) for holder in holders)
+
+    # An AppWrapper's components would double the expression, for the sake of a warning.
+    return {"has-a-lookalike-key": f"{suspect('object')} || {_by_kind(inside, but='AppWrapper')}"}
+
+
+def _by_kind(test: Callable[[Sequence[str]], str], but: str = "") -> str:
+    """Whether `test` holds for any path to a pod template in the request's kind."""
+    kinds: dict[str, list[str]] = defaultdict(list)
+    for kind in KINDS:
+        for path in kind.paths if kind.kind != but else ():
+            kinds[path].append(kind.kind)
+    return " || ".join(
+        f"(request.kind.kind in {cel_literal(names)} && ({test(path.split('.'))}))"
+        for path, names in kinds.items()
+    )
+
+
+def _has_key(holder: str, field: str, test: str) -> str:
+    return _each(f"{holder}.?metadata.?{field}", "map", "key", lambda found: test)
+
+
+def _each(optional: str, kind: str, name: str, test: Callable[[str], str]) -> str:
+    """A custom resource may hold anything anywhere, and an error in a condition would refuse it."""
+    found = f"{name}s"
+    return (
+        f"[{optional}.orValue(null)].exists({found}, type({found}) == {kind} && "
+        f"{found}.exists({name}, {test(found)}))"
+    )
+
+
+def _any(value: str, path: Sequence[str], test: Callable[[str], str]) -> str:
+    if not path:
+        return test(value)
+    step, rest = path[0], path[1:]
+    name = f"item{len(rest)}"
+    if step == "[]":
+        return _each(value, "list", name, lambda found: _any(name, rest, test))
+    if step == "{}":
+        return _each(value, "map", name, lambda found: _any(f"{found}[{name}]", rest, test))
+    return _any(f"{value}.?{step}", rest, test)
+
+
+def _templates(value: str, path: Sequence[str]) -> str:
+    """The templates without what lies beside them in a list. A map is taken whole: it has no order."""
+    if not path or path[0] == "{}":
+        return value
+    step, rest = path[0], path[1:]
+    name = f"item{len(rest)}"
+    if step == "[]":
+        return f"{value}.orValue([]).map({name}, {_templates(name, rest)})"
+    return _templates(f"{value}.?{step}", rest)
+
+
+_KEY = r"(?P<key>(?:[a-z0-9][a-z0-9.-]*/)?[A-Za-z0-9][\w.-]*)"
+_REQUIREMENTS = {
+    "In": rf"{_KEY}(?:\s*==?\s*(?P<one>[\w.-]*)|\s+in\s*\((?P<many>[\w.,\s-]+)\))",
+    "NotIn": rf"{_KEY}(?:\s*!=\s*(?P<one>[\w.-]*)|\s+notin\s*\((?P<many>[\w.,\s-]+)\))",
+    "Exists": _KEY,
+    "DoesNotExist": rf"!\s*{_KEY}",
+}
+
+
+def parse_selector(text: str) -> Json:
+    """A label selector as kubectl takes it, such as `team in (a,b),!legacy`."""
+    if not text.strip():
+        return {}
+    return {"matchExpressions": [_requirement(part.strip()) for part in re.split(r",(?![^(]*\))", text)]}
+
+
+def _requirement(text: str) -> Json:
+    for operator, pattern in _REQUIREMENTS.items():
+        if match := re.fullmatch(pattern, text, re.ASCII):
+            groups = match.groupdict()
+            values: Iterable[str] = (groups["many"] or groups["one"]).split(",") if "one" in groups else ()
+            listed = {"values": [value.strip() for value in values]} if values else {}
+            return {"key": match["key"], "operator": operator, **listed}
+    raise GpufracError(
+        f"{text[:64]!r} is not a label selector: write it like team=vision "
+        "or 'kubernetes.io/metadata.name in (staging,research)'"
+    )

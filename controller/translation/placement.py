@@ -1,0 +1,119 @@
+"""Which GPUs a pod could land on, going by its node name, node selector and required node affinity."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from controller.inventory import GpuKind
+from controller.translation.pods import PodSpec, Requirement
+from controller.translation.values import parse_size
+from dra_driver.errors import GpufracError
+from dra_driver.names import Mode
+
+_LABEL = re.compile(r"\s*([\w./-]+)\s*=\s*([\w.-]*)\s*", re.ASCII)
+_INTEGER = re.compile(r"-?[0-9]{1,19}")
+
+
+@dataclass(frozen=True)
+class GpuNode:
+    name: str
+    labels: Mapping[str, str]
+    # How many of each kind.
+    gpus: Mapping[GpuKind, int]
+
+    @cached_property
+    def sizes(self) -> Mapping[Mode, Sequence[int]]:
+        """For each mode, the memory of each GPU that hands it out in any amount."""
+        gpus = Counter(self.gpus).elements()
+        divisible = [gpu for gpu in gpus if gpu.slots is None and gpu.resource_name is None]
+        return {mode: [gpu.memory for gpu in divisible if mode in gpu.offers] for mode in Mode}
+
+
+@dataclass(frozen=True)
+class DeclaredSize:
+    """A GPU size that the administrator vouches for, with those of its nodes' labels that are known."""
+
+    memory: int
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+
+def parse_declared_size(text: str) -> DeclaredSize:
+    """Reads `SIZE[,LABEL=VALUE...]`."""
+    size, *pairs = text.split(",")
+    try:
+        memory = parse_size(size)
+    except ValueError as error:
+        raise GpufracError(f"the GPU memory {size[:64]!r} {error}") from None
+    labels = {}
+    for pair in pairs:
+        if not (match := _LABEL.fullmatch(pair)):
+            raise GpufracError(f"{pair[:64]!r} is not a node label: write it like 80000Mi,pool=h100")
+        labels[match[1]] = match[2]
+    return DeclaredSize(memory, labels)
+
+
+@dataclass(frozen=True)
+class Fleet:
+    nodes: Sequence[GpuNode] = ()
+    declared: Sequence[DeclaredSize] = ()
+
+    @cached_property
+    def sizes(self) -> Mapping[Mode, tuple[int, ...]]:
+        """For each mode, the distinct sizes that a portion can be taken of, smallest first."""
+        declared = {each.memory for each in self.declared}
+        return {
+            mode: tuple(sorted(declared.union(*(node.sizes[mode] for node in self.nodes)))) for mode in Mode
+        }
+
+    def reachable_by(self, pod: PodSpec) -> "Fleet":
+        """Taints are left aside: they come and go while a pod waits."""
+        if not pod.node_name and not pod.node_selector and pod.required_terms is None:
+            return self
+        selector = [Requirement(key=k, operator="In", values=(v,)) for k, v in pod.node_selector.items()]
+        return Fleet(
+            [node for node in self.nodes if _fits_node(pod, selector, node)],
+            [declared for declared in self.declared if _may_fit(pod, selector, declared.labels)],
+        )
+
+
+def _fits_node(pod: PodSpec, selector: Sequence[Requirement], node: GpuNode) -> bool:
+    if pod.node_name not in ("", node.name) or not all(_holds(each, node.labels) for each in selector):
+        return False
+    return pod.required_terms is None or any(
+        (term.match_expressions or term.match_fields)
+        and all(_holds(each, node.labels) for each in term.match_expressions)
+        and all(_holds(each, {"metadata.name": node.name}) for each in term.match_fields)
+        for term in pod.required_terms
+    )
+
+
+def _may_fit(pod: PodSpec, selector: Sequence[Requirement], known: Mapping[str, str]) -> bool:
+    """Of a node that does not exist yet: only a label that is known can rule it out."""
+
+    def possible(requirements: Sequence[Requirement]) -> bool:
+        return all(each.key not in known or _holds(each, known) for each in requirements)
+
+    if pod.node_name or not possible(selector):
+        return False
+    return pod.required_terms is None or any(
+        possible(term.match_expressions) and not any(each.operator == "In" for each in term.match_fields)
+        for term in pod.required_terms
+    )
+
+
+def _holds(requirement: Requirement, labels: Mapping[str, str]) -> bool:
+    value = labels.get(requirement.key)
+    match requirement.operator, requirement.values:
+        case "In", values:
+            return value in values
+        case "NotIn", values:
+            return value not in values
+        case "Exists", _:
+            return value is not None
+        case "DoesNotExist", _:
+            return value is None
+        case "Gt" | "Lt" as operator, (bound,) if value and all(map(_INTEGER.fullmatch, (value, bound))):
+            return int(value) > int(bound) if operator == "Gt" else int(value) < int(bound)
+    return False

@@ -1,0 +1,112 @@
+"""A typed view of the parts of a pod, or a pod template, that translation reads."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import Field, ValidationError, model_validator
+
+from controller.translation.model import TranslationError
+from dra_driver.claims import ApiModel
+
+
+class _View(ApiModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: Any) -> Any:
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+
+class Requirement(_View):
+    key: str
+    operator: str
+    values: tuple[str, ...] = ()
+
+
+class Term(_View):
+    match_expressions: tuple[Requirement, ...] = ()
+    match_fields: tuple[Requirement, ...] = ()
+
+
+class _NodeSelector(_View):
+    node_selector_terms: tuple[Term, ...] = ()
+
+
+class _NodeAffinity(_View):
+    required_during_scheduling_ignored_during_execution: _NodeSelector | None = None
+
+
+class _Affinity(_View):
+    node_affinity: _NodeAffinity = _NodeAffinity()
+
+
+class Toleration(_View):
+    key: str = ""
+    operator: str = "Equal"
+    effect: str = ""
+
+
+class PodClaim(_View):
+    name: str
+    resource_claim_template_name: str | None = None
+
+
+class Resources(_View):
+    limits: dict[str, Any] = Field(default_factory=dict)
+    requests: dict[str, Any] = Field(default_factory=dict)
+    claims: tuple[PodClaim, ...] = ()
+
+
+class Container(_View):
+    name: str
+    restart_policy: str = ""
+    resources: Resources = Resources()
+
+    @property
+    def is_sidecar(self) -> bool:
+        """Of an init container: whether it goes on running beside those that follow it."""
+        return self.restart_policy == "Always"
+
+
+class PodSpec(_View):
+    containers: tuple[Container, ...] = Field(min_length=1)
+    init_containers: tuple[Container, ...] = ()
+    node_name: str = ""
+    node_selector: dict[str, str] = Field(default_factory=dict)
+    affinity: _Affinity = _Affinity()
+    tolerations: tuple[Toleration, ...] = ()
+    resource_claims: tuple[PodClaim, ...] = ()
+
+    @property
+    def all_containers(self) -> tuple[Container, ...]:
+        return self.init_containers + self.containers
+
+    @property
+    def required_terms(self) -> tuple[Term, ...] | None:
+        """The node affinity's alternatives, or None if it requires nothing."""
+        required = self.affinity.node_affinity.required_during_scheduling_ignored_during_execution
+        return required.node_selector_terms if required else None
+
+
+class _Metadata(_View):
+    annotations: dict[str, str] = Field(default_factory=dict)
+
+
+class Pod(_View):
+    metadata: _Metadata = _Metadata()
+    spec: PodSpec
+
+
+def view_pod(template: Mapping[str, Any]) -> Pod:
+    """Raises TranslationError: neither a file nor a custom resource has been checked as a pod yet."""
+    try:
+        return Pod.model_validate(template)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(str(part)[:320] for part in first["loc"])
+        problem = {
+            "string_type": "must be text: put it in quotes",
+            "missing": "is missing: add it",
+            "too_short": "is empty: add a container",
+            "tuple_type": "must be a list: check the indentation and the dashes",
+        }.get(first["type"], "must be a mapping: check the indentation")
+        raise TranslationError(f"{where} {problem}") from None

@@ -1,0 +1,60 @@
+"""Warnings about what looks like a request for a fraction and is none, or is one that cannot be met."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from controller.translation import keys
+from controller.translation.model import GpuFraction, Size
+from controller.translation.placement import Fleet
+from controller.translation.workloads import Site, metadata_map
+from dra_driver.sizes import format_size
+
+NODE_MEMORY_LABEL = "nvidia.com/gpu.memory"
+# Our short keys in another case, with other separators, or under a domain of NVIDIA's, KAI's or ours.
+LOOKALIKE_PATTERN = (
+    "(?i)^((nvidia[.]com|kai[.]scheduler|fractions[.]dra[.]internal)/)?"
+    "(containers?[.].*[.]gpu.*|gpu[-_.]?(fraction|memory)s?([-_.]?(limit|num|container).*)?"
+    "|compute[-_.]?percent(age)?)$"
+)
+_LOOKALIKE = re.compile(LOOKALIKE_PATTERN)
+
+
+def misplaced_keys(site: Site) -> Iterator[str]:
+    """Keys that translation passes over, because of their place or their spelling."""
+    here = f"{site.path}.metadata".lstrip(".")
+    for key in site.annotations:
+        if key == NODE_MEMORY_LABEL:
+            yield f"{key} is a node label, and has no effect in {here}.annotations: did you mean {keys.SIZE}?"
+        elif _LOOKALIKE.match(key) and not keys.is_fraction_key(key):
+            yield f"{key} in {here}.annotations is not a fraction annotation: check its spelling and case"
+
+    places = {f"{here}.labels": metadata_map(site.template, "labels")} | {
+        f"{path}.metadata.annotations".lstrip("."): metadata_map(holder, "annotations")
+        for path, holder in site.holders.items()
+    }
+    for place, found in places.items():
+        # After translation a pod's own keys are in its record.
+        if keys.RECORD not in site.annotations:
+            for key in filter(keys.is_fraction_key, found):
+                if key not in site.annotations:
+                    yield f"{key} has no effect in {place}: move it to {here}.annotations"
+
+
+def misplaced_in(sites: Sequence[Site]) -> list[str]:
+    return list(dict.fromkeys(warning for site in sites for warning in misplaced_keys(site)))
+
+
+def never_fits(container: str, fraction: GpuFraction, reachable: Fleet) -> str | None:
+    """Only a warning, since a node that fits may yet join."""
+    needed = fraction.amount.request if isinstance(fraction.amount, Size) else 0
+    if any(declared.memory >= needed for declared in reachable.declared) or any(
+        sum(size >= needed for size in node.sizes[fraction.mode]) >= fraction.devices
+        for node in reachable.nodes
+    ):
+        return None
+    gpus = "a GPU" if fraction.devices == 1 else f"{fraction.devices} GPUs"
+    size = f" of {format_size(needed)} or more" if needed else ""
+    return (
+        f"container {container} needs {gpus}{size} for {fraction.mode}, and no node that the pod may use "
+        "has that: it will wait until one joins"
+    )

@@ -1,0 +1,259 @@
+"""Translation as one pure function: from an object and the cluster's GPUs to a new object and templates."""
+
+import copy
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from controller.translation import keys, rewriting, slips
+from controller.translation.model import GpuFraction, Portion, TranslationError, UnknownSizeError
+from controller.translation.placement import Fleet
+from controller.translation.planning import plan_claim
+from controller.translation.pods import PodSpec, view_pod
+from controller.translation.reading import Reading, read_fractions
+from controller.translation.record import Record, RecordedClaim, read_record
+from controller.translation.rewriting import Taint
+from controller.translation.templates import Template
+from controller.translation.workloads import JOB, Claims, Site, is_pod, kind_of, sites_of
+from dra_driver.kube import Json
+from dra_driver.sizes import MIB
+
+
+@dataclass(frozen=True)
+class Settings:
+    taints: Sequence[Taint] = (Taint("nvidia.com/gpu"),)
+
+
+@dataclass(frozen=True)
+class Translation:
+    manifest: Json
+    # Those that must exist for it.
+    templates: tuple[Template, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+class _Edit(Enum):
+    NONE = auto()
+    # Claims are added and all that the user wrote stays, so that applying it again changes nothing.
+    ADD_CLAIMS = auto()
+    # KAI's keys go too, or KAI would place the fraction a second time.
+    POD = auto()
+    # Like a pod, but with no record: the claims are now the user's own.
+    NATIVE = auto()
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A site as it was read."""
+
+    site: Site
+    pod: PodSpec
+    record: Record | None
+    annotations: Mapping[str, str]
+    first_container: str
+    reading: Reading
+
+
+@dataclass(frozen=True)
+class _Plan:
+    claims: tuple[RecordedClaim, ...]
+    queued: bool
+    templates: tuple[Template, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def translate(manifest: Json, fleet: Fleet, settings: Settings, old: Json | None = None) -> Translation:
+    """What admission does. `old` is the stored object, on an update. Raises TranslationError."""
+    manifest = copy.deepcopy(manifest)
+    old_sites = {site.path: site for site in sites_of(old)} if old else {}
+    metadata = manifest.get("metadata") or {}
+    is_child = any(owner.get("controller") for owner in metadata.get("ownerReferences") or ())
+    templates: list[Template] = []
+    warnings: list[str] = []
+    immutable = kind_of(manifest) is JOB
+    for site in filter(_concerns_us, sites_of(manifest)):
+        edit = _edit_at_admission(manifest, site)
+        before = old_sites.get(site.path) if edit is _Edit.ADD_CLAIMS else None
+        if before and _predates_us(before, site, immutable=immutable):
+            continue
+        with _located(site):
+            source = _read(site, before)
+            warnings += source.reading.warnings
+            try:
+                plan = _kept(source, before, fleet, immutable=immutable) if before else None
+                plan = plan or _plan(source, fleet, is_child=is_child)
+            except UnknownSizeError as error:
+                # The GPUs may well arrive before the first pod does, and each pod is translated afresh.
+                if edit is _Edit.POD or (edit is _Edit.ADD_CLAIMS and site.queued):
+                    raise
+                warnings.append(f"its pods will be refused for now: {error}")
+                continue
+        warnings += plan.warnings
+        if edit is not _Edit.NONE:
+            _rewrite(source, plan, edit, settings)
+            templates += plan.templates
+    return _translation(manifest, templates, warnings)
+
+
+def translate_to_native(manifest: Json, fleet: Fleet, settings: Settings) -> Translation:
+    """Rewrites every pod template, whatever its kind, so that it needs no translation any more."""
+    manifest = copy.deepcopy(manifest)
+    sites = sites_of(manifest)
+    templates: list[Template] = []
+    warnings = slips.misplaced_in(sites)
+    for site in filter(_concerns_us, sites):
+        with _located(site):
+            source = _read(site)
+            plan = _plan(source, fleet, is_child=False)
+        _rewrite(source, plan, _Edit.NATIVE, settings)
+        templates += plan.templates
+        warnings += [*source.reading.warnings, *plan.warnings]
+    return _translation(manifest, templates, warnings)
+
+
+def recorded_templates(site: Site) -> tuple[Template, ...]:
+    """The templates that a translated site was given, worked out again. Raises TranslationError."""
+    return _plan(_read(site), Fleet(), is_child=True).templates if _concerns_us(site) else ()
+
+
+def _translation(manifest: Json, templates: Sequence[Template], warnings: Sequence[str]) -> Translation:
+    distinct = {template.name: template for template in templates}
+    return Translation(manifest, tuple(distinct.values()), tuple(dict.fromkeys(warnings)))
+
+
+def _concerns_us(site: Site) -> bool:
+    return keys.RECORD in site.annotations or any(map(keys.is_fraction_key, site.annotations))
+
+
+def _edit_at_admission(manifest: Json, site: Site) -> _Edit:
+    if is_pod(manifest):
+        return _Edit.POD
+    claims = kind.claims if (kind := kind_of(manifest)) else Claims.NEVER
+    wanted = claims is Claims.ALWAYS or (claims is Claims.WHEN_QUEUED and site.queued)
+    return _Edit.ADD_CLAIMS if wanted else _Edit.NONE
+
+
+def _predates_us(before: Site, site: Site, *, immutable: bool) -> bool:
+    """An untranslated workload stays so, as long as it can: its pods are translated one by one."""
+    unchanged = keys.fraction_annotations(before.annotations) == keys.fraction_annotations(site.annotations)
+    return keys.RECORD not in before.annotations and (unchanged or immutable)
+
+
+@contextmanager
+def _located(site: Site) -> Iterator[None]:
+    try:
+        yield
+    except TranslationError as error:
+        raise type(error)(f"{site.path}: {error}" if site.path else str(error)) from None
+
+
+def _read(site: Site, before: Site | None = None) -> _Source:
+    pod = view_pod(site.template)
+    # Applying a manifest again can drop the record.
+    record = read_record(pod.metadata.annotations) or (read_record(before.annotations) if before else None)
+    annotations = keys.fraction_annotations((record.annotations if record else {}) | pod.metadata.annotations)
+    names = [container.name for container in pod.spec.containers]
+    first = record.first_container if record and record.first_container in names else names[0]
+    return _Source(site, pod.spec, record, annotations, first, read_fractions(annotations, pod.spec, first))
+
+
+def _kept(source: _Source, before: Site, fleet: Fleet, *, immutable: bool) -> _Plan | None:
+    """The stored object's claims, if they still serve. A GPU size that has joined since changes nothing."""
+    if keys.RECORD not in before.annotations:
+        return None
+    old = _read(before)
+    assert old.record is not None
+    claims, fractions = old.record.claims, source.reading.fractions
+    if old.reading.fractions != fractions:
+        if immutable:
+            raise TranslationError("a Job's fractions cannot change: delete the Job and create it again")
+        return None
+    regrouped = rewriting.claim_users(source.pod, fractions) != [claim.containers for claim in claims]
+    reselected = (old.pod.node_selector, old.pod.affinity) != (source.pod.node_selector, source.pod.affinity)
+    if not immutable and (regrouped or (reselected and _is_stranded(source, claims, fleet))):
+        return None
+    return _Plan(claims, old.record.queued)
+
+
+def _is_stranded(source: _Source, claims: Sequence[RecordedClaim], fleet: Fleet) -> bool:
+    """Whether the pod can reach GPUs, but none of a size that its portion was planned for."""
+    reachable = fleet.reachable_by(source.pod)
+    for claim in claims:
+        sizes = reachable.sizes[source.reading.fractions[claim.containers[0]].mode]
+        if claim.sizes and sizes and set(sizes).isdisjoint(claim.sizes):
+            return True
+    return False
+
+
+def _plan(source: _Source, fleet: Fleet, *, is_child: bool) -> _Plan:
+    record, fractions = source.record, source.reading.fractions
+    # Kueue has charged the parent for one size, and its children keep to that.
+    charged = bool(record and record.queued and is_child)
+    queued = charged or source.site.queued
+    reachable = fleet.reachable_by(source.pod)
+    taken = {claim.name for claim in source.pod.resource_claims} - _our_claim_names(source)
+
+    claims, templates, warnings = [], [], []
+    for containers in rewriting.claim_users(source.pod, fractions):
+        fraction = fractions[containers[0]]
+        recorded = record.sizes_for(containers[0]) if record else ()
+        sizes = _sizes(fraction, recorded, charged, reachable, fleet)
+        template = Template(plan_claim(fraction, sizes, queued=queued))
+        taken.add(name := rewriting.claim_name(containers[0], taken))
+        sizes_mib = tuple(size // MIB for size in sizes)
+        claims.append(
+            RecordedClaim(name=name, template=template.name, containers=containers, sizes_mib=sizes_mib)
+        )
+        templates.append(template)
+        if (fleet.nodes or fleet.declared) and (
+            warning := slips.never_fits(containers[0], fraction, reachable)
+        ):
+            warnings.append(warning)
+    if claims and source.pod.node_name:
+        warnings.append(
+            "nodeName bypasses the scheduler, which allocates the GPU: use a nodeSelector instead"
+        )
+    return _Plan(tuple(claims), queued, tuple(templates), tuple(warnings))
+
+
+def _sizes(
+    fraction: GpuFraction, recorded: Sequence[int], charged: bool, reachable: Fleet, fleet: Fleet
+) -> Sequence[int]:
+    if not isinstance(fraction.amount, Portion):
+        return ()
+    if charged and recorded:
+        return recorded
+    # A pod that matches no node today waits for one, whose GPUs are likely of a size that is known.
+    return reachable.sizes[fraction.mode] or recorded or fleet.sizes[fraction.mode]
+
+
+def _our_claim_names(source: _Source) -> set[str]:
+    return {claim.name for claim in source.record.claims} if source.record else set()
+
+
+def _rewrite(source: _Source, plan: _Plan, edit: _Edit, settings: Settings) -> None:
+    template = source.site.template
+    rewriting.attach_claims(template, plan.claims, replacing=_our_claim_names(source))
+    removed: dict[str, str] = {}
+    if edit is _Edit.ADD_CLAIMS:
+        removed |= source.record.annotations if source.record else {}
+    else:
+        removed |= sorted(source.annotations.items())
+        # Not in a workload: the list is atomic, so an addition would show as drift.
+        rewriting.tolerate(template, source.pod, settings.taints if plan.claims else ())
+
+    record = Record(
+        version=1,
+        first_container=source.first_container,
+        claims=plan.claims,
+        queued=plan.queued,
+        annotations=removed,
+    )
+    if edit is _Edit.NATIVE:
+        note = {keys.TRANSLATED_FROM: json.dumps(removed)}
+    else:
+        note = {keys.RECORD: record.text()} if plan.claims or removed else {}
+    gone = [keys.RECORD] if edit is _Edit.ADD_CLAIMS else [keys.RECORD, *removed]
+    rewriting.edit_annotations(template, remove=gone, add=note)
