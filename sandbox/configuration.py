@@ -43,6 +43,8 @@ _KUBELET = {
     "resolvConf": "",
     "volumePluginDir": "/var/lib/kubelet/volume-plugins",
     "evictionHard": {"memory.available": "50Mi"},
+    # Nothing answers there, but without an address every pod gets warning events.
+    "clusterDNS": [NODE_ADDRESS],
     # No registry could give an image back.
     "imageGCHighThresholdPercent": 100,
     # Many small pods, quickly.

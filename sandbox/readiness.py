@@ -1,15 +1,17 @@
 """How to tell that each part of a sandbox is ready. A probe may raise OSError or ApiError for "not yet"."""
 
+import json
 import socket
 import ssl
 import time
 from pathlib import Path
 
 from dra_driver.names import DRIVER
-from sandbox.api import Api, fetch
+from sandbox.api import Api, Response, fetch
 from sandbox.settings import CONFIG, CONTROLLER_PORT, NODE_ADDRESS, NODE_NAME, PLUGIN_PORT
 
 _SETTLE_SECONDS = 3
+_TASKS = Path("/run/containerd/io.containerd.runtime.v2.task/k8s.io")
 
 
 def containerd() -> bool:
@@ -21,8 +23,7 @@ def kubelet() -> bool:
 
 
 def scheduler() -> bool:
-    tls = ssl.create_default_context(cafile=CONFIG / "tls.crt")
-    return fetch(f"https://{NODE_ADDRESS}:10259/readyz", tls=tls, timeout=5).status == 200
+    return _fetch_from_node(10259, "/readyz").status == 200
 
 
 def mps() -> bool:
@@ -49,6 +50,21 @@ def node(api: Api) -> bool:
     return conditions.get("Ready") == "True" and not taints & unready
 
 
+def pods(api: Api, containerd_restarted: bool) -> bool:
+    """Whether the kubelet serves its pods again and, after a reboot, has reported their containers' end."""
+    bound = api.items("Pod", fields=f"spec.nodeName={NODE_NAME},status.phase=Running")
+    if not bound:
+        return True
+    served = json.loads(_fetch_from_node(10250, "/pods").text)["items"] or []
+    if not {pod["metadata"]["uid"] for pod in bound} <= {pod["metadata"]["uid"] for pod in served}:
+        return False
+    statuses = [status for pod in bound for status in pod["status"].get("containerStatuses", [])]
+    running = [
+        status["containerID"].rpartition("/")[2] for status in statuses if "running" in status["state"]
+    ]
+    return not containerd_restarted or all((_TASKS / container).exists() for container in running)
+
+
 def slice_uids(api: Api) -> frozenset[str]:
     ours = api.items("ResourceSlice", fields=f"spec.driver={DRIVER},spec.nodeName={NODE_NAME}")
     return frozenset(each["metadata"]["uid"] for each in ours)
@@ -68,6 +84,11 @@ class Slices:
             self._seen, self._since = current, time.monotonic()
         settled = bool(current) and time.monotonic() - self._since > _SETTLE_SECONDS
         return settled or len(current - self._doomed) >= self._gpus
+
+
+def _fetch_from_node(port: int, path: str) -> Response:
+    tls = ssl.create_default_context(cafile=CONFIG / "tls.crt")
+    return fetch(f"https://{NODE_ADDRESS}:{port}{path}", tls=tls, timeout=5)
 
 
 def _is_ok(url: str) -> bool:

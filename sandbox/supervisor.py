@@ -188,6 +188,7 @@ class _Cluster:
             wait("scheduler", "become ready", readiness.scheduler)
         if "kubelet" in names and self._are_running("containerd", "controller-manager"):
             wait("kubelet", "make the node ready", lambda: readiness.kubelet() and readiness.node(self._api))
+            wait("kubelet", "take up its pods", lambda: readiness.pods(self._api, "containerd" in names))
         for name in self._settings.controllers:
             if name in names or ("apiserver" in names and self._are_running(name)):
                 wait(name, "become ready", partial(self._endpoints.include, name))

@@ -109,10 +109,11 @@ for index in range(nvmlDeviceGetCount()):
         restarted = {name for name, pid in cluster.sandbox.pids().items() if pid != before[name]}
         assert restarted == {"apiserver", "controller-manager", "scheduler", "kubelet"}
         assert 'name="DRAConsumableCapacity",stage="ALPHA"} 0' in cluster.api.request("GET", "/metrics")
-        cluster.wait_for(lambda: cluster.logs("steady"), "the kubelet to serve the pod again")
         cluster.exec("steady", "test -e /dev/shm/first-boot")
 
         assert gpufrac("restart", cluster.sandbox, "node").returncode == 0
+        status = status_of(cluster, "steady")
+        assert status["restartCount"] or "running" not in status["state"]
         cluster.wait_for(
             lambda: (status := status_of(cluster, "steady"))["restartCount"] and status["ready"],
             "the pod's return",
