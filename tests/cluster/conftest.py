@@ -47,7 +47,7 @@ def pytest_make_collect_report():
 
 
 def pytest_terminal_summary(terminalreporter):
-    skipped = [report for report in terminalreporter.stats.get("skipped", []) if "cluster" in report.keywords]
+    skipped = [each for each in terminalreporter.stats.get("skipped", []) if "cluster/" in each.nodeid]
     if skipped and _UNSUPPORTED:
         terminalreporter.section(f"{len(skipped)} CLUSTER TESTS DID NOT RUN", sep="!", yellow=True, bold=True)
         terminalreporter.line(_UNSUPPORTED)
