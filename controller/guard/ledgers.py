@@ -95,7 +95,7 @@ class Ledgers:
                     unsettled = bool(draft.doubts())
                     if not draft.entries and not self._has_gpus(node.name):
                         self._retire(node)
-            except GpufracError as error:
+            except Exception as error:  # One node's trouble must not keep the others locked.
                 failure = error
             finally:
                 if unsettled:

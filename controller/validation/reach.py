@@ -15,7 +15,7 @@ _GPU = rf"""(?:\w+|device\.attributes\[["']{re.escape(DRIVER)}["']\])"""
 _BINDING = re.compile(rf"cel\.bind\(\w+, ?{_GPU}, ?(.*)\)")
 _EQUALS = re.compile(rf"""{_GPU}\.(tier|resourceName|productName) ?== ?["']([^"'\\]*)["']""")
 _UNRESERVED = re.compile(rf"!has\({_GPU}\.resourceName\)")
-_PLAIN_DEVICE = re.compile(rf"!device\.allowMultipleAllocations|has\({_GPU}\.fallback\)")
+_PLAIN_DEVICE = re.compile(rf"!device\.allowMultipleAllocations|has\({_GPU}\.(?:slots|fallback)\)")
 _FIELD = {"tier": "tier", "resourceName": "resource_name", "productName": "product"}
 
 

@@ -95,11 +95,10 @@ def _config_errors(devices: Devices) -> Iterator[str]:
 def _our_asks(devices: Devices, facts: ClusterFacts) -> Iterator[Ask]:
     """A request of some other class counts only where our config can mean no other: it may be for a NIC."""
     ours = [entry for entry in devices.config if entry.opaque and entry.opaque.driver == DRIVER]
-    for ask in devices.asks():
-        meant = any(
-            entry.covers(ask.name) and (entry.requests or len(devices.requests) == 1) for entry in ours
-        )
-        if ask.device_class_name in facts.classes or (meant and "/" not in ask.name):
+    asks = list(devices.asks())
+    for ask in asks:
+        meant = any(len(asks) == 1 or ask.name in entry.requests for entry in ours)
+        if meant or ask.device_class_name in facts.classes:
             yield ask
 
 
@@ -227,9 +226,7 @@ def _mixing(shares: list[_Share], devices: Devices, version: Version) -> str | N
         if Mode.WHOLE in modes or one.ask.admin_access or other.ask.admin_access:
             continue
         if not any(all(map(constraint.covers, names)) for constraint in distinct):
-            return (
-                f"{pair} could land on one GPU, which runs one mode: add {_DISTINCT}, or use a claim for each"
-            )
+            return f"{pair} could land on one GPU: add {_DISTINCT}, or use a claim for each mode"
     return None
 
 
@@ -252,7 +249,7 @@ def _size_warnings(share: _Share, memory: int | None) -> Iterator[str]:
         half = kind.memory // 2 // MIB * MIB
         if half < memory <= half * _NEAR_HALF:
             yield (
-                f"two shares of {size} do not fit one {kind.product}, which offers {format_size(kind.memory)}: "
-                f"two of {format_size(half)} would"
+                f"two shares of {size} do not fit one {kind.product}, "
+                f"which offers {format_size(kind.memory)}: two of {format_size(half)} would"
             )
             break

@@ -36,7 +36,8 @@ class ClaimValidation:
             "names-our-class-or-config": (
                 f"{_DEVICES}.?requests.orValue([]).exists(each,"
                 f" each.?exactly.?deviceClassName.orValue('') in {ours} ||"
-                f" each.?firstAvailable.orValue([]).exists(option, option.?deviceClassName.orValue('') in {ours}))"
+                " each.?firstAvailable.orValue([]).exists(option,"
+                f" option.?deviceClassName.orValue('') in {ours}))"
                 f" || {_DEVICES}.?config.orValue([]).exists(each,"
                 f" each.?opaque.?driver.orValue('') == {cel_literal(DRIVER)})"
             )

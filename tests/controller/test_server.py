@@ -1,0 +1,188 @@
+"""The controller as a server: real TLS and HTTP on the loopback address, with the API server in memory."""
+
+import asyncio
+import base64
+import json
+import signal
+import socket
+import ssl
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+
+import pytest
+import urllib3
+from click.testing import CliRunner
+
+from controller import app
+from controller.admission import LARGEST_REVIEW, MOST_VALUES, Kind, Rule, Verdict, Webhook
+from controller.certificates import issue
+from controller.parts import Part, Settings
+from controller.tls import SECRETS, Credentials, ServerTls
+from dra_driver.errors import GpufracError
+from dra_driver.kube import ApiError
+from gpufrac.commands.controller import command
+from tests.controller.fake_api import WEBHOOK_PATHS, FakeApi
+
+HOST = "gpufrac-controller.gpufrac.svc"
+PATCH = [{"op": "add", "path": "/a", "value": 1}]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while True:
+        try:
+            if condition():
+                return
+        except urllib3.exceptions.HTTPError:
+            pass
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+class Controller:
+    """Serves one webhook, which does what the reviewed object's `do` says."""
+
+    def __init__(self, monkeypatch):
+        self.api = FakeApi()
+        for path in (*WEBHOOK_PATHS, SECRETS.path("gpufrac", "gpufrac-controller-tls")):
+            self.api.put(path, {"metadata": {}})
+        self.port, self.status_port = free_port(), free_port()
+        self.entered, self.proceed = threading.Event(), threading.Event()
+        webhook = Webhook("echo", Kind.MUTATING, [Rule("", ["pods"])], dict, self.handle)
+        monkeypatch.setattr(app, "PARTS", [lambda shared: Part([webhook])])
+
+    def handle(self, review):
+        match review.object.get("do"):
+            case "refuse":
+                raise GpufracError("write it like this")
+            case "lose-the-api":
+                raise ApiError(0, "away")
+            case "crash":
+                raise KeyError("bug")
+            case "wait":
+                self.entered.set()
+                self.proceed.wait()
+        return Verdict(warnings=["two\nlines"], patch=PATCH)
+
+    def run(self, scenario, cert=None, key=None):
+        settings = Settings(
+            namespace="gpufrac",
+            service="gpufrac-controller",
+            bind_address="127.0.0.1",
+            port=self.port,
+            status_port=self.status_port,
+            tls_cert_file=cert,
+            tls_key_file=key,
+            drain_seconds=0,
+        )
+
+        async def both():
+            serving = asyncio.create_task(app.serve(self.api, settings))
+            try:
+                await asyncio.to_thread(scenario)
+            finally:
+                self.proceed.set()
+                serving.cancel()
+                await asyncio.wait([serving])
+
+        asyncio.run(both())
+
+    def status(self, path):
+        return urllib3.request("GET", f"http://127.0.0.1:{self.status_port}{path}", retries=False)
+
+    def post(self, body, ca=None):
+        if ca is None:
+            ca = base64.b64decode(self.api.find(WEBHOOK_PATHS[1])["webhooks"][0]["clientConfig"]["caBundle"])
+        trust = ssl.create_default_context(cadata=ca.decode())
+        trust.verify_flags |= ssl.VERIFY_X509_STRICT
+        with urllib3.HTTPSConnectionPool(
+            "127.0.0.1", self.port, ssl_context=trust, server_hostname=HOST
+        ) as pool:
+            return pool.request("POST", "/echo", body=body, retries=False)
+
+    def review(self, do="", ca=None):
+        return self.post(json.dumps({"request": {"uid": "7", "object": {"do": do}}}), ca).json()["response"]
+
+    def metric(self, name):
+        lines = self.status("/metrics").data.decode().splitlines()
+        return next(float(line.split()[1]) for line in lines if line.startswith(f'{name}{{webhook="echo"}}'))
+
+
+@pytest.fixture
+def controller(monkeypatch):
+    return Controller(monkeypatch)
+
+
+def test_it_answers_fails_closed_bounds_its_input_and_finishes_its_requests_on_sigterm(controller):
+    def scenario():
+        eventually(lambda: controller.status("/readyz").status == 200)
+        assert controller.status("/healthz").status == 200
+        names = ("duration_seconds_count", "refusals_total", "errors_total")
+        before = [controller.metric(f"gpufrac_admission_{name}") for name in names]
+
+        answer = controller.review()
+        assert (answer["uid"], answer["allowed"], answer["warnings"]) == ("7", True, ["two lines"])
+        assert json.loads(base64.b64decode(answer["patch"])) == PATCH
+        for do, text in (("refuse", "like this"), ("lose-the-api", "try again"), ("crash", "KeyError")):
+            answer = controller.review(do)
+            assert not answer["allowed"]
+            assert text in answer["status"]["message"]
+        for body, status, text in (
+            (b"\xff", 400, "not JSON"),
+            (b"[]", 400, "AdmissionReview"),
+            (b"[" * 250 + b"]" * 250, 400, "nested"),
+            (b"[" + b"[]," * MOST_VALUES + b"1]", 400, "too large"),
+            (b" " * (LARGEST_REVIEW + 1), 413, "size"),
+        ):
+            response = controller.post(body)
+            assert (response.status, text in response.data.decode()) == (status, True)
+        after = [controller.metric(f"gpufrac_admission_{name}") for name in names]
+        assert [new - old for old, new in zip(before, after, strict=True)] == [9, 1, 7]
+
+        with ThreadPoolExecutor(1) as pool:
+            slow = pool.submit(controller.review, "wait")
+            controller.entered.wait()
+            signal.raise_signal(signal.SIGTERM)
+            eventually(lambda: controller.status("/readyz").data == b"stopping\n")
+            controller.proceed.set()
+            assert slow.result()["allowed"]
+
+    controller.run(scenario)
+
+
+def test_certificate_files_are_reloaded(controller, tmp_path):
+    cert, key = tmp_path / "tls.crt", tmp_path / "tls.key"
+    first, second = (issue(HOST, datetime.now(UTC)) for _ in range(2))
+    cert.write_bytes(first.certificate)
+    key.write_bytes(first.key)
+
+    def scenario():
+        eventually(lambda: b"caBundle" in controller.status("/readyz").data)
+        cert.write_bytes(second.certificate)
+        assert controller.review(ca=first.ca)["allowed"]
+        key.write_bytes(second.key)
+        eventually(lambda: controller.review(ca=second.ca)["allowed"])
+
+    controller.run(scenario, cert, key)
+
+
+def test_a_key_that_does_not_match_leaves_the_last_good_pair():
+    first, second = (issue(HOST, datetime.now(UTC)) for _ in range(2))
+    tls, good = ServerTls(), Credentials(first.certificate + first.key)
+    tls.load(good)
+    with pytest.raises(GpufracError, match="matching"):
+        tls.load(Credentials(second.certificate + first.key))
+    assert tls.loaded == good
+
+
+def test_a_certificate_file_needs_its_key():
+    result = CliRunner().invoke(command, ["--tls-cert-file", __file__])
+    assert result.exit_code == 2
+    assert "--tls-key-file" in result.output
