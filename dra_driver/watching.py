@@ -18,6 +18,7 @@ class Watcher(Generic[T]):
     """Holds `reduce(object)` under "namespace/name", or the name alone; None leaves an object out.
 
     `on_change(key, old, new)` runs on the watcher's thread for each difference, a relist's included.
+    `on_list()` runs after each list: the first, and one whenever the watch has broken.
     """
 
     def __init__(
@@ -26,6 +27,7 @@ class Watcher(Generic[T]):
         path: str,
         reduce: Callable[[Json], T | None],
         on_change: Callable[[str, T | None, T | None], None] = lambda key, old, new: None,
+        on_list: Callable[[], None] = lambda: None,
         **selectors: str,
     ) -> None:
         self.synced = threading.Event()
@@ -33,6 +35,7 @@ class Watcher(Generic[T]):
         self._path = path
         self._reduce = reduce
         self._on_change = on_change
+        self._on_list = on_list
         self._selectors = selectors
         self._items: dict[str, T] = {}
         self._stopped = threading.Event()
@@ -76,6 +79,7 @@ class Watcher(Generic[T]):
         for key in gone:
             self._store(key, None)
         self.synced.set()
+        self._on_list()
         return version
 
     def _follow(self, version: str) -> str:
