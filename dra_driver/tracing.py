@@ -39,12 +39,9 @@ def claim_span(
             name,
             context=Context(),
             attributes={"k8s.resourceclaim.uid": claim_uid, **(attributes or {})},
-            links=[
-                trace.Link(linked)
-                for linked in map(_span_context, filter(None, traceparents))
-                if linked.is_valid
-            ],
         ) as span:
+            for traceparent in traceparents:
+                add_link(span, traceparent)
             yield span
     finally:
         current_claim.reset(token)
@@ -56,9 +53,12 @@ def current_traceparent() -> str | None:
     return carrier.get("traceparent")
 
 
-def _span_context(traceparent: str) -> trace.SpanContext:
-    context = TraceContextTextMapPropagator().extract({"traceparent": traceparent}, Context())
-    return trace.get_current_span(context).get_span_context()
+def add_link(span: trace.Span, traceparent: str | None) -> None:
+    """Does nothing for a W3C traceparent that is absent or malformed."""
+    if traceparent and span.is_recording():
+        context = TraceContextTextMapPropagator().extract({"traceparent": traceparent}, Context())
+        if (linked := trace.get_current_span(context).get_span_context()).is_valid:
+            span.add_link(linked)
 
 
 @contextmanager

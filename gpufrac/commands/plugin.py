@@ -1,0 +1,76 @@
+from typing import Any
+
+import click
+
+from gpufrac.daemon import PATH, driver_root_option, log_level_option, state_dir_option, stop_on_signals
+from kubelet_plugin.cgroups import BACKENDS
+from kubelet_plugin.settings import Settings
+
+
+@click.command(short_help="Run the kubelet plugin on a GPU node.")
+@click.option("--node-name", required=True, envvar="NODE_NAME", show_envvar=True, help="This node's name.")
+@click.option("--kubeconfig", help="A kubeconfig file.  [default: $KUBECONFIG, or the pod's service account]")
+@click.option("--namespace", default=Settings.namespace, help="The controller's namespace.")
+@click.option("--policy", type=PATH, help="A file that says how each GPU is shared. Changes are picked up.")
+@click.option(
+    "--time-sliced-burst",
+    is_flag=True,
+    help="Let time-sliced containers burst. They all get the MPS daemon's control socket, so any of them "
+    "could stop it for the whole node.",
+)
+@click.option(
+    "--allow-unenforced",
+    is_flag=True,
+    help="Offer time-slicing on GPUs that cannot limit a container's memory, as memoryEnforcement: none.",
+)
+@click.option(
+    "--restart-evicted/--no-restart-evicted",
+    default=Settings.restart_evicted,
+    help="Restart a container that has lost its GPU context. It gets an event either way.",
+)
+@click.option(
+    "--fallback-slots",
+    type=click.IntRange(1, 32),
+    default=Settings.fallback_slots,
+    help="Slots for each GPU where the cluster has no consumable capacity.",
+)
+@click.option(
+    "--health-recovery-seconds",
+    type=click.FloatRange(min=1),
+    default=Settings.health_recovery_seconds,
+    help="How long a sick GPU must show no fault before it takes shares again.",
+)
+@driver_root_option
+@click.option("--host-driver-root", type=PATH, help="The same place on the host.  [default: --driver-root]")
+@click.option("--nvidia-ctk", type=PATH, help="That program.  [default: in the driver root, or on PATH]")
+@click.option("--nvidia-cdi-hook", type=PATH, help="That program on the host.  [default: beside nvidia-ctk]")
+@click.option(
+    "--cgroup-backend",
+    type=click.Choice(BACKENDS, case_sensitive=False),
+    help="The controller that the NVIDIA driver uses, taken on trust.  [default: detected and checked]",
+)
+@click.option("--kubelet-dir", type=PATH, default=Settings.kubelet_dir, help="The kubelet's root directory.")
+@click.option("--cdi-dir", type=PATH, default=Settings.cdi_dir, help="Where the runtime reads CDI specs.")
+@state_dir_option
+@click.option("--status-address", default="", help="The address for --status-port.  [default: all]")
+@click.option(
+    "--status-port",
+    type=click.IntRange(0, 65535),
+    default=Settings.status_port,
+    help="The port for /readyz, /healthz and /metrics.",
+)
+@log_level_option
+def command(kubeconfig: str | None, log_level: str, **options: Any) -> None:
+    """Publish this node's GPUs, prepare claims for the kubelet, and limit each container's GPU memory.
+
+    Needs root, and the host's processes and cgroups.
+    """
+    from dra_driver import logs, tracing
+    from dra_driver.kube import Kube
+    from kubelet_plugin.plugin import run_plugin
+
+    stop = stop_on_signals()
+    logs.configure_logs(log_level)
+    settings = Settings(**options)
+    with tracing.exporting("gpufrac-plugin", {"k8s.node.name": settings.node_name}):
+        run_plugin(settings, Kube.connect(kubeconfig), stop)

@@ -1,0 +1,36 @@
+"""What the commands that run until they are stopped have in common."""
+
+import signal
+import threading
+from pathlib import Path
+
+import click
+
+PATH = click.Path(path_type=Path, resolve_path=False)
+
+log_level_option = click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+    help="The least severe messages to log.",
+)
+driver_root_option = click.option(
+    "--driver-root",
+    type=PATH,
+    help="Where this process sees the NVIDIA driver.  [default: the GPU Operator's root, GKE's, or /]",
+)
+state_dir_option = click.option(
+    "--state-dir",
+    type=PATH,
+    default="/run/gpufrac",
+    help="A directory on a tmpfs, at the same path on the host, that the plugin and `gpufrac mps` share.",
+)
+
+
+def stop_on_signals() -> threading.Event:
+    """An event that SIGTERM or SIGINT sets."""
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # From a thread, because the handler may interrupt the main thread while that holds the event's lock.
+        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+    return stop

@@ -1,0 +1,94 @@
+"""The cgroup v2 hierarchy, which holds both a container's processes and its GPU memory limit."""
+
+import os
+import re
+import signal
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from dra_driver.errors import GpufracError
+
+BACKENDS = ("misc", "dmem")
+
+
+@dataclass(frozen=True)
+class Hierarchy:
+    mount: Path
+    # Where the NVIDIA kernel module keeps limits; None if the kernel offers neither of BACKENDS.
+    backend: str | None
+    # A backend that the administrator named is taken on trust.
+    trusted: bool
+
+    @classmethod
+    def find(cls, backend: str | None = None) -> "Hierarchy":
+        mount = cgroup2_mount(Path("/proc/self/mountinfo").read_text())
+        if mount is None:
+            raise GpufracError("no cgroup v2 hierarchy is mounted: gpufrac needs the host's /sys/fs/cgroup")
+        return cls(mount, backend or detect_backend(mount), trusted=backend is not None)
+
+    def of_process(self, pid: int) -> Path:
+        try:
+            lines = Path(f"/proc/{pid}/cgroup").read_text().splitlines()
+        except OSError as error:
+            raise GpufracError(f"cannot see process {pid}: the plugin needs hostPID") from error
+        relative = next((line[len("0::/") :] for line in lines if line.startswith("0::/")), None)
+        if relative is None or ".." in relative.split("/"):
+            raise GpufracError(f"process {pid} is outside the plugin's cgroup namespace: run it privileged")
+        return self.mount / relative
+
+    def require_controller(self, cgroup: Path) -> None:
+        """The driver would accept a limit on a cgroup without its controller, and never consult it."""
+        if not self.trusted and self.backend not in _words(cgroup / "cgroup.controllers"):
+            raise GpufracError(
+                f"the container's cgroup lacks the {self.backend} controller, so a limit would not hold: "
+                f"enable it in cgroup.subtree_control down to {cgroup.parent}"
+            )
+
+
+def cgroup2_mount(mountinfo: str) -> Path | None:
+    """The last mount of the whole hierarchy; earlier ones may lie hidden beneath it."""
+    for line in reversed(mountinfo.splitlines()):
+        fields, _, filesystem = line.partition(" - ")
+        root, mount_point = fields.split()[3:5]
+        if filesystem.startswith("cgroup2 ") and root == "/":
+            return Path(re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), mount_point))
+    return None
+
+
+def detect_backend(mount: Path) -> str | None:
+    # The dmem controller may be there and unused: only a GPU in dmem.capacity shows that the driver chose it.
+    if any(word.startswith("nvidia/") for word in _words(mount / "dmem.capacity")):
+        return "dmem"
+    return "misc" if "misc" in _words(mount / "cgroup.controllers") else None
+
+
+def is_populated(cgroup: Path) -> bool:
+    try:
+        return "populated 1" in (cgroup / "cgroup.events").read_text()
+    except OSError:
+        return False
+
+
+def processes(cgroup: Path) -> set[int]:
+    """Those of the cgroup and of any below it."""
+    return {
+        int(pid) for directory, _, _ in os.walk(cgroup) for pid in _words(Path(directory, "cgroup.procs"))
+    } - {0}
+
+
+def kill(cgroup: Path) -> None:
+    try:
+        with (cgroup / "cgroup.kill").open("r+b", buffering=0) as switch:
+            switch.write(b"1")
+    except OSError:  # Linux before 5.14
+        for pid in processes(cgroup):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

@@ -1,0 +1,115 @@
+"""Where the NVIDIA driver's files are, for this process and on the host, and how to run its programs."""
+
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dra_driver.errors import GpufracError
+
+NVML_LIBRARY = "libnvidia-ml.so.1"
+
+# The GPU Operator, GKE, and a driver installed on the host.
+USUAL_ROOTS = (Path("/run/nvidia/driver"), Path("/home/kubernetes/bin/nvidia"), Path("/"))
+_LIBRARY_DIRS = [
+    f"{prefix}{directory}"
+    for prefix in ("usr/", "")
+    for directory in ("lib64", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu")
+]
+_PROGRAM_DIRS = ("usr/bin", "bin", "usr/sbin", "sbin", "usr/local/bin")
+_PROGRAM_SECONDS = 20
+_MOST_LINKS = 16
+
+
+class DriverNotReadyError(GpufracError):
+    pass
+
+
+@dataclass(frozen=True)
+class DriverRoot:
+    path: Path
+    host_path: Path
+    # The NVML library itself, not the link to it, so it changes with the driver's version.
+    library: Path
+
+    @classmethod
+    def find(cls, path: Path | None = None, host_path: Path | None = None) -> "DriverRoot":
+        """Looks under `path`, or else in the usual places. Raises DriverNotReadyError."""
+        roots = (path.absolute(),) if path else USUAL_ROOTS
+        for root in roots:
+            for directory in _LIBRARY_DIRS:
+                if library := _file_within(root, root / directory / NVML_LIBRARY):
+                    return cls(root, host_path or root, library)
+        raise DriverNotReadyError(
+            f"no {NVML_LIBRARY} under {' or '.join(map(str, roots))}: "
+            "install the NVIDIA driver, or name its root with --driver-root"
+        )
+
+    @property
+    def dev_root(self) -> Path:
+        return self.path if (self.path / "dev").is_dir() else Path("/")
+
+    def is_current(self) -> bool:
+        """False once the driver has been replaced or removed."""
+        try:
+            return DriverRoot.find(self.path, self.host_path) == self
+        except DriverNotReadyError:
+            return False
+
+    def on_host(self, path: str) -> str:
+        """A path of this process as the host names it. One outside the root is the same on both."""
+        if not Path(path).is_relative_to(self.path):
+            return path
+        return str(self.host_path / Path(path).relative_to(self.path))
+
+    def program(self, name: str) -> Path | None:
+        candidates = (_file_within(self.path, self.path / directory / name) for directory in _PROGRAM_DIRS)
+        return next(filter(None, candidates), None)
+
+    def require(self, name: str) -> Path:
+        if program := self.program(name):
+            return program
+        raise GpufracError(f"the driver under {self.host_path} has no {name}: install its compute utilities")
+
+    def environment(self, extra: Mapping[str, str] | None = None) -> dict[str, str]:
+        programs = [str(self.path / directory) for directory in _PROGRAM_DIRS]
+        return {
+            "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), *programs]),
+            "LD_LIBRARY_PATH": str(self.library.parent),
+            **(extra or {}),
+        }
+
+    def run(
+        self, command: Sequence[str | Path], *, stdin: str = "", environment: Mapping[str, str] | None = None
+    ) -> str:
+        """The program's output. Raises GpufracError with its own words if it fails."""
+        shown = " ".join([Path(command[0]).name, *map(str, command[1:3])])
+        try:
+            done = subprocess.run(
+                command,
+                input=stdin,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                env=self.environment(environment),
+                timeout=_PROGRAM_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise GpufracError(f"`{shown}` gave no answer in {_PROGRAM_SECONDS} s") from None
+        except OSError as error:
+            raise GpufracError(f"cannot run {command[0]}: {error.strerror}") from error
+        if done.returncode:
+            said = " ".join((done.stderr or done.stdout).split())[-400:]
+            raise GpufracError(f"`{shown}` failed with status {done.returncode}: {said}")
+        return done.stdout
+
+
+def _file_within(root: Path, path: Path) -> Path | None:
+    """Follows links as the host would: an absolute target starts again at `root`."""
+    for _ in range(_MOST_LINKS):
+        if not path.is_symlink():
+            return path if path.is_file() else None
+        target = path.readlink()
+        path = root / target.relative_to("/") if target.is_absolute() else path.parent / target
+    return None

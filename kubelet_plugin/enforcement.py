@@ -1,0 +1,213 @@
+"""Sets a container's memory limit before its first instruction, and keeps it set. No limit, no container."""
+
+import logging
+import threading
+import time
+from collections import defaultdict
+
+from dra_driver.errors import GpufracError
+from dra_driver.names import Enforcement, Mode
+from dra_driver.sizes import format_size
+from dra_driver.tracing import claim_span
+from kubelet_plugin import cgroups, instruments
+from kubelet_plugin.bookings import Bookings, Holding
+from kubelet_plugin.discovery import Hardware
+from kubelet_plugin.hook.server import HookRequest
+from kubelet_plugin.inventory import Inventory
+from kubelet_plugin.mps.service import MpsService
+from kubelet_plugin.nvml import NO_LIMIT, NOT_FOUND, NOT_SUPPORTED, Limits, NvmlError
+from kubelet_plugin.records import Container, PodRef, Record, Share
+from kubelet_plugin.reporting import Reporter
+
+log = logging.getLogger(__name__)
+
+# Enough for the supervisor to replace a daemon that has just died.
+_MPS_WAIT_SECONDS = 5
+
+
+def why_not_together(record: Record, share: Share, holding: Holding) -> str | None:
+    """A process reaches MPS through one directory, and legacy limits through one variable."""
+    for other in holding.shares:
+        if other.mode is not share.mode:
+            return "it has both a time-slicing and an sm-sharing fraction: give each mode its own container"
+        if share.mode is Mode.SM_SHARING and (other.mps != share.mps or holding.claim_uids != (record.uid,)):
+            return (
+                "it has two sm-sharing claims, or two computePercent values, and can join only one MPS "
+                "namespace: put its requests in one claim, with one computePercent"
+            )
+    return None
+
+
+class Enforcer:
+    def __init__(
+        self,
+        hardware: Hardware,
+        inventory: Inventory,
+        bookings: Bookings,
+        mps: MpsService,
+        reporter: Reporter,
+    ) -> None:
+        self._hardware = hardware
+        self._inventory = inventory
+        self._bookings = bookings
+        self._mps = mps
+        self._reporter = reporter
+        self._gpu_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+
+    def admit(self, request: HookRequest) -> Share:
+        """Answers the hook, as often as it asks. Raises GpufracError if the container must not start."""
+        pod = PodRef(namespace=request.pod_namespace, name=request.pod_name, uid=request.pod_uid)
+        attributes = {
+            "k8s.namespace.name": pod.namespace,
+            "k8s.pod.name": pod.name,
+            "k8s.pod.uid": pod.uid,
+            "k8s.container.name": request.container_name,
+            "container.id": request.container_id,
+        }
+        with instruments.HOOK.measured(), claim_span("limit", request.claim_uid, attributes) as span:
+            try:
+                record, share = self._look_up(request)
+                span.set_attributes(share.span_attributes)
+                if share.is_fraction:
+                    self._admit(request, pod, record, share)
+            except GpufracError as error:
+                self._reporter.warn_pod(
+                    pod, "ContainerRefused", f"Container {request.container_name}: {error}"
+                )
+                raise
+        return share
+
+    def verify(self, container_id: str, gpu: str) -> int | None:
+        """Sets the limit again if it has changed. Returns the memory in use, where the driver tells."""
+        with self._gpu_locks[gpu]:
+            holding = self._bookings.holding(container_id)
+            if holding is None or gpu not in holding.gpus:
+                return None
+            container = holding.container
+            wanted = self._limits(holding, gpu)
+            try:
+                reading = self._hardware.device(gpu).read_limits(container.cgroup)
+                if reading.limits == wanted:
+                    return reading.used
+            except NvmlError as error:
+                if error.code not in (NOT_SUPPORTED, NOT_FOUND):  # These mean that there is no limit.
+                    raise
+            if cgroups.is_populated(container.cgroup):
+                self._restore(container, gpu, wanted)
+            return None
+
+    def clear(self, record: Record) -> None:
+        """A limit goes with its cgroup; this is for an empty one that the runtime has not removed yet."""
+        for index, container in record.holders.items():
+            share = record.shares[index]
+            if share.enforcement is not Enforcement.CGROUP or not container.cgroup.exists():
+                continue
+            try:
+                if not cgroups.is_populated(container.cgroup):
+                    self._hardware.device(share.gpu).set_limits(container.cgroup, Limits(0, NO_LIMIT))
+            except GpufracError as error:
+                log.debug("not clearing the limit on %s: %s", container.cgroup, error)
+
+    def _look_up(self, request: HookRequest) -> tuple[Record, Share]:
+        record = self._bookings.get(request.claim_uid)
+        if record is None or request.share_index >= len(record.shares):
+            raise GpufracError(f"claim {request.claim_uid} is not prepared on this node: delete the pod")
+        if request.pod_namespace not in ("", record.namespace):
+            raise GpufracError("the share belongs to a claim in another namespace")
+        return record, record.shares[request.share_index]
+
+    def _admit(self, request: HookRequest, pod: PodRef, record: Record, share: Share) -> None:
+        cgroup = self._hardware.hierarchy.of_process(request.pid)
+        if request.container_id not in str(cgroup):
+            raise GpufracError(
+                f"process {request.pid} is in {cgroup}, not in the container's own cgroup: "
+                "the plugin needs hostPID, and the node cgroup v2"
+            )
+        deadline = time.monotonic() + _MPS_WAIT_SECONDS
+        instance = self._mps.provide(share, lambda: deadline - time.monotonic()) if share.mps else None
+
+        with self._gpu_locks[share.gpu]:
+            record, _ = self._look_up(request)
+            self._require_free(record, request)
+            holding = self._bookings.holding(request.container_id)
+            if holding and (reason := why_not_together(record, share, holding)):
+                raise GpufracError(reason)
+            container = holding.container if holding else None
+            container = container or Container(
+                id=request.container_id, name=request.container_name, pod=pod, cgroup=cgroup
+            )
+            container = container.model_copy(update={"mps_instance": instance or container.mps_instance})
+            self._bookings.hold(record.uid, request.share_index, container)
+            if share.limit > share.memory and not container.capped and self._has_orphans(share.gpu):
+                self._cap(container, share)
+            if share.enforcement is Enforcement.CGROUP:
+                self._hardware.hierarchy.require_controller(cgroup)
+                self._limit(request.container_id, share.gpu)
+
+    def _limit(self, container_id: str, gpu: str) -> None:
+        holding = self._bookings.holding(container_id)
+        if holding is None:
+            raise GpufracError("its claim was unprepared while it was starting")
+        limits = self._limits(holding, gpu)
+        self._set(holding.container, gpu, limits)
+        log.info(
+            "limited container %s to %s on %s",
+            holding.container.name,
+            format_size(limits.hard),
+            gpu,
+            extra={"pod": holding.container.pod.name},
+        )
+
+    def _require_free(self, record: Record, request: HookRequest) -> None:
+        holder = record.holders.get(request.share_index)
+        if holder and holder.id != request.container_id and cgroups.is_populated(holder.cgroup):
+            raise GpufracError(
+                f"request {record.shares[request.share_index].request} of claim {record.title} is in use by "
+                f"container {holder.name} of pod {holder.pod.name}. A share serves one running container "
+                "at a time, or its memory would double: give each container its own claim or request"
+            )
+
+    def _has_orphans(self, gpu: str) -> bool:
+        containers = (holding.container for holding in self._bookings.holdings(gpu))
+        return any(each.orphaned and cgroups.is_populated(each.cgroup) for each in containers)
+
+    def _cap(self, container: Container, share: Share) -> None:
+        self._bookings.amend(container.id, capped=True)
+        self._reporter.warn_pod(
+            container.pod,
+            "BurstUnavailable",
+            f"Container {container.name} is limited to its guaranteed {format_size(share.memory)}, because a "
+            f"neighbour on {share.gpu} predates the MPS daemon and could not take its memory back",
+        )
+
+    def _limits(self, holding: Holding, gpu: str) -> Limits:
+        offer = self._inventory.offers.get(gpu)
+        capacity = offer.capacity if offer else max(share.limit for share in holding.on(gpu))
+        # On dmem, a soft limit stays added to every ancestor after its cgroup is gone.
+        soft = 0 if self._hardware.machine.backend == "dmem" else holding.request_on(gpu)
+        return Limits(soft, holding.limit_on(gpu, capacity))
+
+    def _set(self, container: Container, gpu: str, limits: Limits) -> None:
+        device = self._hardware.device(gpu)
+        try:
+            device.set_limits(container.cgroup, limits)
+            read = device.read_limits(container.cgroup).limits
+        except NvmlError as error:
+            raise GpufracError(f"cannot limit it to {format_size(limits.hard)} on {gpu}: {error}") from error
+        if read != limits:
+            raise GpufracError(
+                f"its limit on {gpu} was set to {limits.soft}/{limits.hard} bytes "
+                f"but reads back as {read.soft}/{read.hard}"
+            )
+
+    def _restore(self, container: Container, gpu: str, limits: Limits) -> None:
+        lost = f"Container {container.name} had lost its memory limit on {gpu}"
+        try:
+            self._set(container, gpu, limits)
+        except GpufracError as error:
+            if cgroups.is_populated(container.cgroup):
+                self._reporter.warn_pod(container.pod, "LimitLost", f"{lost}, and was stopped: {error}")
+                cgroups.kill(container.cgroup)
+        else:
+            instruments.LIMITS_RESTORED.inc()
+            self._reporter.warn_pod(container.pod, "LimitRestored", f"{lost}, which is now set again")

@@ -1,0 +1,216 @@
+"""Notices containers whose GPU context is gone, and restarts them.
+
+A borrower that MPS evicts, and a client of an MPS server that dies or faults, gets CUDA errors but no signal.
+It would look healthy for ever. The driver announces neither, so both are read from what is left: a process
+that lives on but that the driver no longer lists.
+"""
+
+import logging
+import threading
+import time
+from pathlib import Path
+
+from dra_driver.errors import GpufracError
+from dra_driver.names import Mode
+from dra_driver.sizes import format_size
+from kubelet_plugin import cgroups, instruments
+from kubelet_plugin.bookings import Bookings, Holding
+from kubelet_plugin.discovery import Hardware
+from kubelet_plugin.health import Health
+from kubelet_plugin.mps.layout import CONTAINER_PIPE
+from kubelet_plugin.mps.service import MpsService, MpsState
+from kubelet_plugin.records import Share
+from kubelet_plugin.reporting import Reporter
+
+log = logging.getLogger(__name__)
+
+# A process that is exiting leaves the driver's list a moment before it leaves its cgroup.
+_EXIT_SECONDS = 1.0
+# How long a faulted server is given to show which clients it has lost, before all of them count as lost.
+_FAULT_SECONDS = 5.0
+
+
+class Evictions:
+    def __init__(
+        self,
+        hardware: Hardware,
+        bookings: Bookings,
+        mps: MpsService,
+        health: Health,
+        reporter: Reporter,
+        *,
+        restart: bool,
+    ) -> None:
+        self._hardware = hardware
+        self._bookings = bookings
+        self._mps = mps
+        self._health = health
+        self._reporter = reporter
+        self._restart = restart
+        self._sampling = threading.Lock()
+        self._missing_since: dict[str, float] = {}
+        self._faulted_since: dict[int, float] = {}
+        self._reported: dict[str, set[int]] = {}
+        self._state: MpsState | None = None
+        self._generation: str | None = None
+
+    def check(self) -> None:
+        holdings = [
+            holding
+            for holding in self._bookings.holdings()
+            if holding.container.mps_instance and cgroups.is_populated(holding.container.cgroup)
+        ]
+        running = {holding.container.id for holding in holdings}
+        self._reported = {key: pids for key, pids in self._reported.items() if key in running}
+        self._missing_since = {key: since for key, since in self._missing_since.items() if key in running}
+        # After the holdings: a container that started in between would seem to be ahead of its MPS.
+        self._observe_mps(with_servers=any(each.shares[0].mode is Mode.SM_SHARING for each in holdings))
+        for holding in holdings:
+            try:
+                if self._mps_holds(holding):
+                    self._check_borrower(holding)
+            except GpufracError as error:
+                log.debug("cannot check container %s: %s", holding.container.name, error)
+
+    def note_borrowers(self, gpu: str, *, besides: str) -> None:
+        """Before a newcomer starts, since it may take its memory back sooner than the next check."""
+        for holding in self._bookings.holdings(gpu):
+            try:
+                container = holding.container
+                if (
+                    container.id != besides
+                    and _may_borrow(holding)
+                    and cgroups.is_populated(container.cgroup)
+                ):
+                    self._sample(container.id)
+            except GpufracError as error:
+                log.debug("cannot check container %s: %s", holding.container.name, error)
+
+    def _observe_mps(self, *, with_servers: bool) -> None:
+        self._state = state = self._mps.state(with_servers=with_servers)
+        instruments.MPS_READY.set(state is not None)
+        if state is None:
+            return
+        if self._generation not in (None, state.generation):
+            instruments.MPS_RESTARTS.inc()
+        self._generation = state.generation
+        faulted = [server.pid for server in state.servers.values() if server.faulted]
+        self._faulted_since = {pid: self._faulted_since.get(pid, time.monotonic()) for pid in faulted}
+
+    def _check_borrower(self, holding: Holding) -> None:
+        container = holding.container
+        if not _may_borrow(holding) or not (missing := self._sample(container.id)):
+            self._missing_since.pop(container.id, None)
+            return
+        if time.monotonic() - self._missing_since.setdefault(container.id, time.monotonic()) < _EXIT_SECONDS:
+            return
+        self._bookings.amend(container.id, borrowers=frozenset())
+        guarantee = format_size(holding.request_on(holding.shares[0].gpu))
+        cause = f"was evicted from the GPU: a neighbour needed what it used above its guaranteed {guarantee}"
+        if self._lose(holding, missing, "MemoryReclaimed", cause):
+            instruments.RECLAIMED.inc()
+
+    def _sample(self, container_id: str) -> set[int]:
+        """Notes which processes are borrowing. Returns those that were, and have lost their context since."""
+        with self._sampling:
+            if (holding := self._bookings.holding(container_id)) is None:
+                return set()
+            container = holding.container
+            alive = cgroups.processes(container.cgroup)
+            listed: set[int] = set()
+            borrowers: set[int] = set()
+            for gpu in holding.gpus:
+                device = self._hardware.device(gpu)
+                # In this order, an eviction between the two calls shows as a process gone missing.
+                used = device.read_limits(container.cgroup).used or 0
+                on_gpu = alive & device.processes().keys()
+                listed |= on_gpu
+                if used > holding.request_on(gpu):
+                    borrowers |= on_gpu
+            # Only a neighbour can reclaim; without one, the process has closed its context itself.
+            has_neighbour = any(len(self._bookings.shares_on(g)) > len(holding.on(g)) for g in holding.gpus)
+            missing = (alive & container.borrowers) - listed
+            if missing and (has_neighbour or container.id in self._missing_since):
+                return missing
+            if borrowers != container.borrowers:
+                self._bookings.amend(container.id, borrowers=frozenset(borrowers))
+            return set()
+
+    def _mps_holds(self, holding: Holding) -> bool:
+        """Whether the container's MPS is the one that it started under, and well. If not, deals with that."""
+        container, share = holding.container, next(share for share in holding.shares if share.mps)
+        instance = self._state.instance_for(share) if self._state else None
+        server = self._state.server_for(share) if self._state else None
+        if instance == container.mps_instance and not (server and server.faulted):
+            return True
+
+        alive = cgroups.processes(container.cgroup)
+        lost = {pid for pid in alive if _uses_cuda(pid)}
+        if instance and self._has_stale_mount(alive, share):
+            lost = alive
+        elif share.mode is Mode.TIME_SLICING and not _may_borrow(holding):
+            # It has its own context and carries on; only reclaim no longer works for it.
+            self._bookings.amend(container.id, orphaned=container.orphaned or bool(lost))
+            lost = set()
+        elif share.mode is Mode.SM_SHARING and not (server and self._is_hit_by_fault(holding, server.pid)):
+            lost -= {pid for gpu in holding.gpus for pid in self._hardware.device(gpu).mps_clients()}
+
+        what = "server faulted" if server and server.faulted else "daemon or server stopped"
+        if self._lose(holding, lost, "MpsLost", f"lost its connection to MPS when the {what}"):
+            instruments.MPS_LOST.inc()
+        if instance and not (lost and self._restart):
+            self._bookings.amend(container.id, mps_instance=instance, borrowers=frozenset())
+        return False
+
+    def _is_hit_by_fault(self, holding: Holding, server_pid: int) -> bool:
+        if (since := self._faulted_since.get(server_pid)) is None:
+            return False
+        faults = self._health.application_faults
+        blamed = {gpu for gpu, at in faults.copy().items() if at >= since - _FAULT_SECONDS}
+        waited = time.monotonic() - since
+        return bool(holding.gpus & blamed) or waited > _FAULT_SECONDS * (6 if blamed else 1)
+
+    def _has_stale_mount(self, pids: set[int], share: Share) -> bool:
+        """A directory that was deleted and made again stays empty for the container, unnoticed."""
+        assert share.mps is not None
+        for pid in sorted(pids)[:1]:
+            try:
+                return not Path(f"/proc/{pid}/root{CONTAINER_PIPE}").samefile(
+                    self._mps.layout.pipe / share.mps.directory
+                )
+            except OSError:
+                break
+        return False
+
+    def _lose(self, holding: Holding, pids: set[int], reason: str, cause: str) -> bool:
+        """Acts once for each process. Returns whether it did."""
+        container = holding.container
+        reported = self._reported.setdefault(container.id, set())
+        if pids <= reported:
+            return False
+        reported |= pids
+        action = "Restarting the container" if self._restart else "It must restart to use the GPU again"
+        self._reporter.warn_pod(container.pod, reason, f"Container {container.name} {cause}. {action}")
+        if self._restart:
+            try:
+                self._detach_clients(holding)
+            finally:
+                cgroups.kill(container.cgroup)
+        return True
+
+    def _detach_clients(self, holding: Holding) -> None:
+        if self._state and (server := self._state.server_for(holding.shares[0])):
+            clients = {pid for gpu in holding.gpus for pid in self._hardware.device(gpu).mps_clients()}
+            for pid in clients & cgroups.processes(holding.container.cgroup):
+                self._mps.terminate_client(server, pid)
+
+
+def _may_borrow(holding: Holding) -> bool:
+    return not holding.container.capped and any(share.limit > share.memory for share in holding.shares)
+
+
+def _uses_cuda(pid: int) -> bool:
+    try:
+        return b"/libcuda.so" in Path(f"/proc/{pid}/maps").read_bytes()
+    except OSError:
+        return False

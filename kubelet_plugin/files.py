@@ -1,0 +1,81 @@
+"""Files that a reader, or a crash, never sees half-written."""
+
+import logging
+import threading
+from pathlib import Path
+from typing import ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from dra_driver.errors import GpufracError
+
+log = logging.getLogger(__name__)
+
+
+def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
+    # In the same directory, or the container runtime's watch on CDI specs would miss the rename.
+    temporary = path.with_name(f".{path.name}.{threading.get_native_id()}.tmp")
+    try:
+        try:
+            temporary.write_bytes(content)
+        except FileNotFoundError:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            temporary.write_bytes(content)
+        temporary.chmod(mode)
+        temporary.replace(path)
+    except OSError as error:
+        if temporary.exists():
+            temporary.unlink()
+        raise GpufracError(f"cannot write {path}: {error.strerror}") from error
+
+
+def write_if_changed(path: Path, content: bytes, mode: int = 0o600) -> None:
+    try:
+        if path.read_bytes() == content:
+            return
+    except OSError:
+        pass
+    write_atomically(path, content, mode)
+
+
+def remove_leftovers(directory: Path, prefix: str = "") -> None:
+    """Removes the temporary files of writes that a crash cut short."""
+    for leftover in directory.glob(f".{prefix}*.tmp"):
+        leftover.unlink(missing_ok=True)
+
+
+class NewerFormatError(GpufracError):
+    pass
+
+
+class _Header(BaseModel):
+    format: int
+
+
+class Stored(BaseModel):
+    """A versioned JSON file. Unknown fields are ignored, so that a release can be rolled back."""
+
+    model_config = ConfigDict(frozen=True)
+    FORMAT: ClassVar[int] = 1
+
+    format: int = 1
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, self.model_dump_json().encode())
+
+    @classmethod
+    def load(cls, path: Path) -> Self | None:
+        """None if the file is missing or damaged. Raises NewerFormatError, and leaves that file alone."""
+        try:
+            content = path.read_bytes()
+            if (found := _Header.model_validate_json(content).format) > cls.FORMAT:
+                raise NewerFormatError(
+                    f"{path} has format {found} and this gpufrac reads up to {cls.FORMAT}: "
+                    "run the newer release again, or drain and reboot the node first"
+                )
+            return cls.model_validate_json(content)
+        except FileNotFoundError:
+            return None
+        except (OSError, ValidationError) as error:
+            log.error("ignoring %s, which is damaged: %s", path, " ".join(str(error).split())[:200])
+            return None

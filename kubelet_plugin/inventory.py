@@ -1,0 +1,173 @@
+"""What the node offers right now, and the loop that keeps its slices saying so."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from dra_driver.approvals import lease_name, read_ledger
+from dra_driver.errors import GpufracError
+from dra_driver.kube import LEASES, NODES, ApiError, Json, Kube
+from dra_driver.names import Mode
+from dra_driver.watching import Watcher
+from kubelet_plugin.bookings import Bookings
+from kubelet_plugin.discovery import Hardware
+from kubelet_plugin.offers import Offer, Shape, make_offer
+from kubelet_plugin.publisher import ECHO_SECONDS, Features, Publisher
+from kubelet_plugin.reporting import Reporter
+from kubelet_plugin.settings import Settings
+from kubelet_plugin.shaping import PolicyReader, Shapes
+from kubelet_plugin.slices import describe_devices
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_POLICY_SECONDS = 2.0
+# Gates change only when an API server restarts, which a broken watch usually shows sooner than this.
+_FEATURES_SECONDS = 600.0
+
+
+@dataclass(frozen=True)
+class _Node:
+    uid: str
+    labels: Mapping[str, str]
+
+
+class Inventory:
+    def __init__(
+        self,
+        settings: Settings,
+        kube: Kube,
+        hardware: Hardware,
+        bookings: Bookings,
+        reporter: Reporter,
+        faults: Callable[[], Mapping[str, str]],
+        wake: threading.Event,
+    ) -> None:
+        self.published = threading.Event()
+        self._settings = settings
+        self._hardware = hardware
+        self._bookings = bookings
+        self._reporter = reporter
+        self._faults = faults
+        self._wake = wake
+        self._shaped = threading.Event()
+        self._policy = PolicyReader(settings, reporter)
+        self._shapes = Shapes(settings.plugin_dir / "shapes.json")
+        self._features: Features | None = None
+        self._features_due = 0.0
+        self._publisher = Publisher(kube, settings.node_name, wake.set, self._probe_again)
+        self._node = self._watch_one(kube, NODES.path(), settings.node_name, _read_node)
+        self._lease = self._watch_one(
+            kube, LEASES.path(settings.namespace), lease_name(settings.node_name), _approved_modes
+        )
+        self.offers = self._make_offers()
+
+    def current_offers(self, wait: float) -> Mapping[str, Offer]:
+        if not self._shaped.wait(wait):
+            raise GpufracError("the plugin has not yet been able to read its Node from the API server")
+        return self.offers
+
+    def mode_of(self, gpu: str) -> Mode | None:
+        """An approved allocation comes first: a prepared claim of another mode is then on its way out."""
+        approved = next(iter(self._lease.snapshot().values()), {})
+        return approved.get(gpu) or self._bookings.mode_of(gpu)
+
+    def run(self) -> None:
+        """Never returns. Raises GpufracError if the node has nothing that it could safely offer."""
+        watchers = (self._publisher.watcher, self._node, self._lease)
+        for watcher in watchers:
+            watcher.start()
+        for watcher in watchers:
+            watcher.synced.wait()
+        while True:
+            self._wake.clear()
+            try:
+                settled = self._reconcile()
+            except ApiError as error:
+                log.warning("cannot publish the node's GPUs: %s", error)
+                settled = False
+            idle = _POLICY_SECONDS if self._settings.policy else _FEATURES_SECONDS
+            self._wake.wait(idle if settled else ECHO_SECONDS)
+
+    def _reconcile(self) -> bool:
+        node = self._node.get(self._settings.node_name)
+        if node is None:
+            raise ApiError(404, f"there is no Node {self._settings.node_name}: check --node-name")
+        features = self._current_features()
+        machine = self._hardware.machine
+        fallback = None if features.consumable_capacity else self._settings.fallback_slots
+        wanted = {
+            gpu: Shape(sharing, None if sharing.replicas else fallback)
+            for gpu, sharing in self._policy.sharing(machine, node.labels).items()
+        }
+        self._shapes.move_towards(wanted, lambda gpu: self.mode_of(gpu) is not None)
+        if self._policy.problem and not self._shapes.current:
+            raise GpufracError(self._policy.problem)
+        self.offers = self._make_offers()
+        self._shaped.set()
+
+        faults = self._faults()
+        devices = {
+            gpu: describe_devices(machine, offer, self.mode_of(gpu), faults.get(gpu))
+            if self._can_offer(offer, features, sick=gpu in faults)
+            else []
+            for gpu, offer in self.offers.items()
+        }
+        if not self._publisher.publish(node.uid, devices):
+            return False
+        self._shapes.saw_published()
+        self.published.set()
+        return not self._shapes.withdrawn
+
+    def _can_offer(self, offer: Offer, features: Features, *, sick: bool) -> bool:
+        # With the gate off, a shareable device would go to the next claim whole.
+        describable = offer.slots is not None or features.consumable_capacity
+        return (
+            describable
+            and offer.gpu.name not in self._shapes.withdrawn
+            and (not sick or features.device_taints)
+        )
+
+    def _make_offers(self) -> dict[str, Offer]:
+        machine, shapes = self._hardware.machine, self._shapes.current
+        offers = (
+            make_offer(machine, gpu, shapes[name], allow_unenforced=self._settings.allow_unenforced)
+            for name, gpu in machine.gpus.items()
+            if name in shapes
+        )
+        return {offer.gpu.name: offer for offer in offers if offer}
+
+    def _current_features(self) -> Features:
+        if self._features is None or time.monotonic() >= self._features_due:
+            features = self._publisher.probe_features()
+            if not features.consumable_capacity and (self._features is None or self._features != features):
+                self._reporter.tell_node(
+                    "ConsumableCapacityOff",
+                    "The API server drops consumable capacity, because its DRAConsumableCapacity gate is "
+                    f"off. Each GPU is published as {self._settings.fallback_slots} equal slots instead",
+                )
+            self._features, self._features_due = features, time.monotonic() + _FEATURES_SECONDS
+        return self._features
+
+    def _probe_again(self) -> None:
+        self._features_due = 0.0
+        self._wake.set()
+
+    def _watch_one(self, kube: Kube, path: str, name: str, reduce: Callable[[Json], T]) -> Watcher[T]:
+        return Watcher(kube, path, reduce, lambda *_: self._wake.set(), fieldSelector=f"metadata.name={name}")
+
+
+def _read_node(node: Json) -> _Node:
+    return _Node(node["metadata"]["uid"], node["metadata"].get("labels", {}))
+
+
+def _approved_modes(lease: Json) -> dict[str, Mode]:
+    try:
+        return read_ledger(lease).modes()
+    except GpufracError as error:
+        log.error("%s", error)
+        return {}

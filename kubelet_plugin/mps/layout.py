@@ -1,0 +1,99 @@
+"""The files through which the plugin and the MPS supervisor work together.
+
+The two are upgraded separately, so everything here must stay readable by every release of either.
+"""
+
+import fcntl
+import json
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from dra_driver.errors import GpufracError
+from kubelet_plugin.files import write_if_changed
+from kubelet_plugin.records import MpsAccess
+
+# Where a container sees its pipe directory.
+CONTAINER_PIPE = "/run/nvidia-mps"
+
+
+class MpsDownError(GpufracError):
+    pass
+
+
+@dataclass(frozen=True)
+class Layout:
+    directory: Path
+
+    @classmethod
+    def under(cls, state_dir: Path) -> "Layout":
+        return cls(state_dir / "mps")
+
+    @property
+    def pipe(self) -> Path:
+        return self.directory / "pipe"
+
+    @property
+    def logs(self) -> Path:
+        return self.directory / "log"
+
+    @property
+    def ready_socket(self) -> Path:
+        """Answers only while the daemon is ready, with a name for this run of it."""
+        return self.directory / "supervisor.sock"
+
+    @property
+    def failure(self) -> Path:
+        return self.directory / "failure"
+
+    def generation(self) -> str:
+        """Names the running daemon. Raises MpsDownError with the reason if there is none."""
+        try:
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.settimeout(2)
+                connection.connect(str(self.ready_socket))
+                return str(json.loads(connection.recv(4096))["generation"])
+        except (OSError, ValueError):
+            try:
+                reason = self.failure.read_text()
+            except OSError:
+                reason = "its supervisor, `gpufrac mps`, is not running on this node"
+            raise MpsDownError(f"MPS is not ready: {reason}") from None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Held around any change to servers or namespaces, by whichever process makes it."""
+        self.directory.mkdir(parents=True, exist_ok=True)
+        with (self.directory / "lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def make_pipe_directory(self, directory: str = "") -> None:
+        """Containers bind-mount it, so it is made once and outlives any daemon."""
+        path = self.pipe
+        for step in ("", *Path(directory).parts):
+            path /= step
+            if not path.is_dir():
+                path.mkdir(parents=True, exist_ok=True)
+                path.chmod(0o755)
+
+    def want(self, access: MpsAccess) -> None:
+        """Notes a namespace that every later daemon must have too."""
+        write_if_changed(self._note(access), str(access.compute_percent or "").encode())
+
+    def forget(self, access: MpsAccess) -> None:
+        self._note(access).unlink(missing_ok=True)
+
+    def wanted(self) -> list[MpsAccess]:
+        return [
+            MpsAccess(
+                directory=note.name.replace(".", "/"),
+                compute_percent=int(text) if (text := note.read_text()).isdigit() else None,
+            )
+            for note in sorted((self.directory / "namespaces").glob("[!.]*"))
+        ]
+
+    def _note(self, access: MpsAccess) -> Path:
+        return self.directory / "namespaces" / access.directory.replace("/", ".")

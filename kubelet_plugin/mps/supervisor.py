@@ -1,0 +1,196 @@
+"""Keeps the node's MPS daemon running, and gives each new one the namespaces of the claims in use.
+
+It is a process of its own, apart from the plugin, so that upgrading the plugin never touches a client.
+"""
+
+import fcntl
+import json
+import logging
+import os
+import select
+import signal
+import socket
+import subprocess
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from dra_driver.errors import GpufracError
+from kubelet_plugin.discovery import wait_for_driver
+from kubelet_plugin.driver_root import DriverRoot
+from kubelet_plugin.files import write_atomically
+from kubelet_plugin.mps.control import Control, control_for, detect_protocol
+from kubelet_plugin.mps.layout import Layout
+
+log = logging.getLogger(__name__)
+
+_START_SECONDS = 20
+_QUIT_SECONDS = 20
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
+# A daemon that lived this long starts the back-off afresh.
+_STEADY_SECONDS = 60
+_CHECK_SECONDS = 10
+_CHECKS_MISSED = 3
+
+
+def supervise(driver_root: Path | None, state_dir: Path, stop: threading.Event) -> None:
+    layout = Layout.under(state_dir)
+    layout.make_pipe_directory()
+    layout.logs.mkdir(exist_ok=True)
+    with (layout.directory / "supervisor.lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise GpufracError("another `gpufrac mps` runs on this node: stop that one first") from None
+        write_atomically(layout.failure, b"its supervisor is waiting for the NVIDIA driver")
+        try:
+            # NVML stays open from here on, which keeps the driver and its limits while the plugin restarts.
+            if driver := wait_for_driver(driver_root, None, stop):
+                _keep_running(driver[0], layout, stop)
+        finally:
+            layout.failure.unlink(missing_ok=True)
+
+
+def _keep_running(root: DriverRoot, layout: Layout, stop: threading.Event) -> None:
+    pause = _FIRST_PAUSE
+    while not stop.is_set():
+        started = time.monotonic()
+        try:
+            _run_daemon(root, control_for(detect_protocol(root), root, layout), layout, stop)
+        except GpufracError as error:
+            if not root.is_current():
+                raise GpufracError("the NVIDIA driver was replaced: exiting, to load the new one") from error
+            if time.monotonic() - started > _STEADY_SECONDS:
+                pause = _FIRST_PAUSE
+            log.error("%s; starting it again in %g s", error, pause)
+            write_atomically(layout.failure, str(error).encode())
+            stop.wait(pause)
+            pause = min(pause * 2, _LONGEST_PAUSE)
+
+
+def _run_daemon(root: DriverRoot, control: Control, layout: Layout, stop: threading.Event) -> None:
+    """Returns when asked to stop, and raises GpufracError when the daemon fails."""
+    _remove_stale_sockets(layout.pipe)
+    with _Daemon(root, control) as daemon:
+        _wait_until_it_answers(daemon, control, stop)
+        with layout.locked():
+            for access in layout.wanted():
+                try:
+                    control.ensure(access)
+                except GpufracError as error:
+                    log.error("cannot restore MPS namespace %s: %s", access.directory, error)
+        with _listening(layout.ready_socket) as listener:
+            layout.failure.unlink(missing_ok=True)
+            log.info("the MPS daemon is ready", extra={"pid": daemon.pid})
+            _answer_while_well(listener, daemon, control, root, stop)
+
+
+class _Daemon:
+    """Its stdin is our pipe, and it exits when that closes: it never outlives the supervisor."""
+
+    def __init__(self, root: DriverRoot, control: Control) -> None:
+        command = control.daemon_command()
+        try:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                bufsize=0,
+                env=root.environment(control.environment()),
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise GpufracError(f"cannot run {command[0]}: {error.strerror}") from error
+        self.pid = self._process.pid
+        self._last_line = ""
+        self._relay = threading.Thread(target=self._relay_output, daemon=True)
+        self._relay.start()
+
+    def __enter__(self) -> "_Daemon":
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        assert self._process.stdin is not None
+        with suppress(OSError, subprocess.TimeoutExpired), self._process.stdin as commands:
+            if failure is None:
+                commands.write(b"quit\n")
+                self._process.wait(_QUIT_SECONDS)
+        # The whole group, since servers that outlive their daemon would keep the GPUs.
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def require_alive(self) -> None:
+        if (status := self._process.poll()) is None:
+            return
+        self._relay.join(0.2)
+        if status < 0:
+            raise GpufracError(f"the MPS daemon was ended by signal {-status}")
+        raise GpufracError(f"the MPS daemon exited with status {status}: {self._last_line or 'no message'}")
+
+    def _relay_output(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as output:
+            for line in output:
+                self._last_line = line.decode(errors="replace").strip()
+                log.info("daemon: %s", self._last_line)
+
+
+def _remove_stale_sockets(pipe: Path) -> None:
+    """The directories stay: a container would never see one that was deleted and made again."""
+    for path in list(pipe.rglob("*")):
+        if path.is_socket() or path.suffix == ".pid":
+            path.unlink(missing_ok=True)
+
+
+def _wait_until_it_answers(daemon: _Daemon, control: Control, stop: threading.Event) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while not stop.wait(0.05):
+        daemon.require_alive()
+        try:
+            control.servers()
+        except GpufracError as error:
+            if time.monotonic() > deadline:
+                raise GpufracError(f"the MPS daemon did not become ready: {error}") from error
+        else:
+            return
+
+
+@contextmanager
+def _listening(path: Path) -> Iterator[socket.socket]:
+    path.unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(path))
+        listener.listen(128)
+        try:
+            yield listener
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _answer_while_well(
+    listener: socket.socket, daemon: _Daemon, control: Control, root: DriverRoot, stop: threading.Event
+) -> None:
+    answer = json.dumps({"generation": uuid.uuid4().hex}).encode()
+    next_check, missed = time.monotonic() + _CHECK_SECONDS, 0
+    while not stop.is_set():
+        asked, _, _ = select.select([listener], [], [], 0.25)
+        daemon.require_alive()
+        if asked:
+            with suppress(OSError), listener.accept()[0] as connection:
+                connection.sendall(answer)
+        if time.monotonic() < next_check:
+            continue
+        if not root.is_current():
+            raise GpufracError("the NVIDIA driver's files are gone")
+        try:
+            control.servers()
+            missed = 0
+        except GpufracError as error:
+            if (missed := missed + 1) == _CHECKS_MISSED:
+                raise GpufracError(f"the MPS daemon stopped answering: {error}") from error
+        next_check = time.monotonic() + _CHECK_SECONDS

@@ -1,0 +1,157 @@
+"""The parts of the plugin that owns the node, put together, and the work that they do in the background."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+from dra_driver.errors import GpufracError
+from dra_driver.kube import Kube
+from dra_driver.names import Mode, pool_name
+from kubelet_plugin.bookings import Bookings
+from kubelet_plugin.cdi import CdiStore
+from kubelet_plugin.discovery import Hardware
+from kubelet_plugin.enforcement import Enforcer
+from kubelet_plugin.evictions import Evictions
+from kubelet_plugin.gpu_settings import GpuSettings
+from kubelet_plugin.health import Health
+from kubelet_plugin.hook.program import install_hook
+from kubelet_plugin.hook.server import HookRequest, HookServer
+from kubelet_plugin.inventory import Inventory
+from kubelet_plugin.mps.control import control_for, server_of
+from kubelet_plugin.mps.layout import Layout
+from kubelet_plugin.mps.service import MpsService
+from kubelet_plugin.preparing import ClaimLocks, Preparer
+from kubelet_plugin.reporting import Reporter
+from kubelet_plugin.settings import Settings
+from kubelet_plugin.usage import Usage
+
+log = logging.getLogger(__name__)
+
+_EVICTION_SECONDS = 1.0
+_SAMPLE_SECONDS = 5.0
+_TIDY_SECONDS = 30.0
+
+
+class Node:
+    def __init__(self, settings: Settings, kube: Kube, hardware: Hardware) -> None:
+        """Loads what is stored. The caller must hold the node's lock."""
+        state, changed = settings.state_dir, threading.Event()
+        layout = Layout.under(state)
+        self.settings = settings
+        self.hardware = hardware
+        self.reporter = reporter = Reporter(kube, settings.node_name)
+        self.bookings = bookings = Bookings(state / "claims", changed.set)
+        self.health = health = Health(
+            state / "health.json", hardware, bookings, reporter, settings.health_recovery_seconds, changed.set
+        )
+        self.inventory = inventory = Inventory(
+            settings, kube, hardware, bookings, reporter, health.codes, changed
+        )
+        self.mps = mps = MpsService(layout, control_for(hardware.machine.mps_protocol, hardware.root, layout))
+        self.cdi = CdiStore(settings, hardware.root)
+        self.gpu_settings = GpuSettings(state / "settings", hardware, inventory, bookings)
+        self.enforcer = enforcer = Enforcer(hardware, inventory, bookings, mps, reporter)
+        self.evictions = Evictions(
+            hardware, bookings, mps, health, reporter, restart=settings.restart_evicted
+        )
+        self.usage = Usage(settings.node_name, hardware, inventory, bookings, enforcer, health)
+        self.preparer = Preparer(
+            kube,
+            hardware,
+            inventory,
+            bookings,
+            self.cdi,
+            mps,
+            self.gpu_settings,
+            enforcer,
+            reporter,
+            ClaimLocks(),
+        )
+        self._tended: set[str] = set()
+
+    def start(self, fail: Callable[[BaseException], None]) -> None:
+        """`fail` is told of anything that the plugin cannot go on without."""
+        self._fail = fail
+        install_hook(self.settings.hook_program)
+        self._refresh_specs()
+        HookServer(self.settings.hook_socket, self.admit).start()
+        self.reporter.start()
+        self._spawn("inventory", self.inventory.run)
+        self._spawn("health", self.health.run)
+        self._spawn("evictions", partial(_repeat, self.evictions.check, _EVICTION_SECONDS))
+        self._spawn("tidy", partial(_repeat, self._stop_unused_servers, _TIDY_SECONDS))
+        self._spawn("driver", self._follow_driver)
+
+    def admit(self, request: HookRequest) -> None:
+        if (share := self.enforcer.admit(request)).mps:
+            self.evictions.note_borrowers(share.gpu, besides=request.container_id)
+
+    def known_devices(self) -> set[tuple[str, str, str]]:
+        """(GPU, pool, device) for all that is offered, and all that claims still hold."""
+        node = self.settings.node_name
+        offers = self.inventory.offers.items()
+        offered = {(gpu, pool_name(node, gpu), name) for gpu, offer in offers for name in offer.device_names}
+        return offered | {
+            (s.gpu, s.pool, s.device) for record in self.bookings.records() for s in record.shares
+        }
+
+    def _refresh_specs(self) -> None:
+        """After a driver upgrade, the libraries that the old specs name are gone."""
+        try:
+            self.cdi.driver_edits([])
+        except GpufracError as error:
+            self.reporter.tell_node(
+                "CdiUnavailable", f"No claim can be prepared until this is mended: {error}"
+            )
+            return
+        gpus = self.hardware.machine.gpus
+        for record in self.bookings.records():
+            try:
+                if self.cdi.has_claim(record.uid) and record.gpus <= gpus.keys():
+                    self.cdi.write_claim(record, [gpus[name] for name in record.gpus])
+            except GpufracError as error:
+                log.warning("cannot refresh the CDI spec of claim %s: %s", record.title, error)
+
+    def _follow_driver(self) -> None:
+        while self.hardware.root.is_current():
+            # A thread for each GPU, so that one that hangs holds up no other.
+            for gpu in self.hardware.devices.keys() - self._tended:
+                self._tended.add(gpu)
+                self._spawn(f"upkeep {gpu}", partial(_repeat, partial(self._tend, gpu), _SAMPLE_SECONDS))
+            time.sleep(_SAMPLE_SECONDS)
+        raise GpufracError("the NVIDIA driver was replaced: exiting, to load the new one")
+
+    def _tend(self, gpu: str) -> None:
+        self.usage.sample(gpu)
+        self.gpu_settings.settle(gpu)
+
+    def _stop_unused_servers(self) -> None:
+        def in_use() -> set[str]:
+            shares = (share for record in self.bookings.records() for share in record.shares)
+            return {server_of(share.mps) for share in shares if share.mps and share.mode is Mode.SM_SHARING}
+
+        if self.mps.state(with_servers=False):
+            self.mps.stop_unused_servers(in_use)
+
+    def _spawn(self, name: str, work: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                work()
+            except Exception as error:
+                self._fail(error)
+
+        threading.Thread(target=guarded, name=name, daemon=True).start()
+
+
+def _repeat(work: Callable[[], None], seconds: float) -> None:
+    said = ""
+    while True:
+        try:
+            work()
+            said = ""
+        except (GpufracError, OSError) as error:
+            if str(error) != said:
+                log.warning("%s: %s", threading.current_thread().name, said := str(error))
+        time.sleep(seconds)

@@ -1,0 +1,277 @@
+"""The one door to NVML: typed results, errors of ours, and no call that can hang its caller.
+
+A call into a sick GPU may never return. Each GPU therefore has a thread of its own, and callers wait for
+it with a deadline, so that the other GPUs carry on.
+"""
+
+import ctypes
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pynvml
+
+from dra_driver.errors import GpufracError
+
+T = TypeVar("T")
+
+NOT_SUPPORTED = 3
+NOT_FOUND = 6
+TIMEOUT = 10
+FUNCTION_NOT_FOUND = 13
+GPU_IS_LOST = 15
+RESET_REQUIRED = 16
+
+NO_LIMIT = 2**64 - 1
+EXCLUSIVE_PROCESS = 3
+
+EVENT_DOUBLE_BIT_ECC = 0x2
+EVENT_XID = 0x8
+EVENT_UNAVAILABLE = 0x4000
+
+_CALL_SECONDS = 10
+_RECOVERY_ACTION_FIELD = 230
+_ARCHITECTURES = {
+    2: "Kepler",
+    3: "Maxwell",
+    4: "Pascal",
+    5: "Volta",
+    6: "Turing",
+    7: "Ampere",
+    8: "Ada Lovelace",
+    9: "Hopper",
+    10: "Blackwell",
+    13: "Rubin",
+}
+
+
+class NvmlError(GpufracError):
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+    @property
+    def unsupported(self) -> bool:
+        return self.code in (NOT_SUPPORTED, FUNCTION_NOT_FOUND)
+
+
+@dataclass(frozen=True)
+class Description:
+    index: int
+    uuid: str
+    minor: int
+    product: str
+    architecture: str
+    compute_capability: tuple[int, int]
+    # As sysfs spells it: 0000:1b:00.0.
+    pci_bus_id: str
+    mig_enabled: bool
+
+
+@dataclass(frozen=True)
+class Memory:
+    total: int
+    reserved: int
+    free: int
+
+    @property
+    def used(self) -> int:
+        # NVML's own field may or may not include what is reserved.
+        return max(0, self.total - self.reserved - self.free)
+
+
+@dataclass(frozen=True)
+class Limits:
+    soft: int
+    hard: int
+
+
+@dataclass(frozen=True)
+class Reading:
+    limits: Limits
+    used: int | None
+
+
+@dataclass(frozen=True)
+class Event:
+    uuid: str
+    kind: int
+    xid: int
+
+
+def _call(name: str, *arguments: object) -> Any:
+    try:
+        return getattr(pynvml, name)(*arguments)
+    except pynvml.NVMLError as error:
+        raise NvmlError(error.value, f"{name}: {error} (NVML error {error.value})") from None
+
+
+class Device:
+    """One GPU. Every method raises NvmlError."""
+
+    def __init__(self, index: int, handle: object) -> None:
+        self.index = index
+        self.handle = handle
+        self._calls: queue.SimpleQueue[tuple[Future[Any], str, tuple[object, ...]]] = queue.SimpleQueue()
+        self._stuck = False
+        threading.Thread(target=self._serve, name=f"nvml {index}", daemon=True).start()
+
+    def describe(self) -> Description:
+        pci = self._ask("nvmlDeviceGetPciInfo_v3")
+        mig = _if_supported(lambda: self._ask("nvmlDeviceGetMigMode"))
+        return Description(
+            index=self.index,
+            uuid=self._ask("nvmlDeviceGetUUID"),
+            minor=self._ask("nvmlDeviceGetMinorNumber"),
+            product=self._ask("nvmlDeviceGetName"),
+            architecture=_ARCHITECTURES.get(self._ask("nvmlDeviceGetArchitecture"), "Unknown"),
+            compute_capability=self._ask("nvmlDeviceGetCudaComputeCapability"),
+            pci_bus_id=f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0",
+            mig_enabled=bool(mig and mig[0]),
+        )
+
+    def memory(self) -> Memory:
+        info = self._ask("nvmlDeviceGetMemoryInfo", pynvml.nvmlMemory_v2)
+        return Memory(info.total, info.reserved, info.free)
+
+    def set_limits(self, cgroup: Path, limits: Limits) -> None:
+        # ctypes would wrap a number out of range, and -1 means no limit.
+        if not 0 <= limits.soft <= limits.hard <= NO_LIMIT:
+            raise ValueError(f"impossible limits: {limits}")
+        request = pynvml.c_nvmlSetMemoryLimits_v1_t()
+        request.nameSpace, request.softLimit, request.hardLimit = str(cgroup), limits.soft, limits.hard
+        self._ask("nvmlDeviceSetMemoryLimits_v1", request)
+
+    def read_limits(self, cgroup: Path) -> Reading:
+        answer = pynvml.c_nvmlGetMemoryLimits_v1_t()
+        answer.nameSpace = str(cgroup)
+        self._ask("nvmlDeviceGetMemoryLimits_v1", answer)
+        used = None if answer.currentUsed == NO_LIMIT else answer.currentUsed
+        return Reading(Limits(answer.softLimit, answer.hardLimit), used)
+
+    def processes(self) -> dict[int, int | None]:
+        """The memory of each process that has a context, MPS clients included; None where it is unknown."""
+        return _memory_by_pid(self._ask("nvmlDeviceGetComputeRunningProcesses")) | self.mps_clients()
+
+    def mps_clients(self) -> dict[int, int | None]:
+        return _memory_by_pid(
+            _if_supported(lambda: self._ask("nvmlDeviceGetMPSComputeRunningProcesses")) or []
+        )
+
+    def sm_percent_by_process(self, since_microseconds: int) -> dict[int, int]:
+        """The newest sample of each process that was busy. An idle process has none."""
+        try:
+            samples = self._ask("nvmlDeviceGetProcessUtilization", since_microseconds)
+        except NvmlError as error:
+            if error.code == NOT_FOUND:
+                return {}
+            raise
+        samples = sorted(samples, key=lambda sample: sample.timeStamp)
+        return {sample.pid: sample.smUtil for sample in samples if sample.pid and sample.smUtil <= 100}
+
+    def compute_mode(self) -> int:
+        return int(self._ask("nvmlDeviceGetComputeMode"))
+
+    def set_compute_mode(self, mode: int) -> None:
+        self._ask("nvmlDeviceSetComputeMode", mode)
+
+    def uncorrected_ecc_errors(self) -> int:
+        """Since the GPU was last reset."""
+        return int(_if_supported(lambda: self._ask("nvmlDeviceGetTotalEccErrors", 1, 0)) or 0)
+
+    def row_remapping_failed(self) -> bool:
+        rows = _if_supported(lambda: self._ask("nvmlDeviceGetRemappedRows"))
+        return bool(rows and rows[3])
+
+    def needs_recovery(self) -> bool:
+        """Whether the driver asks for a reset, a reboot or a drain."""
+        fields = _if_supported(lambda: self._ask("nvmlDeviceGetFieldValues", [_RECOVERY_ACTION_FIELD]))
+        return bool(fields and fields[0].nvmlReturn == 0 and fields[0].value.uiVal)
+
+    def subscribe(self, event_set: object, kinds: int) -> None:
+        # One unsupported bit would register nothing at all.
+        supported = self._ask("nvmlDeviceGetSupportedEventTypes")
+        self._ask("nvmlDeviceRegisterEvents", kinds & supported, event_set)
+
+    def _ask(self, name: str, *arguments: object) -> Any:
+        hung = NvmlError(TIMEOUT, f"{name}: GPU {self.index} has not answered for {_CALL_SECONDS} s")
+        if self._stuck:
+            raise hung
+        answer: Future[Any] = Future()
+        self._calls.put((answer, name, arguments))
+        try:
+            return answer.result(_CALL_SECONDS)
+        except TimeoutError:
+            if not answer.cancel():
+                self._stuck = True
+                answer.add_done_callback(lambda _: setattr(self, "_stuck", False))
+            raise hung from None
+
+    def _serve(self) -> None:
+        while True:
+            answer, name, arguments = self._calls.get()
+            if answer.set_running_or_notify_cancel():
+                try:
+                    answer.set_result(_call(name, self.handle, *arguments))
+                except Exception as error:
+                    answer.set_exception(error)
+
+
+class Events:
+    """Errors that the GPUs report from now on."""
+
+    def __init__(self) -> None:
+        self._set = _call("nvmlEventSetCreate")
+
+    def add(self, device: Device) -> None:
+        device.subscribe(self._set, EVENT_DOUBLE_BIT_ECC | EVENT_XID | EVENT_UNAVAILABLE)
+
+    def wait(self, seconds: float) -> Event | None:
+        try:
+            data = _call("nvmlEventSetWait_v2", self._set, int(seconds * 1000))
+        except NvmlError as error:
+            if error.code == TIMEOUT:
+                return None
+            raise
+        return Event(_call("nvmlDeviceGetUUID", data.device), data.eventType, data.eventData)
+
+
+class Nvml:
+    """The library stays loaded for the life of the process, so a new driver needs a new process."""
+
+    def __init__(self, library: Path) -> None:
+        try:
+            pynvml.nvmlLib = ctypes.CDLL(str(library))
+        except OSError as error:
+            raise NvmlError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, f"cannot load NVML: {error}") from error
+        _call("nvmlInit")
+
+    def driver_version(self) -> str:
+        return str(_call("nvmlSystemGetDriverVersion"))
+
+    def cuda_version(self) -> tuple[int, int]:
+        number = _call("nvmlSystemGetCudaDriverVersion_v2")
+        return number // 1000, number % 1000 // 10
+
+    def count(self) -> int:
+        return int(_call("nvmlDeviceGetCount"))
+
+    def device(self, index: int) -> Device:
+        return Device(index, _call("nvmlDeviceGetHandleByIndex", index))
+
+
+def _if_supported(call: Callable[[], T]) -> T | None:
+    try:
+        return call()
+    except NvmlError as error:
+        if error.unsupported:
+            return None
+        raise
+
+
+def _memory_by_pid(processes: list[Any]) -> dict[int, int | None]:
+    return {process.pid: process.usedGpuMemory for process in processes if process.pid}

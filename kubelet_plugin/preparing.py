@@ -1,0 +1,241 @@
+"""Prepare and unprepare. Both can be repeated, by this process or its successor, and cut short anywhere.
+
+The record is written first and removed last, so whatever else of a claim is on the node can be found from it.
+The CDI spec is written last and removed first, so no container sees a claim that is half there.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from dra_driver.claims import Claim
+from dra_driver.errors import GpufracError
+from dra_driver.kube import CLAIMS, ApiError, Kube
+from dra_driver.tracing import TRANSLATION_ANNOTATION, add_link, claim_span, tracer
+from kubelet_plugin import cgroups, instruments
+from kubelet_plugin.bookings import Bookings, check_uid
+from kubelet_plugin.cdi import CdiStore
+from kubelet_plugin.discovery import Hardware
+from kubelet_plugin.enforcement import Enforcer
+from kubelet_plugin.gpu_settings import GpuSettings
+from kubelet_plugin.inventory import Inventory
+from kubelet_plugin.mps.service import MpsService
+from kubelet_plugin.offers import Offer
+from kubelet_plugin.planning import plan_claim
+from kubelet_plugin.records import Record
+from kubelet_plugin.reporting import Reporter
+
+log = logging.getLogger(__name__)
+
+_MPS_WAIT_SECONDS = 15
+_RECHECK_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Call:
+    """One claim in a call from the kubelet."""
+
+    uid: str
+    namespace: str
+    name: str
+    # Seconds left in which an answer is of use; zero or less once the kubelet has given up.
+    patience: Callable[[], float]
+    traceparent: str | None = None
+
+    @property
+    def span_attributes(self) -> dict[str, str]:
+        return {"k8s.namespace.name": self.namespace, "k8s.resourceclaim.name": self.name}
+
+
+@dataclass(frozen=True)
+class Preparer:
+    kube: Kube
+    hardware: Hardware
+    inventory: Inventory
+    bookings: Bookings
+    cdi: CdiStore
+    mps: MpsService
+    gpu_settings: GpuSettings
+    enforcer: Enforcer
+    reporter: Reporter
+    locks: "ClaimLocks"
+
+    def prepare(self, call: Call) -> Record:
+        """Raises GpufracError, and then leaves nothing of a claim that was not prepared before."""
+        check_uid(call.uid)
+        with (
+            instruments.PREPARE.measured(),
+            claim_span("prepare", call.uid, call.span_attributes, [call.traceparent]) as span,
+            self.locks.holding(call.uid, call.patience()),
+        ):
+            with tracer.start_as_current_span("fetch"):
+                claim = self._fetch(call)
+            add_link(span, claim.metadata.annotations.get(TRANSLATION_ANNOTATION))
+            record = self._prepare(call, claim)
+            if span.is_recording():
+                span.set_attributes(_describe(record))
+            return record
+
+    def unprepare(self, call: Call) -> None:
+        """Needs no API server, and succeeds for a claim that it has never seen."""
+        check_uid(call.uid)
+        with (
+            instruments.UNPREPARE.measured(),
+            claim_span("unprepare", call.uid, call.span_attributes, [call.traceparent]),
+            self.locks.holding(call.uid, call.patience()),
+        ):
+            self._release(call.uid)
+
+    def _fetch(self, call: Call) -> Claim:
+        path = CLAIMS.path(call.namespace, call.name)
+        while True:
+            try:
+                claim = Claim.model_validate_json(self.kube.read(path))
+                break
+            except ApiError as error:
+                if 400 <= error.status < 500 or call.patience() < _RECHECK_SECONDS:
+                    raise GpufracError(f"cannot read claim {call.namespace}/{call.name}: {error}") from error
+                time.sleep(0.5)
+        if claim.metadata.uid != call.uid:
+            raise GpufracError(
+                f"claim {call.namespace}/{call.name} was deleted and made again: delete the pod"
+            )
+        return claim
+
+    def _prepare(self, call: Call, claim: Claim) -> Record:
+        with tracer.start_as_current_span("checks"):
+            offers = self.inventory.current_offers(call.patience())
+            plan = plan_claim(claim, self.hardware.machine, offers)
+        record = self.bookings.get(call.uid)
+        if record and record.same_allocation(plan.record):
+            # A record proves nothing about the node: files are lost, and daemons restart.
+            self.bookings.restore_file(call.uid)
+            self._set_up(call, record)
+            return record
+        if record:
+            if _is_running(record):
+                raise GpufracError(
+                    "the claim was allocated again while a container still runs on its old share"
+                )
+            self._release(call.uid)
+
+        record = plan.record
+        self._book(call, record, offers)
+        try:
+            self._set_up(call, record)
+            if call.patience() <= 0:
+                raise GpufracError("the kubelet stopped waiting")
+        except BaseException:
+            self._release(call.uid)
+            raise
+        log.info("prepared claim %s", record.title, extra={"gpus": sorted(record.gpus)})
+        self.reporter.describe_shares(record)
+        for pod in record.pods:
+            for message in plan.capped:
+                self.reporter.warn_pod(pod, "BurstUnavailable", message)
+        return record
+
+    def _book(self, call: Call, record: Record, offers: Mapping[str, Offer]) -> None:
+        with tracer.start_as_current_span("record"):
+            conflict = self.bookings.book(record, offers)
+        if conflict is None:
+            return
+        # A failure would cost the pod over a minute, so a claim that is on its way out is waited for.
+        with tracer.start_as_current_span("wait", attributes={"gpufrac.conflict": conflict.reason}):
+            while conflict := self.bookings.book(record, offers, min(_RECHECK_SECONDS, call.patience())):
+                leaving = [each for each in self.bookings.records_on(conflict.gpu) if self._is_leaving(each)]
+                if call.patience() <= 0 and leaving:
+                    raise GpufracError(f"{conflict.reason}, until claim {leaving[0].title} has stopped")
+                if not leaving:
+                    if self.bookings.book(record, offers) is None:
+                        return
+                    raise GpufracError(f"{conflict.reason}: delete the pod to have it placed again")
+                for each in leaving:
+                    self._release_if_abandoned(each.uid)
+
+    def _is_leaving(self, record: Record) -> bool:
+        try:
+            claim = self.kube.find(CLAIMS.path(record.namespace, record.name))
+        except ApiError:
+            return False
+        return not claim or claim["metadata"]["uid"] != record.uid or "allocation" not in claim["status"]
+
+    def _release_if_abandoned(self, uid: str) -> None:
+        """The kubelet never unprepares a claim that it has forgotten, which would hold its share for ever."""
+        try:
+            with self.locks.holding(uid, 0):
+                record = self.bookings.get(uid)
+                # Only fractions know their containers; a whole GPU has to wait for the kubelet.
+                if record and all(share.is_fraction for share in record.shares) and not _is_running(record):
+                    self._release(uid)
+        except GpufracError as error:
+            log.warning("cannot release abandoned claim %s: %s", uid, error)
+
+    def _set_up(self, call: Call, record: Record) -> None:
+        for gpu in record.gpus:
+            self.gpu_settings.settle(gpu)
+        if needing_mps := {share.mps: share for share in record.shares if share.mps}:
+            with tracer.start_as_current_span("mps"):
+                deadline = time.monotonic() + _MPS_WAIT_SECONDS
+                for share in needing_mps.values():
+                    self.mps.provide(share, lambda: min(deadline - time.monotonic(), call.patience()))
+        with tracer.start_as_current_span("cdi"):
+            self.cdi.write_claim(record, [self.hardware.machine.gpus[gpu] for gpu in record.gpus])
+
+    def _release(self, uid: str) -> None:
+        self.cdi.remove_claim(uid)
+        if (record := self.bookings.get(uid)) is None:
+            self.bookings.release(uid)  # Its file may be there, damaged.
+            return
+        self.enforcer.clear(record)
+        for access in {share.mps for share in record.shares if share.mps}:
+            self.mps.withdraw(access)
+        self.bookings.release(uid)
+        for gpu in record.gpus:
+            try:
+                self.gpu_settings.settle(gpu)
+            except GpufracError as error:  # A sick GPU must not keep the pod; upkeep tries again.
+                log.warning("cannot restore the settings of %s yet: %s", gpu, error)
+        log.info("unprepared claim %s", record.title)
+
+
+class ClaimLocks:
+    """One call at a time for each claim, and any number of claims at once."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._busy: set[str] = set()
+
+    @contextmanager
+    def holding(self, uid: str, wait: float) -> Iterator[None]:
+        with self._changed:
+            if not self._changed.wait_for(lambda: uid not in self._busy, wait):
+                raise GpufracError("an earlier call for this claim has not finished")
+            self._busy.add(uid)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._busy.remove(uid)
+                self._changed.notify_all()
+
+
+def _is_running(record: Record) -> bool:
+    return any(cgroups.is_populated(holder.cgroup) for holder in record.holders.values())
+
+
+def _describe(record: Record) -> dict[str, Any]:
+    """A value for a claim of one share, and a list of them for a claim of several."""
+    shares = [share.span_attributes for share in record.shares]
+    described: dict[str, Any] = {
+        key: [share[key] for share in shares] for key in (shares[0] if shares else ())
+    }
+    if len(shares) == 1:
+        described = dict(shares[0])
+    if record.pods:
+        described |= {"k8s.pod.name": record.pods[0].name, "k8s.pod.uid": record.pods[0].uid}
+    return described

@@ -1,0 +1,135 @@
+"""Tells the API server what the node did, in the background: no pod ever waits for a report."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import partial
+
+from dra_driver.kube import CLAIMS, EVENTS, ApiError, Json, Kube
+from dra_driver.names import DRIVER, shorten
+from dra_driver.sizes import format_size
+from kubelet_plugin.records import PodRef, Record, Share
+
+log = logging.getLogger(__name__)
+
+_BACKLOG = 2000
+_PAUSES = (0.1, 0.5, 2, 5, 10)
+
+
+class Reporter:
+    def __init__(self, kube: Kube, node: str) -> None:
+        self._kube = kube
+        self._node = node
+        self._backlog: queue.Queue[Callable[[], object]] = queue.Queue(_BACKLOG)
+
+    def start(self) -> None:
+        threading.Thread(target=self._work, name="reports", daemon=True).start()
+
+    def warn_pod(self, pod: PodRef, reason: str, message: str) -> None:
+        subject = {"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
+        self._event(subject, "Warning", reason, message)
+
+    def tell_node(self, reason: str, message: str, *, warning: bool = True) -> None:
+        # `kubectl describe node` finds events whose UID is the node's name, as the kubelet writes them.
+        subject = {"kind": "Node", "name": self._node, "uid": self._node}
+        self._event(subject, "Warning" if warning else "Normal", reason, message)
+
+    def describe_shares(self, record: Record) -> None:
+        self._submit(partial(self._write_status, record))
+
+    def _event(self, subject: Json, kind: str, reason: str, message: str) -> None:
+        level = logging.WARNING if kind == "Warning" else logging.INFO
+        log.log(level, message, extra={"reason": reason, subject["kind"].lower(): subject["name"]})
+        now = _now()
+        event = {
+            "metadata": {"name": f"{shorten(subject['name'], 230)}.{time.time_ns():x}"},
+            "involvedObject": {"apiVersion": "v1", **subject},
+            "type": kind,
+            "reason": reason,
+            "message": message[:1024],
+            "source": {"component": "gpufrac", "host": self._node},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        self._submit(partial(self._create_event, subject.get("namespace") or "default", event))
+
+    def _create_event(self, namespace: str, event: Json) -> None:
+        try:
+            self._kube.create(EVENTS.path(namespace), event)
+        except ApiError as error:
+            if error.status != 409:  # An earlier try got through.
+                raise
+
+    def _write_status(self, record: Record) -> None:
+        claim = self._kube.find(CLAIMS.path(record.namespace, record.name))
+        if not claim or claim["metadata"]["uid"] != record.uid or "allocation" not in claim["status"]:
+            return
+        present = claim["status"].get("devices", [])
+        ours = {(share.device, share.share_id): _device_status(share) for share in record.shares}
+        if [d.get("data") for d in present if d["driver"] == DRIVER] == [d["data"] for d in ours.values()]:
+            return
+        patch = {
+            # The list is replaced as a whole, so another driver's write must not slip in between.
+            "metadata": {"resourceVersion": claim["metadata"]["resourceVersion"]},
+            "status": {"devices": [*(d for d in present if d["driver"] != DRIVER), *ours.values()]},
+        }
+        self._kube.patch(CLAIMS.path(record.namespace, record.name, "status"), patch)
+
+    def _submit(self, report: Callable[[], object]) -> None:
+        try:
+            self._backlog.put_nowait(report)
+        except queue.Full:
+            log.warning("dropping a report: %d are waiting for the API server", _BACKLOG)
+
+    def _work(self) -> None:
+        while True:
+            report = self._backlog.get()
+            for pause in _PAUSES:
+                try:
+                    report()
+                    break
+                except ApiError as error:
+                    if 400 <= error.status < 500 and error.status not in (409, 429):
+                        log.log(
+                            logging.DEBUG if error.status == 404 else logging.WARNING, "report: %s", error
+                        )
+                        break
+                    time.sleep(pause)
+                except Exception:
+                    log.exception("a report failed")
+                    break
+
+
+def _device_status(share: Share) -> Json:
+    data: Json = {"uuid": share.uuid, "computeMode": share.mode or "admin-access"}
+    if share.is_fraction:
+        data |= {
+            "memoryRequest": format_size(share.memory),
+            "memoryLimit": format_size(share.limit),
+            "memoryEnforcement": share.enforcement,
+        }
+    if share.mps and share.mps.compute_percent:
+        data["computePercent"] = share.mps.compute_percent
+    ready = {
+        "type": "Ready",
+        "status": "True",
+        "reason": "Prepared",
+        "message": "",
+        "lastTransitionTime": _now(),
+    }
+    status = {
+        "driver": DRIVER,
+        "pool": share.pool,
+        "device": share.device,
+        "conditions": [ready],
+        "data": data,
+    }
+    return status | {"shareID": share.share_id} if share.share_id else status
+
+
+def _now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

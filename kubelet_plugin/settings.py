@@ -1,0 +1,49 @@
+"""Everything that an administrator can set on the plugin, and the paths that follow from it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from dra_driver.names import DEFAULT_NAMESPACE, DRIVER
+
+# A tmpfs on purpose: a reboot resets the GPUs and the kubelet prepares again, so this state lasts exactly
+# as long as what it describes, and needs no fsync.
+STATE_DIR = Path("/run/gpufrac")
+
+
+@dataclass(frozen=True)
+class Settings:
+    node_name: str
+    namespace: str = DEFAULT_NAMESPACE
+    driver_root: Path | None = None
+    host_driver_root: Path | None = None
+    nvidia_ctk: Path | None = None
+    nvidia_cdi_hook: Path | None = None
+    kubelet_dir: Path = Path("/var/lib/kubelet")
+    cdi_dir: Path = Path("/var/run/cdi")
+    state_dir: Path = STATE_DIR
+    cgroup_backend: str | None = None
+    policy: Path | None = None
+    time_sliced_burst: bool = False
+    allow_unenforced: bool = False
+    restart_evicted: bool = True
+    # The scheduler tries slots in every order before it gives up on a request, so more is not better.
+    fallback_slots: int = 8
+    health_recovery_seconds: float = 120
+    status_address: str = ""
+    status_port: int = 9410
+
+    @property
+    def plugin_dir(self) -> Path:
+        return self.kubelet_dir / "plugins" / DRIVER
+
+    @property
+    def registry_dir(self) -> Path:
+        return self.kubelet_dir / "plugins_registry"
+
+    @property
+    def hook_program(self) -> Path:
+        return self.plugin_dir / "gpufrac-hook"
+
+    @property
+    def hook_socket(self) -> Path:
+        return self.state_dir / "hook.sock"
