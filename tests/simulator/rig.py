@@ -27,6 +27,7 @@ from sandbox.workload import build_gpu_alloc
 
 MIB, GIB = 1 << 20, 1 << 30
 NOBODY = 65534
+MPS_CONTROL = "nvidia-cuda-mps-control"
 CACHE = Path(__file__).parents[2] / "build" / "test-cache"
 
 _MOUNTS = [line.split() for line in Path("/proc/mounts").read_text().splitlines()]
@@ -154,6 +155,23 @@ class Rig:
         """A process whose CUDA calls the test makes one at a time."""
         source = Path(__file__).with_name("cuda_client.py")
         return CudaClient(self.start(sys.executable, "-IS", source, **options))
+
+    def start_mps(self, *flags, config=None, **options):
+        """A daemon in the foreground on `pipe`, once it answers. With `config`, it speaks protocol 3."""
+        if config is not None:
+            (self.directory / "mps.toml").write_text(config)
+            flags = (*flags, "-p", "3", "-a", self.directory / "mps.toml")
+        daemon = self.start(MPS_CONTROL, "-f", *flags, **options)
+        wait_until(lambda: daemon.poll() is not None or self.control.state()["mps"])
+        assert daemon.poll() is None, daemon.stderr.read()
+        return daemon
+
+    def mps(self, command):
+        """What a protocol 3 command prints."""
+        return self.output(MPS_CONTROL, *command.split()).strip()
+
+    def legacy_mps(self, command):
+        return self.output(MPS_CONTROL, input=command).strip()
 
     def _remove_what_was_made(self):
         for process in reversed(self._processes):

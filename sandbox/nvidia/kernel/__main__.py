@@ -12,7 +12,7 @@ from pathlib import Path
 from sandbox.nvidia import wire
 from sandbox.nvidia.kernel import controls, cuda, nvml
 from sandbox.nvidia.kernel.loop import Loop, Request
-from sandbox.nvidia.kernel.programs import cdi_hook, ctk, smi
+from sandbox.nvidia.kernel.programs import cdi_hook, ctk, mps_control, smi
 from sandbox.nvidia.kernel.programs.invocation import Program, run
 from sandbox.nvidia.kernel.state import Driver
 from sandbox.nvidia.root import SPEC_FILE
@@ -21,6 +21,8 @@ from sandbox.nvidia.spec import DriverSpec
 _PROGRAMS: dict[str, Program] = {
     "nvidia-cdi-hook": cdi_hook.main,
     "nvidia-ctk": ctk.main,
+    "nvidia-cuda-mps-control": mps_control.main,
+    "nvidia-cuda-mps-server": mps_control.serve,
     "nvidia-smi": smi.main,
 }
 
@@ -34,7 +36,10 @@ def _route(driver: Driver, request: Request) -> bytes | None:
         return controls.answer(driver, request)
     if request.verb == "ping":
         return b""
-    run(_PROGRAMS, driver, request)
+    if request.verb == "daemon-input":
+        mps_control.take_daemon_input(driver, request)
+    else:
+        run(_PROGRAMS, driver, request)
     return None
 
 

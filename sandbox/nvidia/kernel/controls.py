@@ -89,6 +89,7 @@ def _describe(driver: Driver) -> Json:
             for limit in gpu.limits.entries.values()
         ],
         "processes": [_describe_process(process) for process in driver.processes.values()],
+        "blocked_calls": [request.verb for request in driver.loop.blocked],
         "mps": [_describe_daemon(driver, daemon) for daemon in driver.daemons.values()],
     }
 

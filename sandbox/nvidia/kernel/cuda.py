@@ -7,7 +7,8 @@ from collections.abc import Callable
 from sandbox.nvidia.kernel import memory
 from sandbox.nvidia.kernel.codes import Cuda, Refused
 from sandbox.nvidia.kernel.loop import Request
-from sandbox.nvidia.kernel.state import ComputeMode, Driver, Gpu, Process, find_gpu
+from sandbox.nvidia.kernel.mps import clients
+from sandbox.nvidia.kernel.state import ComputeMode, Driver, Gpu, Process
 
 _SM_COUNT, _COMPUTE_MODE, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MPS_ENABLED = 16, 20, 75, 76, 133
 
@@ -31,31 +32,33 @@ def answer(driver: Driver, request: Request) -> bytes:
     return _DEVICE_CALLS[request.verb](driver, process, gpu, *numbers)
 
 
-def usable_gpus(driver: Driver, request: Request) -> list[Gpu]:
-    """What CUDA enumerates. CUDA_VISIBLE_DEVICES counts up to its first entry that names nothing."""
-    gpus = [gpu for gpu in driver.visible_gpus(request) if not gpu.health.lost and gpu.model.mig != "on"]
-    if "CUDA_VISIBLE_DEVICES" not in request.environment:
-        return gpus
-    chosen: list[Gpu] = []
-    for name in request.environment["CUDA_VISIBLE_DEVICES"].split(","):
-        gpu = find_gpu(gpus, name.strip())
-        if gpu is None or gpu in chosen:
-            break
-        chosen.append(gpu)
-    return chosen
-
-
 def _initialise(driver: Driver, request: Request) -> bytes:
-    process = Process(
-        request.caller, driver.cgroups.of_process(request.caller.proc), usable_gpus(driver, request)
-    )
-    if not process.gpus:
+    namespace = clients.choose_namespace(driver, request)
+    gpus = driver.cuda_gpus(request, among=namespace.server.gpus if namespace else driver.gpus)
+    if not gpus:
         raise Refused(Cuda.NO_DEVICE)
+    process = Process(request.caller, driver.cgroups.of_process(request.caller.proc), gpus)
+    clients.join(driver, request, process, namespace)
+
+    def exited() -> None:
+        memory.cut_off(process, Cuda.UNKNOWN)
+        del driver.processes[request.connection]
+
     driver.processes[request.connection] = process
-    request.connection.on_close = lambda: memory.cut_off(
-        driver.processes.pop(request.connection), Cuda.UNKNOWN
-    )
+    request.connection.on_close = exited
     return b""
+
+
+def _ordinal(_: Driver, process: Process, gpu: Gpu) -> bytes:
+    return struct.pack("i", process.gpus.index(gpu))
+
+
+def _name(_: Driver, __: Process, gpu: Gpu) -> bytes:
+    return gpu.model.name.encode() + b"\0"
+
+
+def _uuid(_: Driver, __: Process, gpu: Gpu) -> bytes:
+    return uuid.UUID(gpu.uuid.removeprefix("GPU-")).bytes
 
 
 def _attribute(_: Driver, process: Process, gpu: Gpu, attribute: int) -> bytes:
@@ -130,9 +133,9 @@ def _free(_: Driver, process: Process, __: Gpu, address: int) -> bytes:
 
 
 _DEVICE_CALLS: dict[str, Callable[..., bytes]] = {
-    "cuDeviceGet": lambda _, process, gpu: struct.pack("i", process.gpus.index(gpu)),
-    "cuDeviceGetName": lambda _, __, gpu: gpu.model.name.encode() + b"\0",
-    "cuDeviceGetUuid_v2": lambda _, __, gpu: uuid.UUID(gpu.uuid.removeprefix("GPU-")).bytes,
+    "cuDeviceGet": _ordinal,
+    "cuDeviceGetName": _name,
+    "cuDeviceGetUuid_v2": _uuid,
     "cuDeviceTotalMem_v2": lambda *call: struct.pack("Q", _free_and_total(*call)[1]),
     "cuDeviceGetAttribute": _attribute,
     "cuDevicePrimaryCtxRetain": _retain_context,

@@ -76,6 +76,10 @@ class Loop:
         self._connections: dict[int, Connection] = {}
         self._blocked: dict[Request, float | None] = {}
 
+    @property
+    def blocked(self) -> list[Request]:
+        return list(self._blocked)
+
     def listen(self, path: Path) -> socket.socket:
         """Serves a new socket at `path`, open to every user."""
         listener = socket.socket(socket.AF_UNIX)
@@ -104,7 +108,7 @@ class Loop:
                     self._accept(self._listeners[descriptor])
                 elif descriptor in self._connections:
                     self._read(self._connections[descriptor], handle)
-            while any(self._answer(request, handle) for request in list(self._blocked)):
+            while any(self._answer(request, handle) for request in self.blocked):
                 pass
 
     def _seconds_to_deadline(self) -> float | None:

@@ -58,6 +58,10 @@ def allocate(driver: Driver, process: Process, gpu: Gpu, size: int) -> int:
         borrower = _borrower_to_evict(driver, process, gpu, size)
         if borrower is None:
             raise Refused(Cuda.OUT_OF_MEMORY)
+        if process.daemon and process.daemon.features.audit_log:
+            process.daemon.log(
+                f"[memacct] terminated client pid {process.daemon.caller.pid_of(borrower.caller)}"
+            )
         cut_off(borrower, Cuda.MPS_CLIENT_TERMINATED)
     return _hold(process, Allocation(gpu, size, gpu.limits.accounts(process.cgroup)))
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import socket
+import time
 from collections import Counter, deque
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
@@ -89,6 +91,14 @@ class MpsSettings:
     priority: int | None = None
 
 
+@dataclass
+class MpsFeatures:
+    memacct: bool = True
+    audit_log: bool = False
+    context_share: bool = True
+    default_socket: bool = True  # whether clients of the daemon's own socket share a context
+
+
 @dataclass(eq=False)
 class MpsNamespace:
     name: str
@@ -116,6 +126,15 @@ class MpsServer:
     def directory(self) -> Path:
         return self.daemon.directory / self.name
 
+    @property
+    def default_namespace(self) -> MpsNamespace:
+        return self.namespaces["default"]
+
+    @property
+    def pid(self) -> int:
+        """As its daemon sees it; 0 while it starts."""
+        return self.daemon.caller.pid_of(self.connection.caller) if self.connection else 0
+
 
 @dataclass(eq=False)
 class MpsDaemon:
@@ -127,13 +146,20 @@ class MpsDaemon:
     protocol: int
     multiuser: bool
     gpus: list[Gpu]
-    features: dict[str, dict[str, bool | str]]
+    features: MpsFeatures
     servers: dict[str, MpsServer] = field(default_factory=dict)
     defaults: MpsSettings = field(default_factory=MpsSettings)
 
     @property
     def caller(self) -> Caller:
         return self.connection.caller
+
+    def log(self, message: str, file: str = "control.log") -> None:
+        with suppress(OSError), self.caller.permissions():
+            path = self.caller.path(self.log_directory / file)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a") as log:
+                print(time.strftime("[%Y-%m-%d %H:%M:%S]"), message, file=log)
 
 
 @dataclass(frozen=True)
@@ -170,6 +196,20 @@ class Driver:
         if "nvidiactl" not in request.devices:
             return []
         return [gpu for gpu in self.gpus if gpu.spec.device_node in request.devices]
+
+    def cuda_gpus(self, request: Request, among: list[Gpu]) -> list[Gpu]:
+        """What CUDA enumerates. CUDA_VISIBLE_DEVICES counts up to its first entry that names nothing."""
+        visible = self.visible_gpus(request)
+        gpus = [gpu for gpu in among if gpu in visible and not gpu.health.lost and gpu.model.mig != "on"]
+        if "CUDA_VISIBLE_DEVICES" not in request.environment:
+            return gpus
+        chosen: list[Gpu] = []
+        for name in request.environment["CUDA_VISIBLE_DEVICES"].split(","):
+            gpu = find_gpu(gpus, name.strip())
+            if gpu is None or gpu in chosen:
+                break
+            chosen.append(gpu)
+        return chosen
 
     def processes_on(self, gpu: Gpu) -> list[Process]:
         """Those with a context there, oldest first."""

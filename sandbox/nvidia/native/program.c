@@ -61,15 +61,20 @@ static void detach(void)
     connect_and_ask();
 }
 
+/* Whoever reads a pipe that we inherited must not wait for us. */
+static void close_streams(void)
+{
+    int nothing = open("/dev/null", O_RDWR | O_CLOEXEC);
+    for (int stream = 0; stream <= STDERR_FILENO; stream++)
+        dup2(nothing, stream);
+}
+
 static void become_daemon(void)
 {
-    signal(SIGCHLD, SIG_IGN);
     forwarding_input = waiting_parent < 0;
     if (forwarding_input)
         return;
-    int nothing = open("/dev/null", O_RDWR | O_CLOEXEC);
-    for (int stream = 0; stream <= 2; stream++)
-        dup2(nothing, stream);
+    close_streams();
     if (write(waiting_parent, "", 1) != 1)
         exit(1);
     close(waiting_parent);
@@ -78,8 +83,10 @@ static void become_daemon(void)
 static void start_server(const char *ticket)
 {
     char path[PATH_MAX] = "";
+    signal(SIGCHLD, SIG_IGN);
     if (fork() != 0)
         return;
+    close_streams();
     if (readlink("/proc/self/exe", path, sizeof path - sizeof "server") > 0) {
         strcpy(strrchr(path, '/'), "/nvidia-cuda-mps-server");
         execl(path, "nvidia-cuda-mps-server", ticket, NULL);
