@@ -130,9 +130,15 @@ class Sandbox:
         feature_gates: Mapping[str, bool] | None = None,
         args: Mapping[str, Sequence[str]] | None = None,
         env: Mapping[str, Mapping[str, str]] | None = None,
+        time_sliced_burst: bool | None = None,
     ) -> None:
         """Replaces these settings and restarts the running components that they change. Pods run on."""
-        changes = {"feature_gates": feature_gates, "args": args, "env": env}
+        changes = {
+            "feature_gates": feature_gates,
+            "args": args,
+            "env": env,
+            "time_sliced_burst": time_sliced_burst,
+        }
         self._call("reconfigure", changes={key: value for key, value in changes.items() if value is not None})
 
     @property

@@ -138,6 +138,6 @@ def _gpufrac(settings: Settings) -> dict[str, list[str]]:
             f"--kubeconfig={kubeconfig('plugin')}",
             f"--driver-root={DRIVER_ROOT}",
             f"--cgroup-backend={settings.memory_backend}",
-            "--time-sliced-burst",
+            *(["--time-sliced-burst"] if settings.time_sliced_burst else []),
         ],
     }

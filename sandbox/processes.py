@@ -4,6 +4,7 @@ import os
 import subprocess
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from dra_driver.errors import GpufracError
 from sandbox import cgroups
@@ -32,6 +33,8 @@ class Processes:
             self._started[name] = subprocess.Popen(
                 ["/bin/sh", "-c", 'echo 0 > "$0" && exec "$@"', cgroup / "cgroup.procs", *component.command],
                 env={**os.environ, **component.environment},
+                # Arguments may name files from where `up` ran, but that folder may be gone by now.
+                cwd=None if Path().stat().st_nlink else "/",
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -41,6 +41,7 @@ class Settings:
     memory_backend: Literal["misc", "dmem"] = "misc"
     enforce: bool = True
     bare: bool = False
+    time_sliced_burst: bool = True
     controller_replicas: int = 1
     kubernetes_bin: str | None = None
     feature_gates: Mapping[str, bool] = field(default_factory=dict)

@@ -66,6 +66,11 @@ def command() -> None:
     "--controller-arg", multiple=True, metavar="ARG", help="Pass to `gpufrac controller`. Repeatable."
 )
 @click.option("--mps-arg", multiple=True, metavar="ARG", help="Pass to `gpufrac mps`. Repeatable.")
+@click.option(
+    "--time-sliced-burst/--no-time-sliced-burst",
+    default=True,
+    help="Whether time-sliced containers may burst.",
+)
 @click.option("--bare", is_flag=True, help="Only the cluster and the simulated driver, without gpufrac.")
 @click.option(
     "--enforce/--no-enforce", default=True, help="Whether the driver honours the limits it accepts."

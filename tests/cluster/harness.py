@@ -93,7 +93,12 @@ class Cluster:
 
     def __exit__(self, *exception):
         before = self._settings
-        self.sandbox.reconfigure(feature_gates=before.feature_gates, args=before.args, env=before.env)
+        self.sandbox.reconfigure(
+            feature_gates=before.feature_gates,
+            args=before.args,
+            env=before.env,
+            time_sliced_burst=before.time_sliced_burst,
+        )
         pids = self.sandbox.pids()
         for name in self._running:
             if not pids[name]:

@@ -13,7 +13,7 @@ import pytest
 
 from sandbox.client import Sandbox
 from sandbox.settings import NAMESPACE
-from tests.cluster.harness import Cluster, pod
+from tests.cluster.harness import PLUGIN_URL, Cluster, pod
 
 GPUFRAC = [sys.executable, "-m", "gpufrac", "sandbox"]
 
@@ -230,6 +230,19 @@ def test_the_service_follows_the_controller_replicas(cluster):
     assert endpoints() == set(replicas.values()) - {replicas["controller-0"]}
     cluster.start("controller-0")
     assert endpoints() == set(replicas.values())
+
+
+def test_configure_restarts_one_component_until_the_tests_end(sandbox):
+    def environment():
+        return sandbox.path(f"/proc/{sandbox.pids()['plugin']}/environ").read_text()
+
+    before = sandbox.pids()
+    with Cluster(sandbox) as cluster:
+        cluster.configure("plugin", env={"WITNESS": "seen"})
+        assert "WITNESS=seen" in environment()
+        assert {name for name, pid in sandbox.pids().items() if pid != before[name]} == {"plugin"}
+        assert cluster.http_get(f"{PLUGIN_URL}/readyz").status == 200
+    assert "WITNESS" not in environment()
 
 
 def test_the_plugin_runs_under_its_own_account(cluster):

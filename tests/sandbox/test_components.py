@@ -21,6 +21,11 @@ def test_extra_arguments_reach_every_replica_or_one():
     assert components["controller-1"].command[-2:] == ("--all", "--one")
 
 
+@pytest.mark.parametrize("burst", [True, False])
+def test_time_sliced_burst_can_be_left_off(burst):
+    assert ("--time-sliced-burst" in planned(time_sliced_burst=burst)["plugin"].command) == burst
+
+
 def test_telemetry_settings_reach_only_gpufrac():
     traced = {name for name, component in planned().items() if "OTEL_SERVICE_NAME" in component.environment}
     assert traced == {"plugin", "mps", "controller-0"}
