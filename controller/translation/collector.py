@@ -40,7 +40,8 @@ class Uses:
         status = manifest.get("status") or {}
         made = {claim["name"] for claim in status.get("resourceClaimStatuses") or ()}
         for site in sites_of(manifest):
-            claims = site.template["spec"].get("resourceClaims")
+            spec = site.template.get("spec")
+            claims = spec.get("resourceClaims") if isinstance(spec, dict) else None
             for claim in claims if isinstance(claims, list) else ():
                 if isinstance(claim, dict) and isinstance(
                     name := claim.get("resourceClaimTemplateName"), str

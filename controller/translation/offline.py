@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from controller.translation.model import TranslationError, UnknownSizeError
 from controller.translation.placement import Fleet
 from controller.translation.templates import KEEP_ANNOTATION
 from controller.translation.translator import Settings, Translation, translate_to_native
+from controller.translation.workloads import is_pod
 from dra_driver import documents
 from dra_driver.documents import DocumentError
 from dra_driver.errors import GpufracError
@@ -57,9 +59,15 @@ def _objects(node: yaml.Node, file: str) -> Iterator[Document]:
     elif len(header) == 2 and all(value and isinstance(value, str) for value in header):
         manifest = _data(node)
         manifest["apiVersion"], manifest["kind"] = header
+        if not is_pod(manifest) and _letters("".join(header)) == "v1pod":
+            raise DocumentError(file, line, "a pod is spelt exactly apiVersion: v1 and kind: Pod")
         yield Document(file, line, manifest)
     else:
         raise DocumentError(file, line, "this is not a Kubernetes object: it needs apiVersion and kind")
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", text))).lower()
 
 
 def _data(node: yaml.Node, *, is_metadata: bool = False) -> Any:
@@ -134,7 +142,7 @@ class _Dumper(yaml.CSafeDumper):
 
 
 # Text that is plain to PyYAML, but a number or a boolean to kubectl.
-_AMBIGUOUS = re.compile(r"[yYnN]|[-+.]?[0-9][0-9a-fA-FoOxX_.+-]*|-?\.[0-9].*")
+_AMBIGUOUS = re.compile(r"[yYnN]|[-+]?\.?[0-9][0-9a-fA-FoOxX_.+-]*")
 
 
 def _represent_text(dumper: Any, text: str) -> Any:

@@ -57,7 +57,7 @@ class Resources(_View):
 
 
 class Container(_View):
-    name: str
+    name: str = Field(min_length=1)
     restart_policy: str = ""
     resources: Resources = Resources()
 
@@ -105,6 +105,7 @@ def view_pod(template: Mapping[str, Any]) -> Pod:
         where = ".".join(str(part)[:320] for part in first["loc"])
         problem = {
             "string_type": "must be text: put it in quotes",
+            "string_too_short": "is empty: fill it in",
             "missing": "is missing: add it",
             "too_short": "is empty: add a container",
             "tuple_type": "must be a list: check the indentation and the dashes",

@@ -44,6 +44,18 @@ def misplaced_in(sites: Sequence[Site]) -> list[str]:
     return list(dict.fromkeys(warning for site in sites for warning in misplaced_keys(site)))
 
 
+def unread_keys(value: object, path: str = "") -> Iterator[str]:
+    """Fraction annotations that a custom resource keeps outside any pod template, such as `podAnnotations`."""
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from unread_keys(item, f"{path}[{index}]")
+    elif isinstance(value, dict):
+        if path.lower().endswith("annotations") and (key := next(filter(keys.is_fraction_key, value), None)):
+            yield f"{key} in {path} is in no pod template, so it is left for the controller to translate"
+        for field, item in value.items():
+            yield from unread_keys(item, f"{path}.{field}".lstrip("."))
+
+
 def never_fits(container: str, fraction: GpuFraction, reachable: Fleet) -> str | None:
     """Only a warning, since a node that fits may yet join."""
     needed = fraction.amount.request if isinstance(fraction.amount, Size) else 0

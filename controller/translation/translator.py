@@ -102,7 +102,7 @@ def translate_to_native(manifest: Json, fleet: Fleet, settings: Settings) -> Tra
     manifest = copy.deepcopy(manifest)
     sites = sites_of(manifest)
     templates: list[Template] = []
-    warnings = slips.misplaced_in(sites)
+    warnings = slips.misplaced_in(sites) if sites else list(slips.unread_keys(manifest))
     for site in filter(_concerns_us, sites):
         with _located(site):
             source = _read(site)

@@ -129,7 +129,9 @@ def _search(value: Any, path: str, holders: Mapping[str, Json]) -> Iterator[Site
         if isinstance(value.get("spec"), dict) and "containers" in value["spec"]:
             yield Site(path, value, holders)
             return
-        if "metadata" in value:
-            holders = {**holders, path: value}
-        for field, item in value.items():
-            yield from _search(item, f"{path}.{field}", holders)
+        within = {**holders, path: value} if "metadata" in value else holders
+        inner = [site for field, item in value.items() for site in _search(item, f"{path}.{field}", within)]
+        yield from inner
+        # One that has lost its containers to a typo should be refused, not passed over.
+        if not inner and path.lower().endswith("template") and "metadata" in value:
+            yield Site(path, value, holders)

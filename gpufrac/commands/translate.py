@@ -56,7 +56,7 @@ def command(
     manifests, warnings = offline.translate_documents(
         found, fleet, settings, None if gpu_memory else lambda: read_fleet(Kube.connect(kubeconfig, context))
     )
-    for warning in warnings:
+    for warning in warnings if found else ["the input holds no objects"]:
         click.echo(f"Warning: {warning}", err=True)
     # As bytes: a manifest is UTF-8 whatever the locale says.
     click.echo((offline.as_json if output == "json" else offline.as_yaml)(manifests).encode(), nl=False)
