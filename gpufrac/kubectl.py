@@ -1,0 +1,64 @@
+"""kubectl's habits, for every subcommand that talks to a cluster: the same flags with the same meanings."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+# Wide enough that a pipe gets one record a line, as from kubectl.
+_UNWRAPPED = 10_000
+
+
+def cluster_options(command: _Command) -> _Command:
+    """Passes `kubeconfig` and `context`, each `str | None`, as `Kube.connect` takes them."""
+    kubeconfig = click.option("--kubeconfig", metavar="FILE", help="Default: $KUBECONFIG, or ~/.kube/config.")
+    context = click.option("--context", metavar="NAME", help="Default: the kubeconfig's current context.")
+    return kubeconfig(context(command))
+
+
+def namespace_option(command: _Command) -> _Command:
+    """Passes `namespace: str | None`, for a command that works in one namespace."""
+    return click.option("-n", "--namespace", metavar="NAME", help="Default: the context's.")(command)
+
+
+def namespace_options(command: _Command) -> _Command:
+    """Passes `namespace: str | None` and `all_namespaces: bool`. As in kubectl, -A wins."""
+    everywhere = click.option("-A", "--all-namespaces", is_flag=True, help="Look in every namespace.")
+    return namespace_option(everywhere(command))
+
+
+def output_option(command: _Command) -> _Command:
+    """Passes `output`, "text" or "json"."""
+    formats = click.Choice(["text", "json"], case_sensitive=False)
+    return click.option("-o", "--output", type=formats, default="text", help="Format.")(command)
+
+
+def make_console(*, stderr: bool = False) -> "Console":
+    """Strings print as they are, never as markup: style them with `rich.text.Text` or `style=`.
+
+    A pipe gets no colour, and no wrapping unless COLUMNS is set. NO_COLOR turns colour off in a terminal too.
+    """
+    from rich.console import Console
+
+    stream = sys.stderr if stderr else sys.stdout
+    unwrapped = not stream.isatty() and not os.environ.get("COLUMNS", "").isdigit()
+    return Console(
+        stderr=stderr,
+        markup=False,
+        emoji=False,
+        highlight=False,
+        color_system=None if os.environ.get("NO_COLOR") else "auto",
+        width=_UNWRAPPED if unwrapped else None,
+    )
+
+
+def print_json(document: object) -> None:
+    click.echo(json.dumps(document, indent=2))
