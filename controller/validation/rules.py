@@ -60,7 +60,8 @@ class _Share:
 def validate(spec: Mapping[str, Any], facts: ClusterFacts) -> Findings:
     """`spec` is a ResourceClaim's `spec`, or a template's `spec.spec`."""
     try:
-        devices = Devices.model_validate(spec.get("devices") or {})
+        given = {name: value for name, value in (spec.get("devices") or {}).items() if value is not None}
+        devices = Devices.model_validate(given)
     except ValidationError as error:
         first = error.errors()[0]
         return Findings((f"devices.{'.'.join(map(str, first['loc']))}: {first['msg']}",))

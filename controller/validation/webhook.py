@@ -34,7 +34,8 @@ class ClaimValidation:
         ours = cel_literal(sorted(STANDARD_CLASSES | self.classes.snapshot()))
         return {
             "names-our-class-or-config": (
-                f"{_DEVICES}.?requests.orValue([]).exists(each,"
+                # Unlike the other lists, an empty `requests` is null rather than absent.
+                f"{_DEVICES}.?requests.orValue(null) != null && {_DEVICES}.?requests.value().exists(each,"
                 f" each.?exactly.?deviceClassName.orValue('') in {ours} ||"
                 " each.?firstAvailable.orValue([]).exists(option,"
                 f" option.?deviceClassName.orValue('') in {ours}))"

@@ -56,6 +56,7 @@ def refusal(*asks, **options):
 def test_the_documented_forms_pass_in_silence():
     assert check(ask("30Gi", SM), config=[config(memoryLimit="60Gi", computePercent=50)]) == Findings()
     assert check(ask(None, WHOLE)) == Findings()
+    assert validate({"devices": {"requests": None, "config": [config()]}}, ClusterFacts()) == Findings()
     assert (
         check(ask(" 10Gi "), config=[config(memoryLimit="10Gi", computeMode=" Time-Slicing")]) == Findings()
     )
