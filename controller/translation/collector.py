@@ -16,7 +16,7 @@ from controller.translation.record import read_record
 from controller.translation.store import Stored, TemplateStore
 from controller.translation.templates import Template
 from controller.translation.translator import recorded_templates
-from controller.translation.workloads import JOB, KINDS, Claims, Site, sites_of
+from controller.translation.workloads import JOB, KINDS, Claims, Site, is_pod, sites_of
 from dra_driver.errors import GpufracError
 from dra_driver.kube import PODS, ApiError, Json, Kube, Resource
 
@@ -37,7 +37,7 @@ class Uses:
     awaited: dict[str, Site] = field(default_factory=dict)
 
     def add(self, manifest: Json) -> None:
-        status = manifest.get("status") or {}
+        status = manifest.get("status", {}) if is_pod(manifest) else {}
         made = {claim["name"] for claim in status.get("resourceClaimStatuses") or ()}
         for site in sites_of(manifest):
             spec = site.template.get("spec")

@@ -11,21 +11,26 @@ from controller.translation.workloads import KINDS
 from dra_driver.errors import GpufracError
 from dra_driver.kube import Json
 
-POD_RULES = (Rule("", ["pods"]),)
+POD_RULES = (Rule("", ["pods"], ("CREATE", "UPDATE")),)
 WORKLOAD_RULES = tuple(
     Rule(group, [kind.plural for kind in KINDS if kind.group == group], ("CREATE", "UPDATE"), ("*",))
     for group in dict.fromkeys(kind.group for kind in KINDS)
 )
+SLIP_RULES = (Rule("", ["pods"]), *WORKLOAD_RULES)
 
-_OURS = (
-    f"key in {cel_literal([*keys.POD_KEYS, keys.RECORD])}"
-    f" || key.matches({cel_literal(keys.CONTAINER_KEY_PATTERN)})"
-)
+_FRACTION = f"key in {cel_literal(keys.POD_KEYS)} || key.matches({cel_literal(keys.CONTAINER_KEY_PATTERN)})"
+_RECORD = f"key == {cel_literal(keys.RECORD)}"
+_OURS = f"{_RECORD} || {_FRACTION}"
 _LOOKALIKE = f"key.matches({cel_literal(LOOKALIKE_PATTERN)})"
 
 
 def pod_conditions() -> dict[str, str]:
-    return {"has-fraction-annotations": _has_key("object", "annotations", _OURS)}
+    """The one update that matters is a second `kubectl apply`, which puts KAI's keys back."""
+    reapplied = (
+        f"{_has_key('object', 'annotations', _FRACTION)} && {_has_key('oldObject', 'annotations', _RECORD)}"
+    )
+    created = _has_key("object", "annotations", _OURS)
+    return {"has-fraction-annotations": f"request.operation == 'CREATE' ? {created} : {reapplied}"}
 
 
 def workload_conditions() -> dict[str, str]:

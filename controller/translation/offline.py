@@ -11,6 +11,7 @@ import yaml
 
 from controller.translation.model import TranslationError, UnknownSizeError
 from controller.translation.placement import Fleet
+from controller.translation.slips import nominal_sizes
 from controller.translation.templates import KEEP_ANNOTATION
 from controller.translation.translator import Settings, Translation, translate_to_native
 from controller.translation.workloads import is_pod
@@ -99,7 +100,7 @@ def translate_documents(
     `ask_cluster` is called only once a portion turns out to need it.
     """
     output: list[Json] = []
-    warnings: list[str] = []
+    warnings = nominal_sizes(fleet.declared)
     printed: set[tuple[str, str]] = set()
     for document in found:
         try:

@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from controller.inventory import GpuKind
-from controller.translation.pods import PodSpec, Requirement
+from controller.translation.pods import PodSpec, Requirement, Term
 from controller.translation.values import parse_size
 from dra_driver.errors import GpufracError
 from dra_driver.names import Mode
@@ -69,38 +69,49 @@ class Fleet:
 
     def reachable_by(self, pod: PodSpec) -> "Fleet":
         """Taints are left aside: they come and go while a pod waits."""
-        if not pod.node_name and not pod.node_selector and pod.required_terms is None:
-            return self
-        selector = [Requirement(key=k, operator="In", values=(v,)) for k, v in pod.node_selector.items()]
-        return Fleet(
-            [node for node in self.nodes if _fits_node(pod, selector, node)],
-            [declared for declared in self.declared if _may_fit(pod, selector, declared.labels)],
+        selector = tuple(Requirement(key=k, operator="In", values=(v,)) for k, v in pod.node_selector.items())
+        return self._narrowed(_Constraints(pod.node_name, selector, pod.required_terms))
+
+    @cached_property
+    def _narrowed(self) -> Callable[["_Constraints"], "Fleet"]:
+        # Replicas ask the same question, and the answer costs a pass over every node.
+        nodes, declared = self.nodes, self.declared
+        return lru_cache(maxsize=32)(
+            lambda wanted: Fleet(list(filter(wanted.fit, nodes)), list(filter(wanted.may_fit, declared)))
         )
 
 
-def _fits_node(pod: PodSpec, selector: Sequence[Requirement], node: GpuNode) -> bool:
-    if pod.node_name not in ("", node.name) or not all(_holds(each, node.labels) for each in selector):
-        return False
-    return pod.required_terms is None or any(
-        (term.match_expressions or term.match_fields)
-        and all(_holds(each, node.labels) for each in term.match_expressions)
-        and all(_holds(each, {"metadata.name": node.name}) for each in term.match_fields)
-        for term in pod.required_terms
-    )
+@dataclass(frozen=True)
+class _Constraints:
+    node_name: str
+    selector: tuple[Requirement, ...]
+    terms: tuple[Term, ...] | None
 
+    def fit(self, node: GpuNode) -> bool:
+        if self.node_name not in ("", node.name) or not all(
+            _holds(each, node.labels) for each in self.selector
+        ):
+            return False
+        return self.terms is None or any(
+            (term.match_expressions or term.match_fields)
+            and all(_holds(each, node.labels) for each in term.match_expressions)
+            and all(_holds(each, {"metadata.name": node.name}) for each in term.match_fields)
+            for term in self.terms
+        )
 
-def _may_fit(pod: PodSpec, selector: Sequence[Requirement], known: Mapping[str, str]) -> bool:
-    """Of a node that does not exist yet: only a label that is known can rule it out."""
+    def may_fit(self, declared: DeclaredSize) -> bool:
+        """Of a node that does not exist yet: only a label that is known can rule it out."""
 
-    def possible(requirements: Sequence[Requirement]) -> bool:
-        return all(each.key not in known or _holds(each, known) for each in requirements)
+        def possible(requirements: Sequence[Requirement]) -> bool:
+            known = declared.labels
+            return all(each.key not in known or _holds(each, known) for each in requirements)
 
-    if pod.node_name or not possible(selector):
-        return False
-    return pod.required_terms is None or any(
-        possible(term.match_expressions) and not any(each.operator == "In" for each in term.match_fields)
-        for term in pod.required_terms
-    )
+        if self.node_name or not possible(self.selector):
+            return False
+        return self.terms is None or any(
+            possible(term.match_expressions) and not any(each.operator == "In" for each in term.match_fields)
+            for term in self.terms
+        )
 
 
 def _holds(requirement: Requirement, labels: Mapping[str, str]) -> bool:

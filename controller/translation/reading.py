@@ -17,6 +17,8 @@ Amount = TypeVar("Amount", int, Fraction)
 Fields = Mapping[str, Annotation]
 
 WHOLE_GPU = "nvidia.com/gpu"
+# Each may cost a request to the API server, within one admission.
+MOST_FRACTIONS = 64
 
 _NVIDIA_FIELDS = (keys.REQUEST, keys.LIMIT, keys.MODE)
 _SHORT_AMOUNTS = (keys.PORTION, keys.PORTION_LIMIT, keys.SIZE, keys.SIZE_LIMIT)
@@ -53,6 +55,8 @@ def read_fractions(annotations: Mapping[str, str], pod: PodSpec, first: str | No
             request = keys.container_key(name, keys.REQUEST)
             warnings.append(f"{fields[keys.MODE].key} has no effect: add {request} to get a GPU")
 
+    if len(fractions) > MOST_FRACTIONS:
+        raise TranslationError(f"more than {MOST_FRACTIONS} containers ask for a fraction: split the pod")
     if fractions:
         _refuse_whole_gpus(pod)
     elif keys.CONTAINER in short:

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from controller.translation import keys
 from controller.translation.model import GpuFraction, Size
-from controller.translation.placement import Fleet
+from controller.translation.placement import DeclaredSize, Fleet
 from controller.translation.workloads import Site, metadata_map
-from dra_driver.sizes import format_size
+from dra_driver.sizes import MIB, format_size
 
 NODE_MEMORY_LABEL = "nvidia.com/gpu.memory"
 # Our short keys in another case, with other separators, or under a domain of NVIDIA's, KAI's or ours.
@@ -45,7 +45,7 @@ def misplaced_in(sites: Sequence[Site]) -> list[str]:
 
 
 def unread_keys(value: object, path: str = "") -> Iterator[str]:
-    """Fraction annotations that a custom resource keeps outside any pod template, such as `podAnnotations`."""
+    """Fraction annotations that a custom resource keeps outside any pod template."""
     if isinstance(value, list):
         for index, item in enumerate(value):
             yield from unread_keys(item, f"{path}[{index}]")
@@ -54,6 +54,16 @@ def unread_keys(value: object, path: str = "") -> Iterator[str]:
             yield f"{key} in {path} is in no pod template, so it is left for the controller to translate"
         for field, item in value.items():
             yield from unread_keys(item, f"{path}.{field}".lstrip("."))
+
+
+def nominal_sizes(declared: Sequence[DeclaredSize]) -> list[str]:
+    """A portion of 80Gi selects GPUs that offer 80Gi, and an "80 GB" GPU offers less."""
+    return [
+        f"--gpu-memory {format_size(each.memory)} may match no GPU: give the memory that its ResourceSlice "
+        "offers, a multiple of 100Mi such as 80000Mi for an 80 GB H100"
+        for each in declared
+        if each.memory % (100 * MIB)
+    ]
 
 
 def never_fits(container: str, fraction: GpuFraction, reachable: Fleet) -> str | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from controller.translation.model import TranslationError
 from controller.translation.templates import KEEP_ANNOTATION, Template, name_for
-from dra_driver.kube import CLAIM_TEMPLATES, ApiError, Json, Kube
+from dra_driver.kube import APPLY_PATCH, CLAIM_TEMPLATES, ApiError, Json, Kube
 from dra_driver.names import DRIVER
 from dra_driver.tracing import TRANSLATION_ANNOTATION, current_traceparent
 from dra_driver.watching import Watcher
@@ -70,13 +70,13 @@ class TemplateStore:
                 self._settle(namespace, template, dry_run)
                 return
             except ApiError as error:
+                if attempts_left and error.status in (404, 409, 422):
+                    continue  # Another replica, or the collector, may have got there first.
                 if error.status in (400, 403, 422):
                     raise TranslationError(
                         f"cannot make ResourceClaimTemplate {template.name}: {error}"
                     ) from None
-                # Another replica, or the collector, got there first.
-                if error.status not in (404, 409) or not attempts_left:
-                    raise
+                raise
 
     def mark(self, stored: Stored, unused_since: str | None) -> None:
         """Raises ApiError, with status 409 if the template has changed since it was read."""
@@ -114,7 +114,10 @@ class TemplateStore:
             {"labels": {GENERATED_LABEL: "true"}},
             {TRANSLATION_ANNOTATION: traceparent} if traceparent else None,
         )
-        stored = Stored.of(self._kube.create(CLAIM_TEMPLATES.path(namespace), manifest))
+        # Applied, not posted: a post stores opaque parameters byte for byte. Any later patch respells them,
+        # even one that only adds an annotation, and is then refused as a change to the immutable spec.
+        path = CLAIM_TEMPLATES.path(namespace, template.name)
+        stored = Stored.of(self._kube.patch(path, manifest, APPLY_PATCH, fieldManager="gpufrac"))
         if not stored.genuine:
             # Without its capacity request, each claim would take a whole GPU.
             self.delete(stored)

@@ -72,10 +72,10 @@ def translate(manifest: Json, fleet: Fleet, settings: Settings, old: Json | None
     is_child = any(owner.get("controller") for owner in metadata.get("ownerReferences") or ())
     templates: list[Template] = []
     warnings: list[str] = []
-    immutable = kind_of(manifest) is JOB
+    immutable = is_pod(manifest) or kind_of(manifest) is JOB
     for site in filter(_concerns_us, sites_of(manifest)):
         edit = _edit_at_admission(manifest, site)
-        before = old_sites.get(site.path) if edit is _Edit.ADD_CLAIMS else None
+        before = old_sites.get(site.path) if edit is not _Edit.NONE else None
         if before and _predates_us(before, site, immutable=immutable):
             continue
         with _located(site):
@@ -168,7 +168,9 @@ def _kept(source: _Source, before: Site, fleet: Fleet, *, immutable: bool) -> _P
     claims, fractions = old.record.claims, source.reading.fractions
     if old.reading.fractions != fractions:
         if immutable:
-            raise TranslationError("a Job's fractions cannot change: delete the Job and create it again")
+            raise TranslationError(
+                "the fractions of a pod or a Job cannot change: delete it and create it again"
+            )
         return None
     regrouped = rewriting.claim_users(source.pod, fractions) != [claim.containers for claim in claims]
     reselected = (old.pod.node_selector, old.pod.affinity) != (source.pod.node_selector, source.pod.affinity)

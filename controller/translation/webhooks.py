@@ -1,5 +1,6 @@
 """Translation as a part of the controller: its webhooks, and the upkeep of the templates that they make."""
 
+import logging
 from datetime import timedelta
 
 import jsonpatch
@@ -11,11 +12,13 @@ from controller.translation.collector import TICK_SECONDS, Collector
 from controller.translation.fleet import LiveFleet
 from controller.translation.placement import parse_declared_size
 from controller.translation.rewriting import parse_taints
-from controller.translation.slips import misplaced_in
+from controller.translation.slips import misplaced_in, nominal_sizes
 from controller.translation.store import TemplateStore
 from controller.translation.translator import Settings, translate
 from controller.translation.workloads import sites_of
 from dra_driver.tracing import tracer
+
+log = logging.getLogger(__name__)
 
 _MOST_WARNINGS = 8
 
@@ -47,9 +50,10 @@ def warn_of_slips(review: Review) -> Verdict:
 
 def translation(shared: Shared) -> Part:
     options = shared.settings
-    fleet = LiveFleet(
-        shared.kube, shared.inventory, [parse_declared_size(each) for each in options.gpu_memory]
-    )
+    declared = [parse_declared_size(each) for each in options.gpu_memory]
+    for warning in nominal_sizes(declared):
+        log.warning("%s", warning)
+    fleet = LiveFleet(shared.kube, shared.inventory, declared)
     store = TemplateStore(shared.kube)
     translator = Translator(fleet, store, Settings(parse_taints(options.tolerate)))
     collector = Collector(shared.kube, store, timedelta(seconds=options.template_grace_seconds))
@@ -74,7 +78,7 @@ def translation(shared: Shared) -> Part:
     slips = Webhook(
         name="annotation-slips",
         kind=Kind.VALIDATING,
-        rules=[*matching.POD_RULES, *matching.WORKLOAD_RULES],
+        rules=matching.SLIP_RULES,
         conditions=matching.slip_conditions().copy,
         handler=warn_of_slips,
         # These objects ask nothing of gpufrac, so they do not wait for it.

@@ -83,6 +83,16 @@ def test_short_keys_follow_a_mode_key_and_take_any_container_name():
     assert len(translated.manifest["spec"]["resourceClaims"][0]["name"]) <= 63
 
 
+def test_a_pod_holds_64_fractions_at_most():
+    def asking(count):
+        names = [f"c{index}" for index in range(count)]
+        return pod({long(name, "memory.request"): "1Gi" for name in names}, names)
+
+    assert len(granted(admit(asking(64)))) == 64
+    with pytest.raises(TranslationError, match="split the pod"):
+        admit(asking(65))
+
+
 def test_the_device_count_applies_to_every_container():
     sizes = {long(name, "memory.request"): "1Gi" for name in "bc"}
     translated = admit(pod({"gpu-memory": "9", NAME: "a", "gpu-fraction-num-devices": "2", **sizes}, "abc"))

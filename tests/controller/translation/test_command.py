@@ -170,6 +170,8 @@ def test_warnings_go_to_stderr():
     result = run(json.dumps(pod({"nvidia.com/gpu.memory": "100"})))
     assert result.stderr.startswith("Warning: <stdin>:1: Pod web-: nvidia.com/gpu.memory is a node label")
     assert yaml.safe_load(result.stdout)["kind"] == "Pod"
+    assert "80Gi may match no GPU" in run(DEPLOYMENT, "--gpu-memory", "80Gi").stderr
+    assert run(DEPLOYMENT, *H100).stderr == ""
     assert run("---\n").stderr == "Warning: the input holds no objects\n"
 
 

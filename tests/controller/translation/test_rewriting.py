@@ -156,8 +156,16 @@ def test_a_job_keeps_its_claims_however_it_is_applied_again_and_whatever_has_joi
     resumed = copy.deepcopy(stored)
     resumed["spec"]["template"]["spec"]["nodeSelector"] = {"pool": "l40s"}
     assert admit(resumed, MIXED, old=stored).manifest == resumed
-    with pytest.raises(TranslationError, match="delete the Job"):
+    with pytest.raises(TranslationError, match="create it again"):
         admit(job(pod_template({"gpu-fraction": "0.5"})), old=stored)
+
+
+def test_a_pod_that_is_applied_again_loses_kais_keys_again():
+    written = pod(QUARTER, tolerations=[{"key": "spot", "operator": "Exists"}])
+    stored = admit(written).manifest
+    assert admit(written, MIXED, old=stored).manifest == stored
+    with pytest.raises(TranslationError, match="create it again"):
+        admit(pod({"gpu-fraction": "0.5"}), old=stored)
 
 
 def test_a_job_from_before_the_install_is_left_alone_and_its_pods_are_translated():

@@ -10,7 +10,7 @@ from controller.translation.collector import Collector
 from controller.translation.model import TranslationError
 from controller.translation.store import GENERATED_LABEL, TemplateStore
 from controller.translation.templates import KEEP_ANNOTATION, name_for
-from dra_driver.kube import CLAIM_TEMPLATES, PODS, ApiError, Resource
+from dra_driver.kube import APPLY_PATCH, CLAIM_TEMPLATES, PODS, ApiError, Resource
 from dra_driver.tracing import TRANSLATION_ANNOTATION
 from tests.controller.fake_api import FakeApi, catch_up
 from tests.controller.translation.samples import MIXED, admit, job, pod, pod_template
@@ -43,11 +43,16 @@ class Api(FakeApi):
         self.on_list()
         return items
 
-    def patch(self, path, changes):
+    def patch(self, path, changes, content_type=None, **query):
+        if content_type == APPLY_PATCH:
+            return self.apply(path, changes)
         body = self.find(path) or {"metadata": {}}
         merged = body["metadata"].get("annotations", {}) | changes["metadata"]["annotations"]
         body["metadata"]["annotations"] = {key: value for key, value in merged.items() if value is not None}
         return self._write(path, changes["metadata"]["resourceVersion"], body)
+
+    def apply(self, path, body):
+        return self._write(path, None, body)
 
 
 class World:
@@ -121,8 +126,8 @@ def test_our_label_does_not_vouch_for_a_template(world):
 
 
 def test_a_template_that_the_api_server_strips_is_refused_and_removed(world):
-    create = world.api.create
-    world.api.create = lambda path, body: create(path, body | {"spec": {"spec": {"devices": {}}}})
+    apply = world.api.apply
+    world.api.apply = lambda path, body: apply(path, body | {"spec": {"spec": {"devices": {}}}})
     with pytest.raises(TranslationError, match="DRAConsumableCapacity"):
         world.ensure()
     assert world.api.find(PATH) is None

@@ -1,0 +1,154 @@
+"""Annotated pods on eight H100s, from `kubectl apply` to the memory that each container sees."""
+
+import json
+import re
+
+import pytest
+
+from dra_driver import assets
+from sandbox.api import ApiError
+from tests.cluster.harness import claim_template, container, pod
+from tests.controller.translation.samples import RECORD, long
+
+EXAMPLES = assets.folder("examples") / "kai"
+
+
+def totals(log):
+    """The MiB that gpu-alloc saw, by GPU."""
+    return {uuid: int(total) for uuid, total in re.findall(r"^(GPU-\S+) total=(\d+)", log, re.MULTILINE)}
+
+
+def shares(cluster, name):
+    """(GPU, memory) for each share that a pod holds."""
+    claims = cluster.get("Pod", name)["status"]["resourceClaimStatuses"]
+    allocations = (
+        cluster.get("ResourceClaim", each["resourceClaimName"])["status"]["allocation"] for each in claims
+    )
+    results = (result for allocation in allocations for result in allocation["devices"]["results"])
+    return [(result["device"], result["consumedCapacity"]["memory"]) for result in results]
+
+
+def test_the_announcements_pods_run_as_written(cluster):
+    files = {"inference-server": "--server-side", "development-job": "--server-side=false"}
+    for name, mode in files.items():
+        assert cluster.kubectl("apply", mode, "-f", EXAMPLES / f"{name}.yaml").stderr == ""
+    cluster.wait_for_phase("inference-server", "development-job")
+
+    seen = []
+    for name, gpus, request, limit in (
+        ("inference-server", 4, "40Gi", 61440),
+        ("development-job", 2, "40000Mi", 64000),
+    ):
+        cluster.wait_for(
+            lambda name=name, gpus=gpus: len(totals(cluster.logs(name))) == gpus, f"{name}'s GPUs"
+        )
+        assert list(totals(cluster.logs(name)).values()) == [limit] * gpus
+        assert [memory for _, memory in shares(cluster, name)] == [request] * gpus
+        seen += totals(cluster.logs(name))
+    assert len(set(seen)) == 6
+    # It holds 16Gi: 40Gi more is a burst, and 50Gi more is above its limit.
+    assert cluster.exec("development-job", ["gpu-alloc", "40Gi"], check=False).returncode == 0
+    assert cluster.exec("development-job", ["gpu-alloc", "50Gi"], check=False).returncode == 2
+
+    for name, mode in files.items():
+        assert cluster.kubectl("diff", mode, "-f", EXAMPLES / f"{name}.yaml").stdout == ""
+        cluster.kubectl("apply", mode, "-f", EXAMPLES / f"{name}.yaml")
+        assert "gpu-fraction-num-devices" not in cluster.get("Pod", name)["metadata"]["annotations"]
+
+
+def test_each_container_gets_its_own_fraction_on_a_tainted_node(cluster):
+    annotations = {
+        long("setup", "memory.request"): "4Gi",
+        long("sidecar", "memory.request"): "1Gi",
+        long("app", "memory.request"): "4Gi",
+        long("ranker", "memory.request"): "2Gi",
+        long("ranker", "compute.mode"): "sm-sharing",
+    }
+    hold = ["gpu-alloc", "--hold"]
+    manifest = pod(
+        "",
+        annotations=annotations,
+        templates=["own"],
+        initContainers=[
+            container("sidecar", hold, restartPolicy="Always"),
+            container("setup", ["gpu-alloc"]),
+        ],
+        containers=[
+            container("app", hold),
+            container("ranker", hold),
+            container("native", hold, claims=["own"]),
+        ],
+    )
+    manifest["metadata"]["generateName"] = "several-"
+    (node,) = (each["metadata"]["name"] for each in cluster.api.items("Node"))
+    cluster.api.patch("Node", node, {"spec": {"taints": [{"key": "nvidia.com/gpu", "effect": "NoSchedule"}]}})
+    try:
+        _, made = cluster.apply(claim_template("own", "3Gi"), manifest)
+        name = made["metadata"]["name"]
+        cluster.wait_for_phase(name)
+    finally:
+        cluster.api.patch("Node", node, {"spec": {"taints": None}})
+
+    expected = {"sidecar": 1024, "setup": 4096, "app": 4096, "ranker": 2048, "native": 3072}
+    for each, size in expected.items():
+        assert list(totals(cluster.wait_for_log(name, "total=", each)).values()) == [size]
+    assert len(made["spec"]["resourceClaims"]) == 4
+
+    # A translated pod comes back to admission whenever a later webhook changes it, or it is restored.
+    again = made | {"metadata": {"name": "copy", "annotations": made["metadata"]["annotations"]}}
+    copied = json.loads(
+        cluster.kubectl("create", "--dry-run=server", "-ojson", "-f-", input=json.dumps(again)).stdout
+    )
+    assert copied["spec"] == made["spec"]
+
+
+def test_mistakes_and_slips_show_at_apply_and_dry_runs_make_nothing(cluster):
+    def deployment(on_template, **metadata):
+        template = pod("web", annotations=on_template, labels={"app": "web"})
+        spec = {
+            "selector": {"matchLabels": {"app": "web"}},
+            "template": {"metadata": template["metadata"], "spec": template["spec"]},
+        }
+        return {
+            "apiVersion": "apps/v1",
+            "kind": "Deployment",
+            "metadata": {"name": "web", **metadata},
+            "spec": spec,
+        }
+
+    with pytest.raises(
+        ApiError, match=r"spec\.template: annotation gpu-fraction: '35%' must be .* like 0\.25"
+    ):
+        cluster.apply(deployment({"gpu-fraction": "35%"}))
+
+    manifests = [
+        deployment({}, annotations={"gpu-fraction": "0.5"}),
+        pod("label", annotations={"nvidia.com/gpu.memory": "4096"}),
+        pod("mode", annotations={long("main", "compute.mode"): "sm-sharing"}),
+        pod("sized", annotations={"gpu-memory": "4096"}),
+    ]
+    done = cluster.kubectl(
+        "create", "--dry-run=server", "-oyaml", "-f-", input="\n".join(map(json.dumps, manifests))
+    )
+    misplaced, label, mode = done.stderr.splitlines()
+    assert "move it to spec.template.metadata.annotations" in misplaced
+    assert "is a node label" in label
+    assert "has no effect" in mode
+    assert "resourceClaimTemplateName: fraction-" in done.stdout
+    assert cluster.items("ResourceClaimTemplate") == []
+
+
+def test_a_users_template_under_our_name_is_not_trusted(cluster):
+    manifest = pod("victim", annotations={"gpu-memory": "4096"})
+    printed = cluster.run("gpufrac", "translate", "-ojson", "-", input=json.dumps(manifest)).stdout
+    genuine, _ = json.loads(printed)["items"]
+    name = genuine["metadata"]["name"]
+    cluster.apply(claim_template(name, "70Gi"))
+    with pytest.raises(ApiError, match=f"{name} .* was not made by gpufrac"):
+        cluster.apply(manifest)
+
+    cluster.delete("ResourceClaimTemplate", name)
+    _, made = cluster.apply(genuine, manifest)
+    assert RECORD in made["metadata"]["annotations"]
+    cluster.wait_for_phase("victim")
+    assert [memory for _, memory in shares(cluster, "victim")] == ["4Gi"]
