@@ -16,6 +16,7 @@ from kubelet_plugin.records import PodRef, Record, Share
 log = logging.getLogger(__name__)
 
 _BACKLOG = 2000
+_REPEAT_SECONDS = 300
 _PAUSES = (0.1, 0.5, 2, 5, 10)
 
 
@@ -24,13 +25,16 @@ class Reporter:
         self._kube = kube
         self._node = node
         self._backlog: queue.Queue[Callable[[], object]] = queue.Queue(_BACKLOG)
+        self._recent: dict[tuple[str, str, str], float] = {}
+        self._recent_lock = threading.Lock()
 
     def start(self) -> None:
         threading.Thread(target=self._work, name="reports", daemon=True).start()
 
     def warn_pod(self, pod: PodRef, reason: str, message: str) -> None:
         subject = {"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
-        self._event(subject, "Warning", reason, message)
+        if not self._is_repeat((pod.uid, reason, message)):
+            self._event(subject, "Warning", reason, message)
 
     def tell_node(self, reason: str, message: str, *, warning: bool = True) -> None:
         # `kubectl describe node` finds events whose UID is the node's name, as the kubelet writes them.
@@ -56,6 +60,15 @@ class Reporter:
             "count": 1,
         }
         self._submit(partial(self._create_event, subject.get("namespace") or "default", event))
+
+    def _is_repeat(self, event: tuple[str, str, str]) -> bool:
+        """A container in a restart loop is refused for the same reason again and again."""
+        now = time.monotonic()
+        with self._recent_lock:
+            self._recent = {key: at for key, at in self._recent.items() if now - at < _REPEAT_SECONDS}
+            repeated = event in self._recent
+            self._recent.setdefault(event, now)
+        return repeated
 
     def _create_event(self, namespace: str, event: Json) -> None:
         try:

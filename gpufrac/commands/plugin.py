@@ -13,8 +13,8 @@ from kubelet_plugin.settings import Settings
 @click.option("--namespace", default=Settings.namespace, help="The controller's namespace.")
 @click.option("--policy", type=PATH, help="A file that says how each GPU is shared. Changes are picked up.")
 @click.option(
-    "--time-sliced-burst",
-    is_flag=True,
+    "--time-sliced-burst/--no-time-sliced-burst",
+    default=Settings.time_sliced_burst,
     help="Let time-sliced containers burst. They all get the MPS daemon's control socket, so any of them "
     "could stop it for the whole node.",
 )

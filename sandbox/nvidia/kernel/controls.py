@@ -13,6 +13,8 @@ from sandbox.nvidia.kernel.state import Driver, Gpu, MpsDaemon, MpsServer, Proce
 
 Json = dict[str, Any]
 
+_PAGE_FAULT_XID = 31
+
 
 def answer(driver: Driver, request: Request) -> bytes:
     if request.caller.uid not in (0, os.getuid()):
@@ -64,6 +66,8 @@ def _fault_server(driver: Driver, name: str, gpu: Gpu | None) -> None:
         for client in driver.clients_of(server):
             if gpu is None or gpu in client.contexts:
                 client.error = Cuda.LAUNCH_FAILED
+        for faulted in [gpu] if gpu else server.gpus:
+            health.raise_xid(driver, faulted, _PAGE_FAULT_XID)
 
 
 def _pid(server: MpsServer) -> int | None:

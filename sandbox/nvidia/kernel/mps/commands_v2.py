@@ -44,6 +44,11 @@ def _server_command(driver: Driver, server: MpsServer, words: list[str]) -> list
             return list(by_pid)
         case ["get_server_status"]:
             return ["FAULT" if driver.is_faulted(server) else "ACTIVE"]
+        case ["shutdown_server"]:
+            if by_pid:
+                raise ValueError(f"Server {server.pid} has clients")
+            lifecycle.delete_server(driver, server)
+            return []
         case ["terminate_client", pid]:
             if pid not in by_pid:
                 raise ValueError(f"Client {pid} not found")
