@@ -1,12 +1,20 @@
 """Annotated pods on eight H100s, from `kubectl apply` to the memory that each container sees."""
 
+import base64
 import json
 import re
+import ssl
+import threading
+from datetime import UTC, datetime
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from controller.admission import Verdict, read_review, write_verdict
+from controller.certificates import issue
 from dra_driver import assets
 from sandbox.api import ApiError
+from sandbox.settings import NODE_ADDRESS
 from tests.cluster.harness import claim_template, container, pod
 from tests.controller.translation.samples import RECORD, long
 
@@ -94,7 +102,7 @@ def test_each_container_gets_its_own_fraction_on_a_tainted_node(cluster):
         assert list(totals(cluster.wait_for_log(name, "total=", each)).values()) == [size]
     assert len(made["spec"]["resourceClaims"]) == 4
 
-    # A translated pod comes back to admission whenever a later webhook changes it, or it is restored.
+    # As when a backup is restored.
     again = made | {"metadata": {"name": "copy", "annotations": made["metadata"]["annotations"]}}
     copied = json.loads(
         cluster.kubectl("create", "--dry-run=server", "-ojson", "-f-", input=json.dumps(again)).stdout
@@ -152,3 +160,96 @@ def test_a_users_template_under_our_name_is_not_trusted(cluster):
     assert RECORD in made["metadata"]["annotations"]
     cluster.wait_for_phase("victim")
     assert [memory for _, memory in shares(cluster, "victim")] == ["4Gi"]
+
+
+class Injector(BaseHTTPRequestHandler):
+    """Another product's webhook: it puts a container first, and asks for a fraction for it."""
+
+    def do_POST(self):
+        review = read_review(self.rfile.read(int(self.headers["Content-Length"])))
+        annotations = review.object["metadata"]["annotations"] | {
+            long("proxy", "memory.request"): "1Gi",
+            "gpu-fraction-container-name": "main",
+        }
+        patch = [
+            {"op": "add", "path": "/spec/containers/0", "value": container("proxy")},
+            {"op": "add", "path": "/metadata/annotations", "value": annotations},
+        ]
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(write_verdict(review, Verdict(patch=patch)))
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def injector(cluster, tmp_path):
+    identity = issue(f"injector.{cluster.namespace}.svc", datetime.now(UTC))
+    (tmp_path / "tls.pem").write_bytes(identity.certificate + identity.key)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "tls.pem")
+    with ThreadingHTTPServer((NODE_ADDRESS, 0), Injector, bind_and_activate=False) as server:
+        server.socket.close()
+        server.socket = tls.wrap_socket(cluster.sandbox.new_socket(), server_side=True)
+        server.socket.bind((NODE_ADDRESS, 0))
+        server.socket.listen()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        webhook = {
+            "name": "injector.example.com",
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "None",
+            "rules": [
+                {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}
+            ],
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": cluster.namespace}},
+            "clientConfig": {
+                "service": {"namespace": cluster.namespace, "name": "injector"},
+                "caBundle": base64.b64encode(identity.ca).decode(),
+            },
+        }
+        metadata = {"name": "injector", "labels": {"kubernetes.io/service-name": "injector"}}
+        cluster.apply(
+            {
+                "apiVersion": "v1",
+                "kind": "Service",
+                "metadata": metadata,
+                "spec": {"ports": [{"name": "https", "port": 443}]},
+            },
+            {
+                "apiVersion": "discovery.k8s.io/v1",
+                "kind": "EndpointSlice",
+                "metadata": metadata,
+                "addressType": "IPv4",
+                "ports": [{"name": "https", "port": server.socket.getsockname()[1]}],
+                "endpoints": [{"addresses": [NODE_ADDRESS]}],
+            },
+            {
+                "apiVersion": "admissionregistration.k8s.io/v1",
+                "kind": "MutatingWebhookConfiguration",
+                "metadata": metadata,
+                "webhooks": [webhook],
+            },
+        )
+        yield
+        cluster.api.delete("MutatingWebhookConfiguration", "injector")
+        server.shutdown()
+
+
+@pytest.mark.usefixtures("injector")
+def test_what_a_later_webhook_adds_is_translated_and_the_rest_only_once(cluster):
+    def injected():
+        path = f"/api/v1/namespaces/{cluster.namespace}/pods?dryRun=All"
+        made = json.loads(
+            cluster.api.request("POST", path, pod("meshed", annotations={"gpu-fraction": "0.5"}))
+        )
+        return len(made["spec"]["containers"]) == 2 and made
+
+    made = cluster.wait_for(injected, "the other webhook to be called")
+    assert [each["resources"]["claims"] for each in made["spec"]["containers"]] == [
+        [{"name": "fraction-proxy"}],
+        [{"name": "fraction-main"}],
+    ]
+    assert len(made["spec"]["resourceClaims"]) == 2
+    assert made["metadata"]["annotations"].keys() == {RECORD}
