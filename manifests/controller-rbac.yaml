@@ -19,6 +19,11 @@ rules:
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaims]
   verbs: [get, list, watch]
+# An annotation, which has the scheduler retry waiting pods after the guard has refused an allocation.
+- apiGroups: [resource.k8s.io]
+  resources: [deviceclasses]
+  resourceNames: [fraction-time-slicing, fraction-sm-sharing, whole-device]
+  verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -1,12 +1,14 @@
 """The mode guard as a validating webhook on the write that allocates a claim."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 
 from prometheus_client import Counter
 
 from controller.admission import Kind, Review, Rule, Verdict, Webhook, cel_literal
 from controller.guard.ledgers import Ledgers
+from controller.guard.nudging import Nudger
 from controller.guard.rules import ClaimState, read_claim
 from controller.parts import Chore, Part, Shared
 from dra_driver.names import DRIVER
@@ -28,12 +30,13 @@ def mode_guard(shared: Shared) -> Part:
     ledgers = Ledgers(
         shared.kube, shared.settings.namespace, has_gpus=lambda node: bool(shared.inventory.kinds_on(node))
     )
+    nudger = Nudger(shared.kube)
     webhook = Webhook(
         name="guard",
         kind=Kind.VALIDATING,
         rules=[Rule("resource.k8s.io", ["resourceclaims/status"], ["UPDATE"])],
         conditions=lambda: _CONDITIONS,
-        handler=partial(review_allocation, ledgers),
+        handler=partial(review_allocation, ledgers, nudger.note_refusal),
         side_effects=True,
     )
     return Part(
@@ -42,11 +45,12 @@ def mode_guard(shared: Shared) -> Part:
         chores=[
             Chore(ledgers.tidy, every_seconds=0.5, wake=ledgers.work_due),
             Chore(ledgers.sweep, every_seconds=60),
+            Chore(nudger.tick, every_seconds=1),
         ],
     )
 
 
-def review_allocation(ledgers: Ledgers, review: Review) -> Verdict:
+def review_allocation(ledgers: Ledgers, on_refusal: Callable[[], None], review: Review) -> Verdict:
     # The old object's metadata, for the version on top of which this write would commit.
     metadata = (review.old_object or review.object)["metadata"]
     claim = read_claim({"metadata": metadata, "status": review.object.get("status")})
@@ -68,6 +72,7 @@ def review_allocation(ledgers: Ledgers, review: Review) -> Verdict:
         if refusal:
             span.set_attribute("gpufrac.reason", refusal)
             REFUSALS.inc()
+            on_refusal()
             log.info("refused %s/%s: %s", claim.namespace, claim.name, refusal)
     return Verdict(refusal)
 

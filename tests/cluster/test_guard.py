@@ -32,7 +32,8 @@ def published(cluster):
 
 
 def ledger_modes(cluster):
-    return read_ledger(cluster.api.get("Lease", LEASE, NAMESPACE)).modes()
+    leases = cluster.api.items("Lease", NAMESPACE, fields=f"metadata.name={LEASE}")
+    return read_ledger(next(iter(leases), None)).modes()
 
 
 def wait_until_idle(cluster):
@@ -40,6 +41,11 @@ def wait_until_idle(cluster):
         lambda: not ledger_modes(cluster) and not any(gpu.mode for gpu in published(cluster)),
         "an empty ledger and idle GPUs",
     )
+
+
+@pytest.fixture(autouse=True)
+def _idle_at_first(cluster):
+    wait_until_idle(cluster)
 
 
 def shares_of(claim):
@@ -138,7 +144,9 @@ def test_in_bursts_of_both_modes_every_pod_that_fits_runs_and_no_gpu_is_mixed(cl
             cluster.wait_for(settled, "every pod that fits to run", timeout=180)
             cluster.clear()
     wait_until_idle(cluster)
-    assert not [line for line in cluster.events() if "FailedPrepare" in line]
+    events = cluster.events()
+    assert not [line for line in events if "FailedPrepare" in line]
+    assert [line for line in events if "FailedScheduling" in line and "already runs" in line]
     assert guard_refusals(cluster) > refusals, "the bursts never outran the computeMode attribute"
 
 
@@ -149,12 +157,11 @@ def test_one_pod_runs_both_modes_and_a_stuck_pod_holds_up_no_other(cluster):
     stuck["spec"]["containers"][0]["volumeMounts"] = [{"name": "missing", "mountPath": "/missing"}]
     cluster.apply(*templates("10Gi"), stuck)
     cluster.wait_for_event("stuck", "FailedMount")
-    assert cluster.namespace not in "".join(
-        path.read_text() for path in cluster.path("/run/gpufrac/claims").glob("*")
-    )
     cluster.wait_for(lambda: [gpu for gpu in published(cluster) if gpu.mode is TIME], "the stuck pod's mode")
     cluster.apply(pod("other", templates=[SM]))
     cluster.wait_for_phase("other")
+    prepared = cluster.path("/var/lib/kubelet/dra_manager_state").read_text()
+    assert (f"other-{SM}" in prepared, f"stuck-{TIME}" in prepared) == (True, False)
     cluster.clear()
     wait_until_idle(cluster)
 
@@ -167,13 +174,22 @@ def test_one_pod_runs_both_modes_and_a_stuck_pod_holds_up_no_other(cluster):
 def test_the_guard_holds_with_a_replica_down_across_a_restart_and_without_its_lease(cluster):
     first, second = published(cluster)[:2]
 
-    def assert_refused(gpu, query=""):
-        with pytest.raises(ApiError, match=f"{gpu.name} already runs time-slicing"):
-            allocate_by_hand(cluster, "intruder", SM, gpu, query)
+    def refusal(name, mode, gpu, query=""):
+        """Asks until the guard answers: the API server learns of a changed endpoint a moment late."""
 
-    def until_answered(action):
-        """The API server learns of a dead endpoint a moment late."""
-        cluster.wait_for(lambda: action() or True, "the guard to answer")
+        def answer():
+            try:
+                allocate_by_hand(cluster, name, mode, gpu, query)
+            except ApiError as error:
+                if "failed calling webhook" in str(error):
+                    raise
+                return [str(error)]
+            return [""]
+
+        return cluster.wait_for(answer, "the guard to answer")[0]
+
+    def assert_refused(gpu, query=""):
+        assert f"{gpu.name} already runs time-slicing" in refusal("intruder", SM, gpu, query)
 
     allocate_by_hand(cluster, "holder", TIME, first)
     allocate_by_hand(cluster, "intruder", SM, second, "?dryRun=All")
@@ -181,14 +197,13 @@ def test_the_guard_holds_with_a_replica_down_across_a_restart_and_without_its_le
     assert ledger_modes(cluster) == {first.name: TIME}
 
     cluster.stop("controller-0")
-    until_answered(lambda: allocate_by_hand(cluster, "second", TIME, second))
+    assert not refusal("second", TIME, second)
     assert_refused(first)
     cluster.stop("controller")
     cluster.api.delete("Lease", LEASE, NAMESPACE)
     release(cluster, "second")
     cluster.start("controller")
-    until_answered(lambda: allocate_by_hand(cluster, "intruder", SM, second, "?dryRun=All"))
-    assert_refused(first)
+    assert not refusal("intruder", SM, second, "?dryRun=All")
     assert_refused(first)
 
     cluster.api.patch("Lease", LEASE, {"metadata": {"annotations": {ANNOTATION: "{"}}}, NAMESPACE)
@@ -205,6 +220,24 @@ def test_the_guard_holds_with_a_replica_down_across_a_restart_and_without_its_le
     allocate_by_hand(cluster, "intruder", SM, first)
     release(cluster, "intruder")
     wait_until_idle(cluster)
+
+
+def test_a_refusal_has_the_scheduler_retry_pods_that_found_no_room(cluster):
+    gpu = published(cluster)[0]
+    allocate_by_hand(cluster, "holder", TIME, gpu)
+    cluster.wait_for(lambda: any(each.mode for each in published(cluster)), "the holder's mode")
+    cluster.apply(claim_template("huge", "1Ti"), pod("waiting", templates=["huge"]))
+    cluster.wait_for_event("waiting", "cannot allocate all claims")
+
+    # A cordon cannot help the pod, so it shows in its events only if something else has it retried.
+    cluster.api.patch("Node", NODE_NAME, {"spec": {"unschedulable": True}})
+    try:
+        with pytest.raises(ApiError, match="already runs"):
+            allocate_by_hand(cluster, "intruder", SM, gpu)
+        cluster.wait_for_event("waiting", "were unschedulable", timeout=45)
+    finally:
+        cluster.api.patch("Node", NODE_NAME, {"spec": {"unschedulable": None}})
+        cluster.wait_for(lambda: not cluster.api.get("Node", NODE_NAME)["spec"].get("taints"), "no taint")
 
 
 def test_without_the_guard_prepare_refuses_the_mix(cluster):
@@ -254,6 +287,8 @@ def test_with_the_controller_down_only_its_own_business_stops(cluster):
     result = {"request": "gpu-0", "driver": "nic.example.com", "pool": "pool", "device": "nic-0"}
     status = {"status": {"allocation": {"devices": {"results": [result]}}}}
     cluster.api.patch("ResourceClaim", "nic/status", status, cluster.namespace)
+    nothing = {"status": {"allocation": {"devices": {}}}}
+    cluster.api.patch("ResourceClaim", "empty/status", nothing, cluster.namespace)
     [held] = cluster.get("Pod", "leaving")["status"]["resourceClaimStatuses"]
     cluster.kubectl("label", "resourceclaim", held["resourceClaimName"], "edited=yes")
     cluster.wait_for_phase("plain")

@@ -13,6 +13,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from controller.admission import Review
 from controller.guard.ledgers import Ledgers
+from controller.guard.nudging import Nudger
 from controller.guard.rules import COMMIT_SECONDS, read_claim
 from controller.guard.webhook import review_allocation
 from dra_driver import tracing
@@ -30,6 +31,7 @@ def lease_path(node="node-a"):
 class World:
     def __init__(self):
         self.api = FakeApi()
+        self.nudger = Nudger(self.api)
         self.now = 1000.0
         self.nodes = {"node-a", "node-b"}
         self.replicas = [self.new_replica(), self.new_replica()]
@@ -44,7 +46,7 @@ class World:
 
     def review(self, old, status, replica=0, dry_run=False):
         review = Review(uid="1", object=old | {"status": status}, old_object=old, dry_run=dry_run)
-        return review_allocation(self.replicas[replica], review).refusal
+        return review_allocation(self.replicas[replica], self.nudger.note_refusal, review).refusal
 
     def ask(self, name, *shares, replica=0, dry_run=False, **options):
         return self.review(self.claim(name), allocation(*shares, **options), replica, dry_run)
@@ -158,6 +160,21 @@ def test_a_refusal_records_an_unguarded_holder_so_that_the_plugin_publishes_its_
     world.replicas[0] = world.new_replica()
     assert world.ask("other", ("gpu-0", SM))
     assert world.modes() == {"gpu-0": TIME}
+
+
+def test_refusals_nudge_the_scheduler_once_a_tick_later(world):
+    patched = []
+    world.api.patch = lambda path, patch: patched.append(path)
+
+    def ticks():
+        return [world.nudger.tick() or len(patched) for _ in range(3)]
+
+    world.allocate("first", ("gpu-0", TIME))
+    assert world.ask("other", ("gpu-0", SM), dry_run=True)
+    assert ticks() == [0, 0, 0]
+    assert world.ask("other", ("gpu-0", SM))
+    assert world.ask("third", ("gpu-0", SM))
+    assert ticks() == [0, 1, 1]
 
 
 def test_a_newer_format_is_not_overwritten(world):
