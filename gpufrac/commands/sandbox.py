@@ -49,6 +49,11 @@ def command() -> None:
     "--driver", type=click.Choice([615, 580]), default=Settings.driver, help="NVIDIA driver branch."
 )
 @_state
+@click.option(
+    "--policy",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="A node policy for the plugin and the controller. Later changes to the file are picked up.",
+)
 @click.option("--feature-gates", default="", metavar="NAME=BOOL,...", help="Change Kubernetes feature gates.")
 @click.option(
     "--kubernetes-bin",
@@ -81,9 +86,15 @@ def command() -> None:
     default=Settings.memory_backend,
     help="The cgroup controller whose limits the driver imitates.",
 )
-def up(state: Path | None, feature_gates: str, **options: Any) -> None:
+def up(state: Path | None, policy: Path | None, feature_gates: str, **options: Any) -> None:
     """Start a sandbox, and return when pods can claim its GPUs."""
     args = {name: given for name in ("plugin", "controller", "mps") if (given := options.pop(f"{name}_arg"))}
+    if policy:
+        from dra_driver.policy import load_policy
+
+        load_policy(policy)  # A mistake shows now, rather than in a component's log.
+        for name in ("plugin", "controller") if options["controller_replicas"] else ("plugin",):
+            args[name] = (*args.get(name, ()), f"--policy={policy.absolute()}")
     settings = Settings(feature_gates=parse_feature_gates(feature_gates), args=args, **options)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)  # Clean up as on Ctrl-C.
