@@ -1,0 +1,23 @@
+import io
+import sys
+
+import click
+
+from dra_driver.errors import GpufracError
+from sandbox.host import why_unsupported
+
+
+@click.command(short_help="See gpufrac work, on simulated GPUs.")
+def command() -> None:
+    """Run the examples in a real one-node cluster with simulated GPUs, and show what happens.
+
+    It needs root on x86-64 Linux, and no GPU, Docker or virtual machine. The first run fetches about 250 MB.
+    The cluster is removed at the end, and on Ctrl-C.
+    """
+    if reason := why_unsupported():
+        raise GpufracError(f"The demo runs in a sandbox, which cannot start here. {reason}")
+    from gpufrac.demo.show import run_demo
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Not every locale has the characters of the bars.
+    sys.exit(run_demo())
