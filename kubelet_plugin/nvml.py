@@ -138,6 +138,10 @@ class Device:
         info = self._ask("nvmlDeviceGetMemoryInfo", pynvml.nvmlMemory_v2)
         return Memory(info.total, info.reserved, info.free)
 
+    def total_memory_v1(self) -> int:
+        """What a program that uses the older call is shown."""
+        return int(self._ask("nvmlDeviceGetMemoryInfo").total)
+
     def set_limits(self, cgroup: Path, limits: Limits) -> None:
         # ctypes would wrap a number out of range, and -1 means no limit.
         if not 0 <= limits.soft <= limits.hard <= NO_LIMIT:
@@ -262,6 +266,10 @@ class Nvml:
 
     def device(self, index: int) -> Device:
         return Device(index, _call("nvmlDeviceGetHandleByIndex", index))
+
+    def close(self) -> None:
+        """Lets go of the driver. Its Devices are useless from then on."""
+        _call("nvmlShutdown")
 
 
 def _if_supported(call: Callable[[], T]) -> T | None:
