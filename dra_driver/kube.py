@@ -195,7 +195,7 @@ class Kube:
             response = self._pool.urlopen(
                 method,
                 f"{host}{path}?{parameters}" if parameters else f"{host}{path}",
-                body=None if body is None else json.dumps(body).encode(),
+                body=None if body is None else _encode(body),
                 headers=headers,
                 timeout=urllib3.Timeout(connect=min(timeout, _TIMEOUT), read=timeout),
                 retries=_RETRIES,
@@ -209,6 +209,11 @@ class Kube:
             raise ApiError(0, f"cannot reach the API server at {host}: {cause.__cause__ or cause}") from error
         assert isinstance(response, urllib3.HTTPResponse)
         return response
+
+
+def _encode(body: object) -> bytes:
+    # Opaque parameters are stored byte for byte. Written as Go would, they compare equal in a later patch.
+    return json.dumps(body, separators=(",", ":"), sort_keys=True).encode()
 
 
 def _parse(body: bytes) -> Json:

@@ -53,6 +53,11 @@ def device_id(record: Record, index: int) -> str:
     return f"{SHARE_KIND}={record.uid}-{index}"
 
 
+def marker_path(record: Record, index: int) -> str:
+    """An empty mount that shows which container has the share, should the node's records be lost."""
+    return f"/dev/gpufrac/{record.uid}-{index}"
+
+
 def read_generated(spec: Json, root: DriverRoot) -> DriverEdits:
     version = max(spec["cdiVersion"], "0.5.0", key=lambda text: [int(part) for part in text.split(".")])
     by_uuid = {device["name"]: _adapt(device["containerEdits"], root) for device in spec["devices"]}
@@ -81,9 +86,15 @@ def claim_spec(record: Record, edits: DriverEdits, settings: Settings) -> Json:
             "args": [settings.hook_program.name, socket, str(HOOK_WAIT_SECONDS), record.uid, str(index)],
             "timeout": HOOK_WAIT_SECONDS + 15,
         }
-        ours = {"hooks": [hook], **_mps_edits(record, share, Layout.under(settings.state_dir))}
-        theirs = edits.by_uuid[share.uuid]
-        merged = theirs | {key: [*theirs.get(key, []), *values] for key, values in ours.items()}
+        marker = {
+            "hostPath": "/dev/null",
+            "containerPath": marker_path(record, index),
+            "options": ["ro", "bind"],
+        }
+        merged = dict(edits.by_uuid[share.uuid])
+        ours: Json = {"hooks": [hook], "mounts": [marker]}
+        for more in (ours, _mps_edits(record, share, Layout.under(settings.state_dir))):
+            merged |= {key: [*merged.get(key, []), *values] for key, values in more.items()}
         devices.append({"name": f"{record.uid}-{index}", "containerEdits": merged})
     return {"cdiVersion": edits.version, "kind": SHARE_KIND, "devices": devices}
 

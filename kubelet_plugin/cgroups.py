@@ -11,6 +11,8 @@ from dra_driver.errors import GpufracError
 
 BACKENDS = ("misc", "dmem")
 
+_POD_CGROUP = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})(?:\.slice)?$")
+
 
 @dataclass(frozen=True)
 class Hierarchy:
@@ -36,6 +38,16 @@ class Hierarchy:
         if relative is None or ".." in relative.split("/"):
             raise GpufracError(f"process {pid} is outside the plugin's cgroup namespace: run it privileged")
         return self.mount / relative
+
+    def running_pods(self) -> dict[str, Path]:
+        """The cgroup of each pod that has a process, by UID, under the cgroupfs or the systemd driver."""
+        pods = {}
+        for directory, children, _ in os.walk(self.mount):
+            if found := _POD_CGROUP.search(directory):
+                children.clear()
+                if is_populated(Path(directory)):
+                    pods[found[1].replace("_", "-")] = Path(directory)
+        return pods
 
     def require_controller(self, cgroup: Path) -> None:
         """The driver would accept a limit on a cgroup without its controller, and never consult it."""

@@ -31,6 +31,7 @@ class GpuSettings:
         self._bookings = bookings
         self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
         self._applied: dict[str, dict[str, int]] = {}
+        self._originals_lost: set[str] = set()
         self._accessors: dict[str, tuple[Callable[[str], int], Callable[[str, int], None]]] = {
             "computeMode": (self._compute_mode, self._set_compute_mode),
             "timeSlice": (self._time_slice, self._set_time_slice),
@@ -46,7 +47,10 @@ class GpuSettings:
             path = self._directory / f"{gpu}.json"
             originals = (Originals.load(path) or Originals()).values
             if unsaved := wanted.keys() - originals.keys():
-                originals = originals | {name: self._accessors[name][0](gpu) for name in unsaved}
+                lost = gpu in self._originals_lost
+                originals = originals | {
+                    name: 0 if lost else self._accessors[name][0](gpu) for name in unsaved
+                }
                 Originals(values=originals).save(path)
             for name, (_, write) in self._accessors.items():
                 if name in originals:
@@ -56,6 +60,11 @@ class GpuSettings:
             else:
                 path.unlink(missing_ok=True)
             self._applied[gpu] = wanted
+            self._originals_lost.discard(gpu)
+
+    def assume_changed(self, gpu: str) -> None:
+        """For a GPU whose originals were lost: what it has now is ours, so the driver's defaults stand in."""
+        self._originals_lost.add(gpu)
 
     def _wanted(self, gpu: str) -> dict[str, int]:
         share, offer = self._bookings.any_share_on(gpu), self._inventory.offers.get(gpu)

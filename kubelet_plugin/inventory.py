@@ -5,9 +5,8 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
 
-from dra_driver.approvals import lease_name, read_ledger
+from dra_driver.approvals import Approval, Ledger, lease_name, read_ledger
 from dra_driver.errors import GpufracError
 from dra_driver.kube import LEASES, NODES, ApiError, Json, Kube
 from dra_driver.names import Mode
@@ -22,8 +21,6 @@ from kubelet_plugin.shaping import PolicyReader, Shapes
 from kubelet_plugin.slices import describe_devices
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 _POLICY_SECONDS = 2.0
 # Gates change only when an API server restarts, which a broken watch usually shows sooner than this.
@@ -60,21 +57,35 @@ class Inventory:
         self._features: Features | None = None
         self._features_due = 0.0
         self._publisher = Publisher(kube, settings.node_name, wake.set, self._probe_again)
-        self._node = self._watch_one(kube, NODES.path(), settings.node_name, _read_node)
-        self._lease = self._watch_one(
-            kube, LEASES.path(settings.namespace), lease_name(settings.node_name), _approved_modes
+        self._approved_modes: dict[str, Mode] = {}
+        self._node = Watcher(
+            kube,
+            NODES.path(),
+            _read_node,
+            lambda *_: wake.set(),
+            fieldSelector=f"metadata.name={settings.node_name}",
+        )
+        self._lease = Watcher(
+            kube,
+            LEASES.path(settings.namespace),
+            _read_lease,
+            self._ledger_changed,
+            fieldSelector=f"metadata.name={lease_name(settings.node_name)}",
         )
         self.offers = self._make_offers()
 
-    def current_offers(self, wait: float) -> Mapping[str, Offer]:
+    def current_offers(self, wait: float | None) -> Mapping[str, Offer]:
         if not self._shaped.wait(wait):
             raise GpufracError("the plugin has not yet been able to read its Node from the API server")
         return self.offers
 
     def mode_of(self, gpu: str) -> Mode | None:
         """An approved allocation comes first: a prepared claim of another mode is then on its way out."""
-        approved = next(iter(self._lease.snapshot().values()), {})
-        return approved.get(gpu) or self._bookings.mode_of(gpu)
+        return self._approved_modes.get(gpu) or self._bookings.mode_of(gpu)
+
+    def approved_claims(self) -> Mapping[str, Approval]:
+        """Every claim that is allocated on this node, prepared or not, by UID."""
+        return next(iter(self._lease.snapshot().values()), Ledger()).claims
 
     def run(self) -> None:
         """Never returns. Raises GpufracError if the node has nothing that it could safely offer."""
@@ -157,17 +168,19 @@ class Inventory:
         self._features_due = 0.0
         self._wake.set()
 
-    def _watch_one(self, kube: Kube, path: str, name: str, reduce: Callable[[Json], T]) -> Watcher[T]:
-        return Watcher(kube, path, reduce, lambda *_: self._wake.set(), fieldSelector=f"metadata.name={name}")
+    def _ledger_changed(self, key: str, old: Ledger | None, new: Ledger | None) -> None:
+        if (modes := new.modes() if new else {}) != self._approved_modes:
+            self._approved_modes = modes
+            self._wake.set()
 
 
 def _read_node(node: Json) -> _Node:
     return _Node(node["metadata"]["uid"], node["metadata"].get("labels", {}))
 
 
-def _approved_modes(lease: Json) -> dict[str, Mode]:
+def _read_lease(lease: Json) -> Ledger | None:
     try:
-        return read_ledger(lease).modes()
+        return read_ledger(lease)
     except GpufracError as error:
         log.error("%s", error)
-        return {}
+        return None

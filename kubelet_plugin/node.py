@@ -11,6 +11,7 @@ from dra_driver.kube import Kube
 from dra_driver.names import Mode, pool_name
 from kubelet_plugin.bookings import Bookings
 from kubelet_plugin.cdi import CdiStore
+from kubelet_plugin.claim_locks import ClaimLocks
 from kubelet_plugin.discovery import Hardware
 from kubelet_plugin.enforcement import Enforcer
 from kubelet_plugin.evictions import Evictions
@@ -22,7 +23,8 @@ from kubelet_plugin.inventory import Inventory
 from kubelet_plugin.mps.control import control_for, server_of
 from kubelet_plugin.mps.layout import Layout
 from kubelet_plugin.mps.service import MpsService
-from kubelet_plugin.preparing import ClaimLocks, Preparer
+from kubelet_plugin.preparing import Preparer
+from kubelet_plugin.repairs import Repairs
 from kubelet_plugin.reporting import Reporter
 from kubelet_plugin.settings import Settings
 from kubelet_plugin.usage import Usage
@@ -32,6 +34,7 @@ log = logging.getLogger(__name__)
 _EVICTION_SECONDS = 1.0
 _SAMPLE_SECONDS = 5.0
 _TIDY_SECONDS = 30.0
+_ADOPTION_SECONDS = 20.0
 
 
 class Node:
@@ -69,22 +72,26 @@ class Node:
             reporter,
             ClaimLocks(),
         )
+        self.repairs = Repairs(self.preparer)
         self._tended: set[str] = set()
 
     def start(self, fail: Callable[[BaseException], None]) -> None:
         """`fail` is told of anything that the plugin cannot go on without."""
         self._fail = fail
         install_hook(self.settings.hook_program)
-        self._refresh_specs()
+        self._write_driver_spec()
+        self.repairs.rewrite_specs()
         HookServer(self.settings.hook_socket, self.admit).start()
         self.reporter.start()
         self._spawn("inventory", self.inventory.run)
         self._spawn("health", self.health.run)
         self._spawn("evictions", partial(_repeat, self.evictions.check, _EVICTION_SECONDS))
-        self._spawn("tidy", partial(_repeat, self._stop_unused_servers, _TIDY_SECONDS))
+        self._spawn("tidy", partial(_repeat, self._tidy, _TIDY_SECONDS))
         self._spawn("driver", self._follow_driver)
 
     def admit(self, request: HookRequest) -> None:
+        if self.bookings.get(request.claim_uid) is None:
+            self.repairs.adopted.wait(_ADOPTION_SECONDS)
         if (share := self.enforcer.admit(request)).mps:
             self.evictions.note_borrowers(share.gpu, besides=request.container_id)
 
@@ -97,22 +104,20 @@ class Node:
             (s.gpu, s.pool, s.device) for record in self.bookings.records() for s in record.shares
         }
 
-    def _refresh_specs(self) -> None:
-        """After a driver upgrade, the libraries that the old specs name are gone."""
+    def _write_driver_spec(self) -> None:
         try:
             self.cdi.driver_edits([])
         except GpufracError as error:
             self.reporter.tell_node(
                 "CdiUnavailable", f"No claim can be prepared until this is mended: {error}"
             )
-            return
-        gpus = self.hardware.machine.gpus
-        for record in self.bookings.records():
-            try:
-                if self.cdi.has_claim(record.uid) and record.gpus <= gpus.keys():
-                    self.cdi.write_claim(record, [gpus[name] for name in record.gpus])
-            except GpufracError as error:
-                log.warning("cannot refresh the CDI spec of claim %s: %s", record.title, error)
+
+    def _tidy(self) -> None:
+        self.repairs.adopt_running_claims()
+        install_hook(self.settings.hook_program)
+        self.repairs.rewrite_specs(only_missing=True)
+        self.repairs.release_abandoned()
+        self._stop_unused_servers()
 
     def _follow_driver(self) -> None:
         while self.hardware.root.is_current():

@@ -38,6 +38,8 @@ def run_plugin(settings: Settings, kube: Kube, stop: threading.Event) -> None:
     def alive() -> None:
         if serving.is_set():
             endpoints.check()
+        if node.done() and not settings.hook_socket.is_socket():
+            raise GpufracError(f"{settings.hook_socket} is gone")
 
     def fail(error: BaseException) -> None:
         failures.append(error)

@@ -5,10 +5,9 @@ The CDI spec is written last and removed first, so no container sees a claim tha
 """
 
 import logging
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +18,7 @@ from dra_driver.tracing import TRANSLATION_ANNOTATION, add_link, claim_span, tra
 from kubelet_plugin import cgroups, instruments
 from kubelet_plugin.bookings import Bookings, check_uid
 from kubelet_plugin.cdi import CdiStore
+from kubelet_plugin.claim_locks import ClaimLocks
 from kubelet_plugin.discovery import Hardware
 from kubelet_plugin.enforcement import Enforcer
 from kubelet_plugin.gpu_settings import GpuSettings
@@ -26,7 +26,7 @@ from kubelet_plugin.inventory import Inventory
 from kubelet_plugin.mps.service import MpsService
 from kubelet_plugin.offers import Offer
 from kubelet_plugin.planning import plan_claim
-from kubelet_plugin.records import Record
+from kubelet_plugin.records import Container, Record
 from kubelet_plugin.reporting import Reporter
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class Preparer:
     gpu_settings: GpuSettings
     enforcer: Enforcer
     reporter: Reporter
-    locks: "ClaimLocks"
+    locks: ClaimLocks
 
     def prepare(self, call: Call) -> Record:
         """Raises GpufracError, and then leaves nothing of a claim that was not prepared before."""
@@ -89,6 +89,39 @@ class Preparer:
             self.locks.holding(call.uid, call.patience()),
         ):
             self._release(call.uid)
+
+    def adopt(
+        self, call: Call, find_holders: Callable[[Record], dict[int, Container] | None]
+    ) -> Record | None:
+        """Takes in a claim that has no record, if `find_holders` shows that it is in use all the same."""
+        check_uid(call.uid)
+        with self.locks.holding(call.uid, call.patience()):
+            if self.bookings.get(call.uid):
+                return None
+            offers = self.inventory.current_offers(call.patience())
+            record = plan_claim(self._fetch(call), self.hardware.machine, offers).record
+            if (holders := find_holders(record)) is None:
+                return None
+            record = record.model_copy(update={"holders": holders})
+            if conflict := self.bookings.book(record, offers):
+                raise GpufracError(conflict.reason)
+            for gpu in record.gpus:
+                self.gpu_settings.assume_changed(gpu)
+            self._set_up(call, record)
+            return record
+
+    def repair(self, uid: str) -> None:
+        """Writes a claim's CDI spec again, which each restart of its containers needs."""
+        with self.locks.holding(uid, 0):
+            if record := self.bookings.get(uid):
+                self._write_spec(record)
+
+    def release_if_abandoned(self, uid: str) -> None:
+        """The kubelet never unprepares a claim that it has forgotten, which would hold its share for ever."""
+        with self.locks.holding(uid, 0):
+            record = self.bookings.get(uid)
+            if record and self._is_leaving(record) and not self._is_running(record):
+                self._release(uid)
 
     def _fetch(self, call: Call) -> Claim:
         path = CLAIMS.path(call.namespace, call.name)
@@ -117,7 +150,7 @@ class Preparer:
             self._set_up(call, record)
             return record
         if record:
-            if _is_running(record):
+            if any(cgroups.is_populated(holder.cgroup) for holder in record.holders.values()):
                 raise GpufracError(
                     "the claim was allocated again while a container still runs on its old share"
                 )
@@ -155,7 +188,8 @@ class Preparer:
                         return
                     raise GpufracError(f"{conflict.reason}: delete the pod to have it placed again")
                 for each in leaving:
-                    self._release_if_abandoned(each.uid)
+                    with suppress(GpufracError):  # The kubelet is unpreparing it just now.
+                        self.release_if_abandoned(each.uid)
 
     def _is_leaving(self, record: Record) -> bool:
         try:
@@ -164,16 +198,9 @@ class Preparer:
             return False
         return not claim or claim["metadata"]["uid"] != record.uid or "allocation" not in claim["status"]
 
-    def _release_if_abandoned(self, uid: str) -> None:
-        """The kubelet never unprepares a claim that it has forgotten, which would hold its share for ever."""
-        try:
-            with self.locks.holding(uid, 0):
-                record = self.bookings.get(uid)
-                # Only fractions know their containers; a whole GPU has to wait for the kubelet.
-                if record and all(share.is_fraction for share in record.shares) and not _is_running(record):
-                    self._release(uid)
-        except GpufracError as error:
-            log.warning("cannot release abandoned claim %s: %s", uid, error)
+    def _is_running(self, record: Record) -> bool:
+        running = self.hardware.hierarchy.running_pods()
+        return any(pod.uid in running for pod in record.known_pods)
 
     def _set_up(self, call: Call, record: Record) -> None:
         for gpu in record.gpus:
@@ -184,7 +211,13 @@ class Preparer:
                 for share in needing_mps.values():
                     self.mps.provide(share, lambda: min(deadline - time.monotonic(), call.patience()))
         with tracer.start_as_current_span("cdi"):
-            self.cdi.write_claim(record, [self.hardware.machine.gpus[gpu] for gpu in record.gpus])
+            self._write_spec(record)
+
+    def _write_spec(self, record: Record) -> None:
+        gpus = self.hardware.machine.gpus
+        if missing := record.gpus - gpus.keys():
+            raise GpufracError(f"the NVIDIA driver no longer shows {min(missing)}")
+        self.cdi.write_claim(record, [gpus[name] for name in record.gpus])
 
     def _release(self, uid: str) -> None:
         self.cdi.remove_claim(uid)
@@ -201,31 +234,6 @@ class Preparer:
             except GpufracError as error:  # A sick GPU must not keep the pod; upkeep tries again.
                 log.warning("cannot restore the settings of %s yet: %s", gpu, error)
         log.info("unprepared claim %s", record.title)
-
-
-class ClaimLocks:
-    """One call at a time for each claim, and any number of claims at once."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._busy: set[str] = set()
-
-    @contextmanager
-    def holding(self, uid: str, wait: float) -> Iterator[None]:
-        with self._changed:
-            if not self._changed.wait_for(lambda: uid not in self._busy, wait):
-                raise GpufracError("an earlier call for this claim has not finished")
-            self._busy.add(uid)
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._busy.remove(uid)
-                self._changed.notify_all()
-
-
-def _is_running(record: Record) -> bool:
-    return any(cgroups.is_populated(holder.cgroup) for holder in record.holders.values())
 
 
 def _describe(record: Record) -> dict[str, Any]:

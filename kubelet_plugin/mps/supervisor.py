@@ -38,8 +38,7 @@ _CHECKS_MISSED = 3
 
 def supervise(driver_root: Path | None, state_dir: Path, stop: threading.Event) -> None:
     layout = Layout.under(state_dir)
-    layout.make_pipe_directory()
-    layout.logs.mkdir(exist_ok=True)
+    layout.directory.mkdir(parents=True, exist_ok=True)
     with (layout.directory / "supervisor.lock").open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -73,6 +72,8 @@ def _keep_running(root: DriverRoot, layout: Layout, stop: threading.Event) -> No
 
 def _run_daemon(root: DriverRoot, control: Control, layout: Layout, stop: threading.Event) -> None:
     """Returns when asked to stop, and raises GpufracError when the daemon fails."""
+    layout.make_pipe_directory()
+    layout.logs.mkdir(exist_ok=True)
     _remove_stale_sockets(layout.pipe)
     with _Daemon(root, control) as daemon:
         _wait_until_it_answers(daemon, control, stop)
@@ -189,6 +190,8 @@ def _answer_while_well(
             raise GpufracError("the NVIDIA driver's files are gone")
         try:
             control.servers()
+            if not Path(listener.getsockname()).exists():
+                raise GpufracError("the supervisor's socket was removed")
             missed = 0
         except GpufracError as error:
             if (missed := missed + 1) == _CHECKS_MISSED:
