@@ -16,6 +16,7 @@ from controller.admission import TIMEOUT_SECONDS, Kind, Webhook
 from controller.guard.webhook import mode_guard
 from controller.inventory import Inventory
 from controller.parts import Chore, Part, Settings, Shared
+from controller.policy import PolicyKeeper
 from controller.registration import Registration, Service
 from controller.server import admission_app, status_app
 from controller.tls import Credentials, ServerTls, SharedSecret, read_files
@@ -68,8 +69,9 @@ class Doorway:
 
 
 async def serve(kube: Kube, settings: Settings) -> None:
-    shared = Shared(settings, kube, Inventory(kube))
+    shared = Shared(settings, kube, Inventory(kube), PolicyKeeper(kube, settings.policy))
     parts = [Part(watchers=[shared.inventory.watcher]), *(make(shared) for make in PARTS)]
+    parts.append(Part(watchers=[shared.policy.watcher], chores=[Chore(shared.policy.tick, every_seconds=1)]))
     webhooks = [webhook for part in parts for webhook in part.webhooks]
     doorway = Doorway(kube, settings, webhooks)
     parts.append(doorway.part)

@@ -8,6 +8,7 @@ from typing import Any
 
 from controller.admission import Webhook
 from controller.inventory import Inventory
+from controller.policy import PolicyKeeper
 from dra_driver.kube import Kube
 from dra_driver.watching import Watcher
 
@@ -28,6 +29,9 @@ class Settings:
     tolerate: Sequence[str] = ()
     translate_namespaces: str = ""
     template_grace_seconds: float = 600
+    policy: Path | None = None
+    translate_hami: bool = False
+    translate_whole_gpus: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Shared:
     settings: Settings
     kube: Kube
     inventory: Inventory
+    policy: PolicyKeeper
 
 
 @dataclass(frozen=True)

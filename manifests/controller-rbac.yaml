@@ -24,6 +24,10 @@ rules:
   resources: [deviceclasses]
   resourceNames: [fraction-time-slicing, fraction-sm-sharing, whole-device]
   verbs: [patch]
+# The classes that follow from a node policy. Their names are not known in advance.
+- apiGroups: [resource.k8s.io]
+  resources: [deviceclasses]
+  verbs: [create, patch, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

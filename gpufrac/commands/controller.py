@@ -53,6 +53,12 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     default=600,
     help="How long a template that it made must be unused before it is deleted.",
 )
+@click.option(
+    "--policy",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The node policy, for its DeviceClasses and resource names. Followed as it changes.",
+)
 @click.option("--log-level", type=click.Choice(LEVELS, case_sensitive=False), default="info")
 def command(kubeconfig: str | None, log_level: str, **options: Any) -> None:
     """Run the admission webhooks, one or more replicas a cluster."""

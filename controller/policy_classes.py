@@ -1,0 +1,96 @@
+"""The DeviceClasses that follow from a node policy, derived from the standard ones in deviceclasses/."""
+
+import copy
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+
+import yaml
+
+from controller.admission import cel_literal
+from dra_driver import assets
+from dra_driver.kube import Json
+from dra_driver.names import CLASS_OF_MODE, DRIVER, Mode
+from dra_driver.policy import Policy, Resource, resource_class_name, tier_class_name
+
+# On the classes that the controller made, which are the only ones that it changes or deletes.
+GENERATED_LABEL = f"{DRIVER}/generated"
+# On a resource's class: how the resource is served, for a controller that starts with a bad file.
+RESOURCE_ANNOTATION = f"{DRIVER}/resource"
+
+_UNRESERVED = "!has(gpu.resourceName)"
+
+
+@dataclass(frozen=True)
+class StoredClass:
+    spec: Json
+    generated: bool
+    resource: str | None
+    uid: str = ""
+
+    @classmethod
+    def of(cls, device_class: Json) -> "StoredClass":
+        metadata = device_class["metadata"]
+        return cls(
+            spec=device_class.get("spec") or {},
+            generated=(metadata.get("labels") or {}).get(GENERATED_LABEL) == "true",
+            resource=(metadata.get("annotations") or {}).get(RESOURCE_ANNOTATION),
+            uid=metadata.get("uid", ""),
+        )
+
+    def matches(self, wanted: Json) -> bool:
+        other = StoredClass.of(wanted)
+        return (self.spec, self.resource) == (other.spec, other.resource)
+
+
+def classes_for(policy: Policy) -> dict[str, Json]:
+    """By name. Their selectors join terms only with `&&`, which is all that claim validation reads."""
+    classes = [
+        _derived(mode, tier_class_name(mode, tier), f"{_UNRESERVED} && gpu.tier == {cel_literal(tier)}")
+        for tier in sorted(policy.tiers)
+        for mode in Mode
+    ]
+    for name, resource in sorted(policy.resources.items()):
+        reserved = f"has(gpu.resourceName) && gpu.resourceName == {cel_literal(name)}"
+        device_class = _derived(resource.mode, resource_class_name(name), reserved)
+        served = {
+            "version": 1,
+            "name": name,
+            "mode": resource.mode.value,
+            "failRequestsGreaterThanOne": resource.fail_requests_greater_than_one,
+        }
+        device_class["metadata"]["annotations"] = {RESOURCE_ANNOTATION: json.dumps(served)}
+        classes.append(device_class)
+    return {each["metadata"]["name"]: each for each in classes}
+
+
+def resources_of(classes: Iterable[StoredClass]) -> dict[str, Resource]:
+    """The resources of the policy that these classes were made for."""
+    resources = {}
+    for each in classes:
+        try:
+            served = json.loads(each.resource or "")
+            if each.generated and served["version"] == 1:
+                only_one = bool(served["failRequestsGreaterThanOne"])
+                resources[str(served["name"])] = Resource(Mode(served["mode"]), only_one)
+        except (ValueError, KeyError, TypeError):
+            continue
+    return resources
+
+
+def _derived(mode: Mode, name: str, terms: str) -> Json:
+    """The standard class of `mode`, with `terms` in place of its test for a reserved GPU."""
+    device_class = copy.deepcopy(_standard(mode))
+    labels = device_class["metadata"]["labels"] | {GENERATED_LABEL: "true"}
+    device_class["metadata"] = {"name": name, "labels": labels}
+    selectors = (each["cel"] for each in device_class["spec"]["selectors"])
+    (selector,) = (each for each in selectors if _UNRESERVED in each["expression"])
+    selector["expression"] = selector["expression"].replace(_UNRESERVED, terms)
+    return device_class
+
+
+@cache
+def _standard(mode: Mode) -> Json:
+    path = assets.folder("deviceclasses") / f"{CLASS_OF_MODE[mode]}.yaml"
+    return dict(yaml.safe_load(path.read_text(encoding="utf-8")))
