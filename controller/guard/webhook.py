@@ -62,8 +62,8 @@ def review_allocation(ledgers: Ledgers, on_refusal: Callable[[], None], review: 
         "k8s.namespace.name": claim.namespace,
         "k8s.resourceclaim.name": claim.name,
         "k8s.node.name": claim.node,
-        "gpufrac.gpu": ",".join(claim.gpus),
-        "gpufrac.mode": ",".join(sorted(set(claim.gpus.values()))),
+        "gpufrac.gpu.name": ",".join(claim.gpus),
+        "gpufrac.compute_mode": ",".join(sorted(set(claim.gpus.values()))),
     }
     translation = (metadata.get("annotations") or {}).get(TRANSLATION_ANNOTATION)
     with claim_span("guard", claim.uid, attributes, [translation]) as span:

@@ -266,7 +266,7 @@ def test_the_decision_is_a_span_of_the_claim(world, monkeypatch):
     monkeypatch.setattr(tracing, "tracer", provider.get_tracer("test"))
     world.ask("first", ("gpu-0", TIME))
     world.ask("other", ("gpu-0", SM))
-    keys = ("k8s.resourceclaim.uid", "gpufrac.gpu", "gpufrac.mode", "gpufrac.outcome")
+    keys = ("k8s.resourceclaim.uid", "gpufrac.gpu.name", "gpufrac.compute_mode", "gpufrac.outcome")
     assert [[span.attributes[key] for key in keys] for span in exporter.get_finished_spans()] == [
         [world.claim("first")["metadata"]["uid"], "gpu-0", TIME, "approved"],
         [world.claim("other")["metadata"]["uid"], "gpu-0", SM, "refused"],
