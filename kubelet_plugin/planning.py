@@ -138,7 +138,8 @@ def _amount(result: Result, offer: Offer, mode: Mode) -> int:
             return offer.capacity
         raise GpufracError(
             f"{where}: the allocation records no amount of memory: "
-            "turn on the DRAConsumableCapacity gate in the scheduler that placed this pod"
+            "turn on the DRAConsumableCapacity gate in the scheduler that placed this pod, "
+            "which if it is KAI must be newer than v0.17, then delete the pod"
         )
     text = result.consumed_capacity[MEMORY]
     memory = parse_quantity(text)

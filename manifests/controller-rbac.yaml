@@ -16,9 +16,10 @@ rules:
 - apiGroups: [resource.k8s.io]
   resources: [resourceslices, deviceclasses]
   verbs: [list, watch]
+# patch adds the finalizer that KAI's binder leaves out. A claim's spec cannot be changed.
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaims]
-  verbs: [get, list, watch]
+  verbs: [get, list, watch, patch]
 # An annotation, which has the scheduler retry waiting pods after the guard has refused an allocation.
 - apiGroups: [resource.k8s.io]
   resources: [deviceclasses]

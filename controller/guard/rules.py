@@ -15,6 +15,7 @@ from dra_driver.names import Mode, pool_name
 
 # The API server's default request timeout. An approval that has not committed by then never will.
 COMMIT_SECONDS = 60.0
+FINALIZER = "resource.kubernetes.io/delete-protection"
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,7 @@ class ClaimState:
     gpus: Mapping[str, Mode] = field(default_factory=dict)
     # A GPU to which it gives two.
     mixes: str | None = None
+    lacks_finalizer: bool = False
 
     def approval(self, now: float) -> Approval:
         return Approval(
@@ -54,9 +56,15 @@ def read_claim(claim: Json) -> ClaimState:
             if gpus.setdefault(result.gpu, mode) is not mode:
                 mixes = result.gpu
     meta = claim["metadata"]
-    return ClaimState(
-        meta["uid"], meta["namespace"], meta["name"], meta["resourceVersion"], node, gpus, mixes
-    )
+    identity = meta["uid"], meta["namespace"], meta["name"], meta["resourceVersion"]
+    return ClaimState(*identity, node, gpus, mixes, lacks_finalizer(claim))
+
+
+def lacks_finalizer(claim: Json) -> bool:
+    """Whether it is in use without FINALIZER, and can still be given it."""
+    meta = claim["metadata"]
+    in_use = bool((claim.get("status") or {}).get("reservedFor"))
+    return in_use and FINALIZER not in meta.get("finalizers", ()) and not meta.get("deletionTimestamp")
 
 
 @dataclass(frozen=True)

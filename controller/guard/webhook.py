@@ -9,6 +9,7 @@ from prometheus_client import Counter
 from controller.admission import Kind, Review, Rule, Verdict, Webhook, cel_literal
 from controller.guard.ledgers import Ledgers
 from controller.guard.nudging import Nudger
+from controller.guard.protection import protect
 from controller.guard.rules import ClaimState, read_claim
 from controller.parts import Chore, Part, Shared
 from dra_driver.names import DRIVER
@@ -46,6 +47,7 @@ def mode_guard(shared: Shared) -> Part:
             Chore(ledgers.tidy, every_seconds=0.5, wake=ledgers.work_due),
             Chore(ledgers.sweep, every_seconds=60),
             Chore(nudger.tick, every_seconds=1),
+            Chore(lambda: protect(shared.kube, ledgers.claims.snapshot().values()), every_seconds=1),
         ],
     )
 
