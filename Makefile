@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 SUDO := $(if $(filter 0,$(shell id -u)),,$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(shell command -v sudo)))
 AS_ROOT := $(if $(SUDO),echo "The sandbox needs root for its namespaces and cgroups: using sudo." && $(SUDO) --preserve-env=CI,NO_COLOR PYTHONDONTWRITEBYTECODE=1)
 
-.PHONY: demo test lint lock protos
+.PHONY: demo test lint image lock protos
 
 demo: $(INSTALLED)
 	@$(AS_ROOT) $(BIN)/gpufrac demo
@@ -20,10 +20,20 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+IMAGE ?= gpufrac:$(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+ENGINE ?= $(firstword $(shell for each in docker podman buildah; do $$each info >/dev/null 2>&1 && echo $$each; done))
+
+image:
+	$(or $(ENGINE),$(error Building the image needs a working docker, podman or buildah)) build \
+		--file Containerfile --tag $(IMAGE) $(ARGS) .
+
+LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
+
 # Needs uv. Keeps the locked versions unless ARGS=--upgrade.
 lock:
-	uv pip compile --quiet pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
-		--generate-hashes --no-header --no-annotate --output-file requirements.lock $(ARGS)
+	$(LOCK) pyproject.toml --all-extras --group dev --output-file requirements.lock $(ARGS)
+	$(LOCK) pyproject.toml --constraint requirements.lock --output-file requirements-image.lock
+	echo hatchling | $(LOCK) - --constraint requirements.lock --output-file requirements-build.lock
 
 protos: $(INSTALLED)
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc --proto_path=. \

@@ -59,13 +59,17 @@ class Hierarchy:
 
 
 def cgroup2_mount(mountinfo: str) -> Path | None:
-    """The last mount of the whole hierarchy; earlier ones may lie hidden beneath it."""
+    """The last mount of the whole hierarchy; earlier ones may lie hidden beneath it.
+
+    One in the usual place comes first: others arrive with a driver container's root, and go with it.
+    """
+    found = []
     for line in reversed(mountinfo.splitlines()):
         fields, _, filesystem = line.partition(" - ")
         root, mount_point = fields.split()[3:5]
         if filesystem.startswith("cgroup2 ") and root == "/":
-            return Path(re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), mount_point))
-    return None
+            found.append(Path(re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), mount_point)))
+    return min(found, key=lambda mount: not mount.is_relative_to("/sys/fs/cgroup"), default=None)
 
 
 def detect_backend(mount: Path) -> str | None:

@@ -1,9 +1,12 @@
 """Where the NVIDIA driver's files are, for this process and on the host, and how to run its programs."""
 
 import os
+import re
 import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from dra_driver.errors import GpufracError
@@ -76,7 +79,8 @@ class DriverRoot:
         programs = [str(self.path / directory) for directory in _PROGRAM_DIRS]
         return {
             "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), *programs]),
-            "LD_LIBRARY_PATH": str(self.library.parent),
+            # The root's own C library lies beside NVIDIA's, and would crash under this system's loader.
+            "LD_LIBRARY_PATH": os.pathsep.join([*_own_libc_dir(), str(self.library.parent)]),
             **(extra or {}),
         }
 
@@ -103,6 +107,15 @@ class DriverRoot:
             said = " ".join((done.stderr or done.stdout).split())[-400:]
             raise GpufracError(f"`{shown}` failed with status {done.returncode}: {said}")
         return done.stdout
+
+
+@cache
+def _own_libc_dir() -> tuple[str, ...]:
+    with suppress(OSError):
+        return tuple(
+            re.findall(r" (/\S+)/libc(?:\.so\.6|-[\d.]+\.so)\b", Path("/proc/self/maps").read_text())[:1]
+        )
+    return ()
 
 
 def _file_within(root: Path, path: Path) -> Path | None:

@@ -1,11 +1,12 @@
 """Unpacks signed Debian and Ubuntu packages into a folder, leaving the machine's own apt state alone."""
 
+import contextlib
 import os
 import platform
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from dra_driver.errors import GpufracError
@@ -20,7 +21,32 @@ def is_available() -> bool:
 
 
 def unpack(packages: Sequence[str], destination: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=destination.parent) as folder:
+    with _private_apt(destination.parent) as (work, apt_get):
+        apt_get("download", *packages)
+        for package in work.glob("*.deb"):
+            _run(["dpkg-deb", "--extract", str(package), str(destination)])
+
+
+def unpack_layers(layers: Mapping[Path, Sequence[str]]) -> None:
+    """Gives each folder its packages and all that they depend on, less what the folders before it hold."""
+    with _private_apt(next(iter(layers)).parent) as (work, apt_get):
+        (work / "status").touch()
+        unpacked: set[Path] = set()
+        for destination, packages in layers.items():
+            nothing_installed = f"-oDir::State::status={work}/status"
+            apt_get(
+                nothing_installed, "install", "--download-only", "-y", "--no-install-recommends", *packages
+            )
+            fetched = set(work.glob("cache/archives/*.deb"))
+            for package in sorted(fetched - unpacked):
+                _run(["dpkg-deb", "--extract", str(package), str(destination)])
+            unpacked = fetched
+
+
+@contextlib.contextmanager
+def _private_apt(parent: Path) -> Iterator[tuple[Path, Callable[..., str]]]:
+    """A scratch folder, and an apt-get that keeps its lists and downloads there."""
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
         work = Path(folder)
         for name in ("lists/partial", "cache/archives/partial", "empty"):
             (work / name).mkdir(parents=True)
@@ -43,9 +69,7 @@ def unpack(packages: Sequence[str], destination: Path) -> None:
         apt_get = ["apt-get", "-q", "-c", "apt.conf", *(f"-o{key}={value}" for key, value in options.items())]
         # One broken third-party source fails the update but not the download.
         update = subprocess.run([*apt_get, "update"], cwd=work, capture_output=True, text=True, check=False)
-        _run([*apt_get, "download", *packages], work, earlier=update.stderr)
-        for package in work.glob("*.deb"):
-            _run(["dpkg-deb", "--extract", str(package), str(destination)])
+        yield work, lambda *arguments: _run([*apt_get, *arguments], work, earlier=update.stderr)
 
 
 def install(packages: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ import socket
 import struct
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -66,7 +66,17 @@ class Sandbox:
         """Returns once pods can claim GPUs. After a failure or an interrupt, nothing is left."""
         if reason := why_unsupported():
             raise GpufracError(reason)
-        request = self._boot_request(settings or Settings())
+        settings = settings or Settings()
+        if not settings.from_chart:
+            return self._boot(self._boot_request(settings))
+        from sandbox import chart, image
+
+        request = self._boot_request(chart.without_gpufrac(settings))
+        values = chart.values(settings, request["telemetry"])
+        with image.built(default_cache(), self._progress) as archive:
+            return self._boot(request, lambda: chart.install(self, archive, values, self._progress))
+
+    def _boot(self, request: dict[str, Any], finish: Callable[[], None] = lambda: None) -> Self:
         try:
             self.state.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -81,6 +91,7 @@ class Sandbox:
                 self.state.claim()
                 self._launch(request)
                 self._call("boot", **request)
+                finish()
             except BaseException:
                 self._remove()
                 raise

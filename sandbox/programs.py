@@ -7,9 +7,10 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from dra_driver.errors import GpufracError
@@ -42,7 +43,9 @@ def fetch(cache: Path, kubernetes_bin: str | None, progress: Progress) -> Progra
     cache.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor() as pool:
         from_apt = pool.submit(_containerd_and_busybox, cache, progress)
-        prefix = _conda_prefix(cache, progress)  # In this thread, where Ctrl-C can stop it.
+        # In this thread, where Ctrl-C can stop it.
+        announce = partial(progress, "Fetching Kubernetes, etcd, runc and Helm (once, about 200 MB)")
+        prefix = conda_prefix(cache, _CONDA_PACKAGES, announce)
         containerd, busybox = from_apt.result()
     _ensure_compiler(progress)
     commands = {name: prefix / "bin" / name for name in (*_KUBERNETES, "kubectl", "helm", "etcd", "runc")}
@@ -72,25 +75,27 @@ def _kubernetes_from(folder: Path) -> dict[str, Path]:
     return found
 
 
-def _conda_prefix(cache: Path, progress: Progress) -> Path:
+def conda_prefix(cache: Path, packages: Sequence[str], announce: Callable[[], None]) -> Path:
+    """A folder that holds these conda-forge packages. `announce` is called if they must be fetched."""
+
     def fill(prefix: Path) -> None:
-        progress("Fetching Kubernetes, etcd, runc and Helm (once, about 200 MB)")
+        announce()
         with tempfile.TemporaryDirectory(dir=cache) as downloads:
             try:
-                asyncio.run(_install_conda_packages(prefix, Path(downloads)))
+                asyncio.run(_install_conda_packages(packages, prefix, Path(downloads)))
             except Exception as error:  # py-rattler's errors share no base class.
                 raise GpufracError(f"Cannot fetch from conda-forge. Check the network.\n{error}") from error
 
-    pins = hashlib.sha256(" ".join(_CONDA_PACKAGES).encode()).hexdigest()[:12]
+    pins = hashlib.sha256(" ".join(packages).encode()).hexdigest()[:12]
     return fill_once(cache / f"programs-{pins}", fill)
 
 
-async def _install_conda_packages(prefix: Path, downloads: Path) -> None:
+async def _install_conda_packages(packages: Sequence[str], prefix: Path, downloads: Path) -> None:
     import rattler
 
     records = await rattler.solve(
         ["conda-forge"],
-        _CONDA_PACKAGES,
+        packages,
         gateway=rattler.Gateway(cache_dir=downloads / "index"),
         virtual_packages=rattler.VirtualPackage.detect(),
     )

@@ -41,6 +41,8 @@ class Settings:
     memory_backend: Literal["misc", "dmem"] = "misc"
     enforce: bool = True
     bare: bool = False
+    from_chart: bool = False
+    """Run gpufrac as pods, from its image and chart, in an otherwise bare sandbox."""
     time_sliced_burst: bool = True
     controller_replicas: int = 1
     kubernetes_bin: str | None = None

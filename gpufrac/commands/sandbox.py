@@ -77,6 +77,7 @@ def command() -> None:
     help="Whether time-sliced containers may burst.",
 )
 @click.option("--bare", is_flag=True, help="Only the cluster and the simulated driver, without gpufrac.")
+@click.option("--from-chart", is_flag=True, help="Build gpufrac's image, and run it as pods from its chart.")
 @click.option(
     "--enforce/--no-enforce", default=True, help="Whether the driver honours the limits it accepts."
 )
@@ -88,6 +89,8 @@ def command() -> None:
 )
 def up(state: Path | None, policy: Path | None, feature_gates: str, **options: Any) -> None:
     """Start a sandbox, and return when pods can claim its GPUs."""
+    if options["bare"] and options["from_chart"]:
+        raise click.UsageError("give --bare or --from-chart, not both")
     args = {name: given for name in ("plugin", "controller", "mps") if (given := options.pop(f"{name}_arg"))}
     if policy:
         from dra_driver.policy import load_policy

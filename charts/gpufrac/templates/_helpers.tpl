@@ -1,0 +1,155 @@
+{{/* Object names are fixed, as the driver's name is: a cluster has one gpufrac. */}}
+
+{{- define "gpufrac.labels" -}}
+app.kubernetes.io/name: gpufrac
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+{{- end }}
+
+{{/* Takes the component's name. */}}
+{{- define "gpufrac.selector" -}}
+app.kubernetes.io/name: gpufrac
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+
+{{/* Takes (list $ COMPONENT), like the next three. */}}
+{{- define "gpufrac.metadata" -}}
+{{- $ := first . -}}
+name: gpufrac-{{ last . }}
+namespace: {{ $.Release.Namespace | quote }}
+labels:
+  {{- include "gpufrac.labels" $ | nindent 2 }}
+  app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "gpufrac.podMetadata" -}}
+{{- $ := first . -}}
+labels:
+  {{- include "gpufrac.selector" (last .) | nindent 2 }}
+{{- with (get $.Values (last .)).podAnnotations }}
+annotations:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- define "gpufrac.pod" -}}
+{{- $ := first . -}}
+serviceAccountName: gpufrac-{{ last . }}
+enableServiceLinks: false
+{{- with $.Values.image.pullSecrets }}
+imagePullSecrets:
+{{- range . }}
+- name: {{ quote . }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "gpufrac.container" -}}
+{{- $ := first . -}}
+{{- $own := get $.Values (last .) -}}
+{{- $repository := required "Set image.repository to where you pushed the result of `make image`." $.Values.image.repository -}}
+name: {{ last . }}
+image: {{ printf "%s:%s" $repository ($.Values.image.tag | default $.Chart.AppVersion) | quote }}
+imagePullPolicy: {{ $.Values.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+resources:
+  {{- toYaml $own.resources | nindent 2 }}
+env:
+- name: NODE_NAME
+  valueFrom:
+    fieldRef: {fieldPath: spec.nodeName}
+{{- if and $.Values.tracing.endpoint (ne (last .) "mps") }}
+- {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote $.Values.tracing.endpoint }}}
+- {name: OTEL_EXPORTER_OTLP_PROTOCOL, value: {{ quote $.Values.tracing.protocol }}}
+{{- end }}
+{{- with $own.extraEnv }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{/* `nodes`, with the platform's settings where it is empty. */}}
+{{- define "gpufrac.nodes" -}}
+{{- $nodes := deepCopy .Values.nodes }}
+{{- range $key, $value := .Files.Get (printf "platforms/%s.yaml" .Values.platform) | fromYaml }}
+{{- $_ := set $nodes $key (get $nodes $key | default $value) }}
+{{- end }}
+{{- toYaml $nodes }}
+{{- end }}
+
+{{/* What the pods of both DaemonSets have in common. */}}
+{{- define "gpufrac.nodePod" -}}
+{{- $nodes := include "gpufrac.nodes" . | fromYaml -}}
+# Containers and MPS clients are known by their process IDs.
+hostPID: true
+priorityClassName: {{ quote $nodes.priorityClassName }}
+# The GPU Operator waits five minutes for these pods to go.
+terminationGracePeriodSeconds: {{ ternary 280 30 $nodes.drainOnDriverUpgrade }}
+nodeSelector:
+  {{- toYaml $nodes.selector | nindent 2 }}
+{{- with $nodes.affinity }}
+affinity:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+tolerations:
+{{- toYaml $nodes.tolerations | nindent 2 }}
+{{- end }}
+
+{{- define "gpufrac.nodeContainer" -}}
+securityContext:
+  privileged: true
+  runAsUser: 0
+  runAsGroup: 0
+  readOnlyRootFilesystem: true
+{{- if .Values.nodes.drainOnDriverUpgrade }}
+lifecycle:
+  preStop:
+    exec:
+      command: [python3, -m, kubelet_plugin.draining]
+{{- end }}
+{{- end }}
+
+{{- define "gpufrac.nodeMounts" -}}
+# The whole root, because a mount of the driver's own directory would not follow the GPU Operator replacing it.
+- {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+- {name: state, mountPath: /run/gpufrac}
+- {name: tmp, mountPath: /tmp}
+{{- end }}
+
+{{- define "gpufrac.nodeVolumes" -}}
+- name: host
+  hostPath: {path: /, type: Directory}
+- name: state
+  hostPath: {path: /run/gpufrac, type: DirectoryOrCreate}
+- name: tmp
+  emptyDir: {}
+{{- end }}
+
+{{/* Takes a path on the host, and gives it as the DaemonSets see it. */}}
+{{- define "gpufrac.underHost" -}}
+{{ printf "/host/%s" . | clean }}
+{{- end }}
+
+{{/* Takes a list of arguments. Kubernetes would expand $(NAME) in them. */}}
+{{- define "gpufrac.args" -}}
+args:
+{{- range . }}
+- {{ replace "$" "$$" . | quote }}
+{{- end }}
+{{- end }}
+
+{{- define "gpufrac.probes" -}}
+startupProbe:
+  httpGet: {path: /healthz, port: metrics}
+  periodSeconds: 1
+  timeoutSeconds: 15
+  failureThreshold: 180
+readinessProbe:
+  httpGet: {path: /readyz, port: metrics}
+  periodSeconds: 2
+  timeoutSeconds: 5
+livenessProbe:
+  httpGet: {path: /healthz, port: metrics}
+  periodSeconds: 20
+  timeoutSeconds: 15
+{{- end }}

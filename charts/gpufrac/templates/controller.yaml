@@ -1,0 +1,79 @@
+{{- $controller := .Values.controller }}
+{{- $args := list "controller"
+  (print "--namespace=" .Release.Namespace)
+  (print "--log-level=" .Values.logLevel)
+  (print "--translate-namespaces=" $controller.translateNamespaces)
+  (print "--template-grace-seconds=" $controller.templateGraceSeconds)
+}}
+{{- range $controller.gpuMemory }}{{ $args = append $args (print "--gpu-memory=" .) }}{{ end }}
+{{- range $controller.tolerate | default (list "") }}{{ $args = append $args (print "--tolerate=" .) }}{{ end }}
+{{- if .Values.certManager.enabled }}
+{{- $args = concat $args (list "--tls-cert-file=/etc/tls/tls.crt" "--tls-key-file=/etc/tls/tls.key") }}
+{{- end }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "gpufrac.metadata" (list $ "controller") | nindent 2 }}
+spec:
+  replicas: {{ $controller.replicas }}
+  selector:
+    matchLabels:
+      {{- include "gpufrac.selector" "controller" | nindent 6 }}
+  strategy:
+    rollingUpdate: {maxSurge: 100%, maxUnavailable: 0}
+  template:
+    metadata:
+      {{- include "gpufrac.podMetadata" (list $ "controller") | nindent 6 }}
+    spec:
+      {{- include "gpufrac.pod" (list $ "controller") | nindent 6 }}
+      priorityClassName: {{ quote $controller.priorityClassName }}
+      {{- range $key := list "nodeSelector" "affinity" "tolerations" }}
+      {{- with get $controller $key }}
+      {{ $key }}:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- end }}
+      topologySpreadConstraints:
+      - topologyKey: kubernetes.io/hostname
+        maxSkew: 1
+        whenUnsatisfiable: ScheduleAnyway
+        matchLabelKeys: [pod-template-hash]
+        labelSelector:
+          matchLabels:
+            {{- include "gpufrac.selector" "controller" | nindent 12 }}
+      containers:
+      - {{ include "gpufrac.container" (list $ "controller") | indent 8 | trim }}
+        {{- include "gpufrac.args" (concat $args $controller.extraArgs) | nindent 8 }}
+        securityContext:
+          runAsNonRoot: true
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          capabilities: {drop: [ALL]}
+          seccompProfile: {type: RuntimeDefault}
+        ports:
+        - {name: https, containerPort: 9443}
+        - {name: metrics, containerPort: 9411}
+        {{- include "gpufrac.probes" . | nindent 8 }}
+        volumeMounts:
+        - {name: policy, mountPath: /etc/gpufrac, readOnly: true}
+        {{- if .Values.certManager.enabled }}
+        - {name: tls, mountPath: /etc/tls, readOnly: true}
+        {{- end }}
+      volumes:
+      - name: policy
+        configMap: {name: gpufrac-policy}
+      {{- if .Values.certManager.enabled }}
+      - name: tls
+        secret: {secretName: gpufrac-controller-certificate}
+      {{- end }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "gpufrac.metadata" (list $ "controller") | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "gpufrac.selector" "controller" | nindent 6 }}

@@ -1,0 +1,70 @@
+{{- $nodes := include "gpufrac.nodes" . | fromYaml }}
+{{- $plugin := .Values.plugin }}
+{{- $args := list "plugin"
+  (print "--namespace=" .Release.Namespace)
+  (print "--log-level=" .Values.logLevel)
+  "--policy=/etc/gpufrac/policy.yaml"
+  (print "--driver-root=" (include "gpufrac.underHost" $nodes.driverRoot))
+  (print "--host-driver-root=" $nodes.driverRoot)
+  (print "--nvidia-ctk=" (include "gpufrac.underHost" $nodes.nvidiaCtk))
+  (print "--nvidia-cdi-hook=" $nodes.nvidiaCdiHook)
+  (print "--kubelet-dir=" $nodes.kubeletDir)
+  (print "--cdi-dir=" $nodes.cdiDir)
+  (print "--fallback-slots=" $plugin.fallbackSlots)
+  (print "--health-recovery-seconds=" $plugin.healthRecoverySeconds)
+  (ternary "--time-sliced-burst" "--no-time-sliced-burst" $plugin.timeSlicedBurst)
+  (ternary "--restart-evicted" "--no-restart-evicted" $plugin.restartEvicted)
+}}
+{{- if $plugin.allowUnenforced }}{{ $args = append $args "--allow-unenforced" }}{{ end }}
+{{- with $plugin.cgroupBackend }}{{ $args = append $args (print "--cgroup-backend=" .) }}{{ end }}
+{{- $ownDir := printf "%s/plugins/fractions.dra.internal" $nodes.kubeletDir | clean | quote }}
+{{- $registryDir := printf "%s/plugins_registry" $nodes.kubeletDir | clean | quote }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "gpufrac.metadata" (list $ "plugin") | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "gpufrac.selector" "plugin" | nindent 6 }}
+  # The new pod registers beside the old one, and takes over the node's lock when that one stops.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: {{ $plugin.maxSurge }}
+      maxUnavailable: 0
+  # Time for the kubelet to find the new pod's socket.
+  minReadySeconds: 2
+  template:
+    metadata:
+      {{- include "gpufrac.podMetadata" (list $ "plugin") | nindent 6 }}
+    spec:
+      {{- include "gpufrac.pod" (list $ "plugin") | nindent 6 }}
+      {{- include "gpufrac.nodePod" . | nindent 6 }}
+      containers:
+      - {{ include "gpufrac.container" (list $ "plugin") | indent 8 | trim }}
+        {{- include "gpufrac.nodeContainer" . | nindent 8 }}
+        {{- include "gpufrac.args" (concat $args $plugin.extraArgs) | nindent 8 }}
+        ports:
+        - {name: metrics, containerPort: 9410}
+        {{- include "gpufrac.probes" . | nindent 8 }}
+        # The kubelet and the runtime are told these paths, so they are the same as on the host.
+        volumeMounts:
+        {{- include "gpufrac.nodeMounts" . | nindent 8 }}
+        - {name: cgroups, mountPath: /sys/fs/cgroup}
+        - {name: plugin, mountPath: {{ $ownDir }}}
+        - {name: registry, mountPath: {{ $registryDir }}}
+        - {name: cdi, mountPath: {{ quote $nodes.cdiDir }}}
+        - {name: policy, mountPath: /etc/gpufrac, readOnly: true}
+      volumes:
+      {{- include "gpufrac.nodeVolumes" . | nindent 6 }}
+      - name: cgroups
+        hostPath: {path: /sys/fs/cgroup, type: Directory}
+      - name: plugin
+        hostPath: {path: {{ $ownDir }}, type: DirectoryOrCreate}
+      - name: registry
+        hostPath: {path: {{ $registryDir }}, type: Directory}
+      - name: cdi
+        hostPath: {path: {{ quote $nodes.cdiDir }}, type: DirectoryOrCreate}
+      - name: policy
+        configMap: {name: gpufrac-policy}

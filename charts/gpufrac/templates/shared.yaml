@@ -1,0 +1,27 @@
+{{- /* The accounts, RBAC, Service, webhook configurations and classes, from the files that the sandbox applies too. */}}
+{{- $namespace := .Release.Namespace }}
+{{- $files := .Files.Glob "{manifests,deviceclasses}/*.yaml" }}
+{{- if not (.Files.Glob "manifests/*.yaml") }}
+{{- fail "The chart's manifests folder is empty. It is a symbolic link: check out with core.symlinks=true, or use a packaged chart." }}
+{{- end }}
+{{- range $path, $_ := $files }}
+{{- range regexSplit "(?m)^---\\s*$" ($.Files.Get $path) -1 }}
+{{- $object := fromYaml . }}
+{{- with $object.Error }}{{ fail (printf "%s: %s" $path .) }}{{ end }}
+{{- if and $object (ne $object.kind "Namespace") }}
+{{- $metadata := $object.metadata }}
+{{- $_ := set $metadata "labels" (merge (include "gpufrac.labels" $ | fromYaml) ($metadata.labels | default dict)) }}
+{{- range append ($object.subjects | default list) $metadata }}
+{{- if .namespace }}{{ $_ := set . "namespace" $namespace }}{{ end }}
+{{- end }}
+{{- if eq $object.kind "Service" }}
+{{- $_ := set $object.spec "selector" (include "gpufrac.selector" "controller" | fromYaml) }}
+{{- end }}
+{{- if and $.Values.certManager.enabled (hasSuffix "WebhookConfiguration" $object.kind) }}
+{{- $_ := set $metadata "annotations" (dict "cert-manager.io/inject-ca-from" (printf "%s/gpufrac-controller" $namespace)) }}
+{{- end }}
+---
+{{ toYaml $object }}
+{{- end }}
+{{- end }}
+{{- end }}

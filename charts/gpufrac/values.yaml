@@ -1,0 +1,87 @@
+# docs/values.md describes each value.
+
+image:
+  # Required: where you pushed the result of `make image`.
+  repository: ""
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Who installed the NVIDIA driver: gpu-operator, host or gke.
+platform: gpu-operator
+
+# The GPU nodes, where the plugin and the MPS supervisor run. What is empty comes from platforms/.
+nodes:
+  selector: {}
+  affinity: {}
+  tolerations:
+  - operator: Exists
+  priorityClassName: system-node-critical
+  driverRoot: ""
+  nvidiaCtk: ""
+  nvidiaCdiHook: ""
+  kubeletDir: /var/lib/kubelet
+  cdiDir: /var/run/cdi
+  # Evict gpufrac's workloads when the GPU Operator upgrades the driver. Lets both DaemonSets evict any pod.
+  drainOnDriverUpgrade: false
+
+# A SharingPolicy or the NVIDIA device plugin's configuration: inline, or with --set-file policy=FILE.
+policy: null
+
+logLevel: info
+
+plugin:
+  timeSlicedBurst: false
+  allowUnenforced: false
+  restartEvicted: true
+  fallbackSlots: 8
+  healthRecoverySeconds: 120
+  cgroupBackend: ""
+  maxSurge: 10%
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+  podAnnotations: {}
+  extraArgs: []
+  extraEnv: []
+
+mps:
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+  podAnnotations: {}
+  extraArgs: []
+  extraEnv: []
+
+controller:
+  replicas: 2
+  gpuMemory: []
+  tolerate: [nvidia.com/gpu]
+  translateNamespaces: ""
+  templateGraceSeconds: 600
+  nodeSelector: {}
+  affinity: {}
+  tolerations: []
+  priorityClassName: system-cluster-critical
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+  podAnnotations: {}
+  extraArgs: []
+  extraEnv: []
+
+certManager:
+  # Otherwise the controller makes and renews its own certificate.
+  enabled: false
+  # Empty means a CA of the chart's own.
+  issuerRef: {}
+
+tracing:
+  endpoint: ""
+  protocol: http/protobuf
+
+monitoring:
+  podMonitor: false
+  alerts: false
+  dashboard: false
+  labels: {}
+  dashboardLabels:
+    grafana_dashboard: "1"
