@@ -44,7 +44,6 @@ class Inventory:
         faults: Callable[[], Mapping[str, str]],
         wake: threading.Event,
     ) -> None:
-        self.published = threading.Event()
         self._settings = settings
         self._hardware = hardware
         self._bookings = bookings
@@ -73,8 +72,10 @@ class Inventory:
             fieldSelector=f"metadata.name={lease_name(settings.node_name)}",
         )
         self.offers = self._make_offers()
+        if self.offers:
+            self._shaped.set()
 
-    def current_offers(self, wait: float | None) -> Mapping[str, Offer]:
+    def current_offers(self, wait: float) -> Mapping[str, Offer]:
         if not self._shaped.wait(wait):
             raise GpufracError("the plugin has not yet been able to read its Node from the API server")
         return self.offers
@@ -84,7 +85,8 @@ class Inventory:
         return self._approved_modes.get(gpu) or self._bookings.mode_of(gpu)
 
     def approved_claims(self) -> Mapping[str, Approval]:
-        """Every claim that is allocated on this node, prepared or not, by UID."""
+        """Every claim that is allocated on this node, prepared or not, by UID. Waits to learn them."""
+        self._lease.synced.wait()
         return next(iter(self._lease.snapshot().values()), Ledger()).claims
 
     def run(self) -> None:
@@ -131,7 +133,6 @@ class Inventory:
         if not self._publisher.publish(node.uid, devices):
             return False
         self._shapes.saw_published()
-        self.published.set()
         return not self._shapes.withdrawn
 
     def _can_offer(self, offer: Offer, features: Features, *, sick: bool) -> bool:

@@ -36,7 +36,6 @@ class Repairs:
     def adopt_running_claims(self) -> None:
         """Looks once at each claim that was allocated here before the plugin started."""
         preparer = self._preparer
-        preparer.inventory.current_offers(None)
         approved = preparer.inventory.approved_claims()
         unknown = {uid for uid in approved if preparer.bookings.get(uid) is None}
         unknown = unknown & self._undecided if self.adopted.is_set() else unknown

@@ -1,0 +1,153 @@
+"""Finding the driver and the cgroups on the hosts that people have."""
+
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+
+from dra_driver.errors import GpufracError
+from kubelet_plugin.cdi import read_generated
+from kubelet_plugin.cgroups import Hierarchy, cgroup2_mount, detect_backend
+from kubelet_plugin.discovery import gpu_name, wait_for_driver
+from kubelet_plugin.driver_root import DriverNotReadyError, DriverRoot
+
+REPOSITORY = Path(__file__).parents[2]
+POD = "1a2b3c4d-0000-4000-8000-123456789abc"
+
+
+def write(path, text=""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("libraries", "programs"),
+    [("usr/lib/x86_64-linux-gnu", "usr/bin"), ("usr/lib64", "usr/bin"), ("lib64", "bin")],
+    ids=["Debian or the GPU Operator", "Red Hat", "GKE"],
+)
+def test_driver_roots_are_read_as_the_host_would_and_an_upgrade_shows(tmp_path, libraries, programs):
+    library = write(tmp_path / libraries / "libnvidia-ml.so.615.71.09")
+    link = library.with_name("libnvidia-ml.so.1")
+    link.symlink_to(f"/{libraries}/{library.name}")
+    program = write(tmp_path / programs / "nvidia-smi")
+
+    root = DriverRoot.find(tmp_path, Path("/on/host"))
+    assert (root.library, root.require("nvidia-smi"), root.dev_root) == (library, program, Path("/"))
+    assert root.on_host(str(program)) == f"/on/host/{programs}/nvidia-smi"
+    assert root.is_current()
+    link.unlink()
+    link.symlink_to(write(library.with_name("libnvidia-ml.so.620.1")).name)
+    assert not root.is_current()
+
+
+def test_a_missing_driver_is_named_and_waited_for(tmp_path, caplog):
+    with pytest.raises(DriverNotReadyError, match="--driver-root"):
+        DriverRoot.find(tmp_path)
+
+    class StopsAtThirdWait(threading.Event):
+        waits = 0
+
+        def wait(self, timeout=None):
+            self.waits += 1
+            return self.waits == 3 and self.set()
+
+    assert wait_for_driver(tmp_path, None, StopsAtThirdWait()) is None
+    assert caplog.text.count("waiting for the NVIDIA driver") == 1
+
+
+def test_generated_edits_get_the_hosts_paths_and_lose_what_a_pod_could_abuse():
+    edits = {
+        "deviceNodes": [{"path": "/dev/nvidia0", "hostPath": "/driver-root/dev/nvidia0"}, {"path": "/dev/x"}],
+        "mounts": [
+            {"hostPath": "/driver-root/tmp/nvidia-mps", "containerPath": "/tmp/nvidia-mps"},
+            {"hostPath": "/driver-root/usr/bin/nvidia-smi", "containerPath": "/usr/bin/nvidia-smi"},
+        ],
+        "hooks": [{"args": ["nvidia-cdi-hook", "apply-cuda-memory-limits"]}],
+    }
+    spec = {"cdiVersion": "0.3.0", "devices": [{"name": "GPU-0", "containerEdits": edits}]}
+    read = read_generated(spec, DriverRoot(Path("/driver-root"), Path("/run/nvidia/driver"), Path()))
+    assert read.version == "0.5.0"
+    assert read.by_uuid["GPU-0"] == {
+        "deviceNodes": [
+            {"path": "/dev/nvidia0", "hostPath": "/run/nvidia/driver/dev/nvidia0"},
+            {"path": "/dev/x"},
+        ],
+        "mounts": [
+            {"hostPath": "/run/nvidia/driver/usr/bin/nvidia-smi", "containerPath": "/usr/bin/nvidia-smi"}
+        ],
+    }
+
+
+@pytest.mark.parametrize(
+    ("mounts", "found"),
+    [
+        (["/ /sys/fs/cgroup rw shared:4 - cgroup2"], "/sys/fs/cgroup"),
+        (
+            ["/ /sys/fs/cgroup/cpu rw - cgroup", "/ /sys/fs/cgroup/unified rw - cgroup2"],
+            "/sys/fs/cgroup/unified",
+        ),
+        (["/ /host\\040cgroups rw - cgroup2", "/kubepods/mine /sys/fs/cgroup rw - cgroup2"], "/host cgroups"),
+        (["/ /sys/fs/cgroup/cpu rw - cgroup"], None),
+    ],
+)
+def test_the_cgroup2_mount(mounts, found):
+    assert cgroup2_mount("\n".join(f"36 27 0:32 {line} none rw" for line in mounts)) == (
+        found and Path(found)
+    )
+
+
+@pytest.mark.parametrize(
+    ("controllers", "capacity", "backend"),
+    [
+        ("cpu misc dmem", "nvidia/00000000:02:00.0/vidmem 85520809984", "dmem"),
+        ("cpu misc dmem", "drm/0000:03:00.0/vram0 8514437120", "misc"),
+        ("cpu memory", "", None),
+    ],
+)
+def test_the_backend(tmp_path, controllers, capacity, backend):
+    write(tmp_path / "cgroup.controllers", controllers)
+    write(tmp_path / "dmem.capacity", capacity)
+    assert detect_backend(tmp_path) == backend
+
+
+def test_a_containers_cgroup_needs_the_controller_unless_the_backend_was_named(tmp_path):
+    write(tmp_path / "with/cgroup.controllers", "cpu misc")
+    write(tmp_path / "without/cgroup.controllers", "cpu")
+    Hierarchy(tmp_path, "misc", trusted=False).require_controller(tmp_path / "with")
+    Hierarchy(tmp_path, "misc", trusted=True).require_controller(tmp_path / "without")
+    with pytest.raises(GpufracError, match="lacks the misc controller"):
+        Hierarchy(tmp_path, "misc", trusted=False).require_controller(tmp_path / "without")
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        f"kubepods/burstable/pod{POD}",
+        f"kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-pod{POD.replace('-', '_')}.slice",
+    ],
+)
+def test_running_pods_are_found_under_either_cgroup_driver(tmp_path, path):
+    events = write(tmp_path / path / "cgroup.events", "populated 1\nfrozen 0\n")
+    assert Hierarchy(tmp_path, None, False).running_pods() == {POD: tmp_path / path}
+    events.write_text("populated 0\nfrozen 0\n")
+    assert Hierarchy(tmp_path, None, False).running_pods() == {}
+
+
+def test_gpus_whose_uuids_start_alike_get_distinct_names():
+    assert gpu_name(f"GPU-{POD.upper()}", []) == "gpu-1a2b3c4d"
+    assert gpu_name(f"GPU-{POD}", ["gpu-1a2b3c4d"]) == f"gpu-{POD}"
+
+
+def test_the_generated_protocol_modules_are_fresh(tmp_path):
+    subprocess.run(
+        ["make", "--silent", "--old-file=.venv/.installed", "protos", f"OUT={tmp_path}"],
+        cwd=REPOSITORY,
+        check=True,
+    )
+
+    def generated(root):
+        return {path.name: path.read_text() for path in root.glob("kubelet_plugin/rpc/*_pb2.py*")}
+
+    assert generated(tmp_path) == generated(REPOSITORY) != {}

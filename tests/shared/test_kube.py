@@ -1,0 +1,113 @@
+import queue
+import threading
+from datetime import timedelta
+
+import pytest
+from kubernetes.client.configuration import Configuration
+from kubernetes.config.incluster_config import InClusterConfigLoader
+
+from dra_driver.errors import GpufracError
+from dra_driver.kube import CLAIMS, PODS, ApiError, Kube
+from dra_driver.watching import Watcher
+from tests.shared.api_server import ApiServer
+
+
+def scripted(*answers):
+    """After the last answer, requests hang as a quiet watch does."""
+    remaining = iter(answers)
+    return ApiServer(lambda request: next(remaining, None) or threading.Event().wait())
+
+
+def item(name, version):
+    return {"metadata": {"name": name, "resourceVersion": str(version)}}
+
+
+def listing(version, *items, more=""):
+    return 200, {"metadata": {"resourceVersion": str(version), "continue": more}, "items": list(items)}
+
+
+def test_a_429_is_tried_again():
+    busy = (429, {"message": "slow down"}, ("Retry-After", "0"))
+    with scripted(busy, busy, (200, {"kind": "Pod"})) as server:
+        assert server.kube().get("/api") == {"kind": "Pod"}
+
+
+def test_a_refusal_carries_the_servers_words_and_only_a_404_means_absent():
+    with scripted((404, {"message": "gone"}), (403, {"message": "not for you"})) as server:
+        assert server.kube().find("/api") is None
+        with pytest.raises(ApiError, match="not for you") as refusal:
+            server.kube().find("/api")
+    assert refusal.value.status == 403
+
+
+def test_a_server_that_is_away_is_named():
+    with scripted() as server:
+        kube = server.kube()
+    with pytest.raises(ApiError, match=f"cannot reach the API server at {server.url}") as failure:
+        kube.get("/api")
+    assert failure.value.status == 0
+
+
+def test_names_stay_inside_their_path_segment():
+    assert (
+        CLAIMS.path("a/b", "../c?d") == "/apis/resource.k8s.io/v1/namespaces/a%2Fb/resourceclaims/..%2Fc%3Fd"
+    )
+
+
+def test_a_missing_kubeconfig_says_what_to_do(tmp_path):
+    with pytest.raises(GpufracError, match="pass --kubeconfig or set KUBECONFIG"):
+        Kube.connect(str(tmp_path / "absent"))
+
+
+def test_a_rotated_service_account_token_is_picked_up(tmp_path):
+    token, configuration = tmp_path / "token", Configuration()
+    token.write_text("first")
+    environment = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": "1"}
+    loader = InClusterConfigLoader(str(token), str(token), environ=environment)
+    loader._token_refresh_period = timedelta(0)
+    loader.load_and_set(configuration)
+    with ApiServer(lambda request: (200, {})) as server:
+        configuration.host = loader.host = server.url
+        kube = Kube(configuration)
+        for rotated in ("second", "third"):
+            kube.get("/api")
+            token.write_text(rotated)
+        kube.get("/api")
+    assert [request.headers["authorization"].split()[1] for request in server.requests] == [
+        "first",
+        "second",
+        "third",
+    ]
+
+
+@pytest.mark.parametrize(
+    "interruption",
+    [
+        (200, [{"type": "ERROR", "object": {"code": 410, "message": "too old"}}]),
+        (410, {"message": "too old"}),
+        (200, [b'{"type": "ADDED", "obj']),
+        (500, b"<html>"),
+    ],
+    ids=["410 in the stream", "410", "cut off", "500"],
+)
+def test_a_watcher_catches_up_with_what_it_missed(interruption):
+    changes = queue.SimpleQueue()
+    with scripted(
+        listing(2, item("a", 1), more="next"),
+        listing(2, item("b", 2)),
+        (200, [{"type": "MODIFIED", "object": item("a", 3)}, {"type": "BOOKMARK", "object": item("", 4)}]),
+        interruption,
+        listing(6, item("a", 3), item("c", 6)),
+    ) as server:
+        watcher = Watcher(
+            server.kube(),
+            PODS.path(),
+            lambda pod: pod["metadata"]["resourceVersion"],
+            lambda *change: changes.put(change),
+        )
+        watcher.start()
+        seen = [changes.get(timeout=30) for _ in range(5)]
+        watcher.stop()
+    assert seen == [("a", None, "1"), ("b", None, "2"), ("a", "1", "3"), ("c", None, "6"), ("b", "2", None)]
+    assert watcher.snapshot() == {"a": "3", "c": "6"}
+    assert [request.query.get("resourceVersion") for request in server.requests[2:4]] == ["2", "4"]
