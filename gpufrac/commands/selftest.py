@@ -1,0 +1,77 @@
+from pathlib import Path
+
+import click
+
+from gpufrac.doctor.options import finish, node_options, refuse_misplaced_options
+from gpufrac.kubectl import cluster_options, make_console, namespace_option, output_option
+
+_INTERRUPTED = 130
+
+
+@click.command(short_help="Try whether memory limits, burst and MPS really hold.")
+@cluster_options
+@namespace_option
+@click.option("--image", help="An image with a shell and gpu-alloc.  [default: the plugin's]")
+@click.option(
+    "--timeout",
+    type=click.IntRange(1, 3600),
+    default=180,
+    metavar="SECONDS",
+    help="How long to wait for a pod.",
+)
+@click.option(
+    "--gpu", help="An index or a UUID; in a cluster also NODE or NODE/INDEX.  [default: an idle one]"
+)
+@node_options
+@output_option
+def command(
+    kubeconfig: str | None,
+    context: str | None,
+    namespace: str | None,
+    image: str | None,
+    timeout: int,
+    gpu: str | None,
+    node: bool,
+    driver_root: Path | None,
+    cgroup_backend: str | None,
+    state_dir: Path | None,
+    output: str,
+) -> None:
+    """Run short pods, and report whether their limits, their view of the GPU, burst and MPS hold.
+
+    With --node, try this machine's driver directly instead, and report how it behaves.
+
+    It uses only memory that is free, changes no setting of a GPU, and removes what it made, after Ctrl-C too.
+    Exits 1 if a check fails.
+    """
+    from rich.text import Text
+
+    from gpufrac.selftest import interruption
+
+    refuse_misplaced_options(node)
+    stop, console = interruption.listen(), make_console(stderr=True)
+    try:
+        with console.status("Looking for a GPU") as status:
+
+            def progress(what: str) -> None:
+                status.update(Text(f"Trying {what}"))
+
+            if node:
+                from gpufrac.doctor.host import Host
+                from gpufrac.doctor.node_facts import node_settings
+                from gpufrac.selftest.node import run_node_selftest
+
+                settings = node_settings(Host(Path("/")), driver_root, cgroup_backend, state_dir)
+                report = run_node_selftest(settings, gpu, stop, progress)
+            else:
+                from dra_driver.kube import Kube
+                from gpufrac.selftest.cluster import run_cluster_selftest
+
+                kube = Kube.connect(kubeconfig, context)
+                report = run_cluster_selftest(
+                    kube, namespace or kube.namespace, image, gpu, timeout, stop, progress
+                )
+    except interruption.Interrupted:
+        console.print("Interrupted. What the selftest made has been removed.")
+        raise SystemExit(_INTERRUPTED) from None
+    finish(report, output)

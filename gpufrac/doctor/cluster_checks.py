@@ -1,0 +1,267 @@
+"""Decides, from what was read of a cluster, what stands in gpufrac's way there."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from controller.registration import CONFIGURATION
+from controller.validation.webhook import parse_version
+from dra_driver.devices import PublishedGpu, read_slice
+from dra_driver.kube import Json
+from dra_driver.names import DRIVER, MEMORY, Enforcement
+from dra_driver.sizes import parse_quantity
+from gpufrac.doctor import versions
+from gpufrac.doctor.cluster_facts import LISTS_GATE, TAINTS_GATE, Answer, ClusterFacts, Node
+from gpufrac.doctor.findings import Finding, Status, Unreadable, count, some
+from gpufrac.doctor.schedulers import GATE, KAI, KUBE_SCHEDULER, VOLCANO, check_scheduler
+
+_REINSTALL = "Run `helm upgrade --install` for gpufrac again."
+_ON_THE_NODE = "Run `gpufrac doctor --node` there."
+_WITHOUT_GATE = {
+    GATE: "each GPU is published as equal slots and requests are rounded up to them",
+    LISTS_GATE: "a portion cannot be placed where GPUs differ in size",
+    TAINTS_GATE: "a sick GPU is withdrawn instead of tainted",
+}
+# Device plugins that hand out whole GPUs or parts of them.
+_GPU_RESOURCES = ("nvidia.com/gpu", "volcano.sh/vgpu-number", "volcano.sh/gpu-number")
+
+
+def check_cluster(facts: ClusterFacts) -> Iterator[Finding]:
+    yield from versions.check_version(facts.version)
+    if parse_version(facts.version) < versions.OLDEST:
+        yield Finding("cluster", Status.SKIP, "Every other check needs the DRA API.")
+        return
+    yield from _gates(facts.gates)
+    yield from _schedulers(facts)
+    yield from _classes(facts.classes, facts.shipped_classes)
+    yield from _registration(facts.validating, facts.mutating)
+    yield _controller(facts.bad_claim)
+    if isinstance(facts.slices, Unreadable):
+        yield from (_unread(check, facts.slices) for check in ("gpus", "kubelets", "allocators"))
+        return
+    ours = [each for each in facts.slices if each["spec"]["driver"] == DRIVER]
+    gpus = [gpu for gpu in map(read_slice, ours) if gpu]
+    yield from _gpus(gpus, withdrawn=[each["spec"]["pool"]["name"] for each in ours if not read_slice(each)])
+    if isinstance(facts.nodes, Unreadable):
+        yield from (_unread(check, facts.nodes) for check in ("kubelets", "allocators"))
+        return
+    names = {gpu.node for gpu in gpus}
+    nodes = [node for node in facts.nodes if node.name in names]
+    yield versions.check_kubelets({node.name: node.kubelet_version for node in nodes})
+    yield from _allocators(gpus, nodes, facts.slices)
+
+
+def _unread(check: str, fact: Unreadable) -> Finding:
+    return Finding(check, Status.SKIP, f"Cannot tell: {fact.reason}", "Run this as a cluster administrator.")
+
+
+def _gates(gates: Mapping[str, bool] | Unreadable) -> Iterator[Finding]:
+    if isinstance(gates, Unreadable):
+        fix = "Pass -n with a namespace in which you may create ResourceClaimTemplates."
+        yield Finding("gates", Status.SKIP, f"A dry run was refused: {gates.reason}", fix)
+        return
+    if on := [gate for gate, is_on in gates.items() if is_on]:
+        yield Finding("gates", Status.PASS, f"The API server has {', '.join(on)} on.")
+    for gate in (gate for gate, is_on in gates.items() if not is_on):
+        yield Finding(
+            "gates",
+            Status.NOTE if gate == TAINTS_GATE else Status.WARN,
+            f"{gate} is off, so {_WITHOUT_GATE[gate]}.",
+            f"Start the control plane and the kubelets with --feature-gates={gate}=true.",
+        )
+
+
+def _schedulers(facts: ClusterFacts) -> Iterator[Finding]:
+    if not isinstance(facts.gates, Unreadable) and not facts.gates[GATE]:
+        yield Finding("scheduler", Status.SKIP, f"No scheduler needs {GATE} while the API server lacks it.")
+        return
+    found = [] if isinstance(facts.schedulers, Unreadable) else facts.schedulers
+    yield from map(check_scheduler, found)
+    allocated = _check_allocations(facts)
+    if allocated.status is Status.FAIL or not any(each.product is KUBE_SCHEDULER for each in found):
+        yield allocated
+    for product, name in ((KAI, "KAI Scheduler"), (VOLCANO, "Volcano")):
+        if isinstance(facts.schedulers, Unreadable):
+            yield _unread(product.check, facts.schedulers)
+        elif not any(each.product is product for each in found):
+            yield Finding(product.check, Status.NOTE, f"No Deployment runs {name}'s image.")
+
+
+def _check_allocations(facts: ClusterFacts) -> Finding:
+    """A managed cluster hides its scheduler's flags, but what that allocates shows them."""
+    counted: list[str] = []
+    uncounted: list[str] = []
+    if not isinstance(facts.allocations, Unreadable) and not isinstance(facts.slices, Unreadable):
+        shareable = {
+            (each["spec"]["pool"]["name"], device["name"])
+            for each in facts.slices
+            for device in each["spec"].get("devices") or []
+            if device.get("allowMultipleAllocations")
+        }
+        for claim, results in facts.allocations.items():
+            for result in results:
+                if (result.pool, result.device) in shareable and not result.admin_access:
+                    (counted if MEMORY in result.consumed_capacity else uncounted).append(claim)
+    if uncounted:
+        return Finding(
+            "scheduler",
+            Status.FAIL,
+            f"A scheduler without {GATE} allocated {some(uncounted)}, recording no amount of memory.",
+            f"{KUBE_SCHEDULER.how_to_enable} Then delete those claims' pods.",
+        )
+    if counted:
+        return Finding("scheduler", Status.PASS, "Every allocated share records its amount of memory.")
+    return Finding(
+        "scheduler",
+        Status.SKIP,
+        f"Neither kube-scheduler's flags nor an allocated share shows whether it has {GATE} on.",
+        "`gpufrac selftest` tries it.",
+    )
+
+
+def _classes(classes: Mapping[str, Json] | Unreadable, shipped: Mapping[str, Json]) -> Iterator[Finding]:
+    if isinstance(classes, Unreadable):
+        yield _unread("classes", classes)
+        return
+    if missing := shipped.keys() - classes.keys():
+        yield Finding("classes", Status.FAIL, f"There is no DeviceClass {some(missing)}.", _REINSTALL)
+    edited = [
+        name
+        for name in shipped.keys() & classes.keys()
+        if any(classes[name].get(key) != shipped[name][key] for key in ("selectors", "config"))
+    ]
+    if edited:
+        message = f"The selectors or config of {some(edited)} differ from this release's."
+        yield Finding("classes", Status.WARN, message, f"Unless that is meant: {_REINSTALL}")
+    if not missing and not edited:
+        yield Finding("classes", Status.PASS, f"{some(shipped)} are as this release ships them.")
+    if misnamed := [name for name, spec in classes.items() if "gpu" in name.lower() and DRIVER in str(spec)]:
+        message = f'KAI Scheduler would count each share of {some(misnamed)} as a whole GPU, for the "gpu".'
+        yield Finding("classes", Status.WARN, message, "If you use KAI, rename the class.")
+
+
+def _registration(
+    validating: Mapping[str, Sequence[str]] | Unreadable, mutating: Mapping[str, Sequence[str]] | Unreadable
+) -> Iterator[Finding]:
+    problems = []
+    for kind, found, webhook in (
+        ("Validating", validating, "guard"),
+        ("Mutating", mutating, "translate-pods"),
+    ):
+        title = f"{kind}WebhookConfiguration {CONFIGURATION}"
+        if isinstance(found, Unreadable):
+            problems.append(_unread("webhooks", found))
+        elif CONFIGURATION not in found:
+            problems.append(Finding("webhooks", Status.FAIL, f"{title} is missing.", _REINSTALL))
+        elif f"{webhook}.{DRIVER}" not in found[CONFIGURATION]:
+            fix = "The controller fills it in: see that its pods run, and read their logs."
+            problems.append(Finding("webhooks", Status.FAIL, f"{title} lacks the webhook {webhook}.", fix))
+    if not isinstance(mutating, Unreadable) and (
+        earlier := [
+            name
+            for name, webhooks in mutating.items()
+            if name < CONFIGURATION
+            and any(word in each for each in (name, *webhooks) for word in ("kueue", "kai-admission"))
+        ]
+    ):
+        message = f"{some(earlier)} sorts before {CONFIGURATION}, so it sees pods before they are translated."
+        problems.append(
+            Finding("webhooks", Status.WARN, message, "Install it under a name that sorts later.")
+        )
+    yield from problems or [
+        Finding("webhooks", Status.PASS, "The mode guard and translation are registered.")
+    ]
+
+
+def _controller(answer: Answer) -> Finding:
+    fix = "See that the controller's pods are ready, and that the API server can reach their port 9443."
+    if f'{DRIVER}" denied the request' in answer.message:
+        return Finding("controller", Status.PASS, "It answers: it refused a bad claim in a dry run.")
+    if "failed calling webhook" in answer.message and DRIVER in answer.message:
+        message = f"It does not answer, so no fraction can be created or allocated: {answer.message}"
+        return Finding("controller", Status.FAIL, message, fix)
+    if answer.status == 201:
+        return Finding(
+            "controller", Status.FAIL, "A bad claim passed a dry run: nothing validates claims.", fix
+        )
+    return Finding("controller", Status.SKIP, f"A dry run did not get as far as it: {answer.message}")
+
+
+def _gpus(gpus: Sequence[PublishedGpu], withdrawn: Sequence[str]) -> Iterator[Finding]:
+    if not gpus:
+        fix = f"See that the plugin's pods run on the GPU nodes. {_ON_THE_NODE}"
+        yield Finding("gpus", Status.FAIL, "No node publishes a GPU.", fix)
+    if enforcing := [gpu for gpu in gpus if gpu.enforcement is Enforcement.CGROUP]:
+        where = f"{count(len(enforcing), 'GPU')} on {count(len({gpu.node for gpu in enforcing}), 'node')}"
+        yield Finding("gpus", Status.PASS, f"{where} can limit each container's memory.")
+    for enforcement, meaning in (
+        (Enforcement.MPS, "limit memory only under sm-sharing, for each process that cooperates"),
+        (Enforcement.NONE, "do not limit time-sliced memory at all"),
+    ):
+        if nodes := [gpu.node for gpu in gpus if gpu.enforcement is enforcement]:
+            yield Finding("gpus", Status.WARN, f"GPUs on {some(nodes)} {meaning}.", _ON_THE_NODE)
+    if sick := [*withdrawn, *(f"{gpu.pool} ({gpu.fault})" for gpu in gpus if gpu.fault)]:
+        fix = "Read the node's events, and reset a GPU that has faulted."
+        yield Finding("gpus", Status.WARN, f"No new share can go to {some(sick)}.", fix)
+
+
+def _allocators(
+    gpus: Sequence[PublishedGpu], nodes: Sequence[Node], slices: Sequence[Json]
+) -> Iterator[Finding]:
+    if not gpus:
+        yield Finding("allocators", Status.SKIP, "No node publishes a GPU.")
+        return
+    findings = [*_device_plugins(gpus, nodes), *_other_drivers(gpus, slices)]
+    message = "No device plugin or other DRA driver offers the same GPUs."
+    yield from findings or [Finding("allocators", Status.PASS, message)]
+
+
+def _device_plugins(gpus: Sequence[PublishedGpu], nodes: Sequence[Node]) -> Iterator[Finding]:
+    ours = Counter(gpu.node for gpu in gpus)
+    clashing, divided = [], []
+    for node in nodes:
+        offered = {
+            name: amount
+            for name, text in node.allocatable.items()
+            if name.startswith(_GPU_RESOURCES) and (amount := parse_quantity(text))
+        }
+        total = node.labels.get("nvidia.com/gpu.count", "")
+        if offered and total.isdecimal() and ours[node.name] + sum(offered.values()) <= int(total):
+            divided.append(node.name)
+        elif offered:
+            clashing.append(f"{node.name} ({min(offered)})")
+    if clashing:
+        yield Finding(
+            "allocators",
+            Status.FAIL,
+            f"A device plugin offers GPUs on {some(clashing)} too, so one GPU can be given out twice.",
+            "Stop it on those nodes. Under the GPU Operator, label each "
+            "nvidia.com/gpu.deploy.device-plugin=false.",
+        )
+    if divided:
+        yield Finding(
+            "allocators",
+            Status.WARN,
+            f"A device plugin offers some GPUs on {some(divided)}, and the node does not say which.",
+            "See that gpufrac's policy excludes exactly those.",
+        )
+
+
+def _other_drivers(gpus: Sequence[PublishedGpu], slices: Sequence[Json]) -> Iterator[Finding]:
+    node_of = {gpu.uuid.lower(): gpu.node for gpu in gpus}
+    clashes = [
+        (each["spec"]["driver"], node)
+        for each in slices
+        if each["spec"]["driver"] != DRIVER
+        for device in each["spec"].get("devices") or []
+        for attribute in device.get("attributes", {}).values()
+        if (node := node_of.get(attribute.get("string", "").lower()))
+    ]
+    if clashes:
+        drivers, nodes = zip(*clashes, strict=True)
+        yield Finding(
+            "allocators",
+            Status.FAIL,
+            f"The DRA driver {some(drivers)} offers the same GPUs on {some(nodes)}, "
+            "so one can be given out twice.",
+            "Keep its GPU plugin off those nodes, or exclude those GPUs in gpufrac's policy.",
+        )

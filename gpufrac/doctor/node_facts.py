@@ -1,0 +1,118 @@
+"""Reads what `doctor --node` needs to know about a machine, with the plugin's own code, so the two agree."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dra_driver.errors import GpufracError
+from gpufrac.doctor import runtime
+from gpufrac.doctor.findings import Unreadable
+from gpufrac.doctor.host import Host
+from kubelet_plugin.cdi import CdiStore
+from kubelet_plugin.cgroups import Hierarchy
+from kubelet_plugin.discovery import Hardware, Machine
+from kubelet_plugin.driver_root import DriverRoot
+from kubelet_plugin.mps.layout import Layout, MpsDownError
+from kubelet_plugin.nvml import Nvml
+from kubelet_plugin.settings import Settings
+
+
+@dataclass(frozen=True)
+class NodeFacts:
+    is_root: bool
+    hierarchy: Hierarchy | Unreadable
+    # Whether cgroup v2 is all there is at /sys/fs/cgroup, where the NVIDIA driver expects it.
+    unified: bool
+    machine: Machine | Unreadable
+    # Why no CDI spec can be generated for the GPUs, and why MPS is not running; None if all is well.
+    toolkit_problem: str | None
+    mps_problem: str | None
+    cdi_dir: Path
+    runtimes: Sequence[runtime.Runtime] | Unreadable
+    toolkit_configs: Sequence[runtime.ToolkitConfig] | Unreadable
+
+
+def node_settings(
+    host: Host, driver_root: Path | None, backend: str | None, state_dir: Path | None
+) -> Settings:
+    """Without `driver_root`, and in the plugin's own container, the plugin's options are the defaults."""
+    settings = Settings(node_name=os.uname().nodename)
+    for process in () if driver_root else host.processes():
+        if (
+            "plugin" in process.arguments
+            and "gpufrac" in " ".join(process.arguments)
+            and process.shares_our_files()
+        ):
+            paths = {
+                name: Path(value)
+                for name in (
+                    "driver_root",
+                    "host_driver_root",
+                    "nvidia_ctk",
+                    "nvidia_cdi_hook",
+                    "cdi_dir",
+                    "state_dir",
+                )
+                if (value := process.option(f"--{name.replace('_', '-')}"))
+            }
+            settings = replace(settings, cgroup_backend=process.option("--cgroup-backend"), **paths)  # type: ignore[arg-type]
+    return replace(
+        settings,
+        driver_root=driver_root or settings.driver_root,
+        cgroup_backend=backend or settings.cgroup_backend,
+        state_dir=state_dir or settings.state_dir,
+    )
+
+
+def examine(root: DriverRoot, nvml: Nvml, hierarchy: Hierarchy) -> Hardware:
+    # What discovery would log is in the findings.
+    logging.getLogger(Hardware.__module__).setLevel(logging.ERROR)
+    return Hardware(root, nvml, hierarchy)
+
+
+def read_node(settings: Settings, host: Host) -> NodeFacts:
+    hierarchy: Hierarchy | Unreadable
+    machine: Machine | Unreadable
+    toolkit_problem = None
+    try:
+        hierarchy = usable = Hierarchy.find(settings.cgroup_backend)
+    except GpufracError as error:
+        hierarchy, usable = Unreadable(str(error)), Hierarchy(Path("/sys/fs/cgroup"), None, trusted=False)
+    try:
+        root = DriverRoot.find(settings.driver_root, settings.host_driver_root)
+        machine = examine(root, Nvml(root.library), usable).machine
+    except GpufracError as error:
+        machine = Unreadable(str(error))
+    else:
+        toolkit_problem = _try_toolkit(settings, root, machine)
+    return NodeFacts(
+        is_root=os.geteuid() == 0,
+        hierarchy=hierarchy,
+        unified=Path("/sys/fs/cgroup/cgroup.controllers").exists(),
+        machine=machine,
+        toolkit_problem=toolkit_problem,
+        mps_problem=mps_problem(settings),
+        cdi_dir=settings.cdi_dir,
+        runtimes=runtime.read_runtimes(host),
+        toolkit_configs=runtime.read_toolkit_configs(host),
+    )
+
+
+def mps_problem(settings: Settings) -> str | None:
+    try:
+        Layout.under(settings.state_dir).generation()
+    except MpsDownError as error:
+        return str(error)
+    return None
+
+
+def _try_toolkit(settings: Settings, root: DriverRoot, machine: Machine) -> str | None:
+    with tempfile.TemporaryDirectory(prefix="gpufrac-doctor-") as scratch:
+        try:
+            CdiStore(replace(settings, cdi_dir=Path(scratch)), root).driver_edits(list(machine.gpus.values()))
+        except GpufracError as error:
+            return str(error)
+    return None

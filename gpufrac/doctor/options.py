@@ -1,0 +1,51 @@
+"""The command line that `doctor` and `selftest` share."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+import click
+from click.core import ParameterSource
+
+from gpufrac.daemon import PATH, driver_root_option
+from gpufrac.kubectl import make_console, print_json
+from kubelet_plugin.cgroups import BACKENDS
+from kubelet_plugin.settings import STATE_DIR
+
+if TYPE_CHECKING:
+    from gpufrac.doctor.findings import Report
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+_NODE_ONLY = ("driver_root", "cgroup_backend", "state_dir", "host_root")
+_CLUSTER_ONLY = ("kubeconfig", "context", "namespace", "image", "timeout")
+
+
+def node_options(command: _Command) -> _Command:
+    """Passes `node: bool`, and `driver_root`, `cgroup_backend` and `state_dir`, which may be None."""
+    node = click.option("--node", is_flag=True, help="This machine, without Kubernetes. Needs root.")
+    backend = click.option(
+        "--cgroup-backend",
+        type=click.Choice(BACKENDS, case_sensitive=False),
+        help="As for the plugin.  [default: detected and checked]",
+    )
+    state_dir = click.option("--state-dir", type=PATH, help=f"The plugin's.  [default: {STATE_DIR}]")
+    return node(driver_root_option(backend(state_dir(command))))
+
+
+def refuse_misplaced_options(node: bool) -> None:
+    """Ignoring one would check something other than what the user meant."""
+    context = click.get_current_context()
+    for name in _CLUSTER_ONLY if node else _NODE_ONLY:
+        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+            advice = "is for a cluster: leave it out, or leave out --node" if node else "needs --node"
+            raise click.UsageError(f"--{name.replace('_', '-')} {advice}")
+
+
+def finish(report: "Report", output: str) -> NoReturn:
+    from gpufrac.doctor.findings import as_json, print_report
+
+    if output == "json":
+        print_json(as_json(report))
+    else:
+        print_report(make_console(), report)
+    raise SystemExit(1 if report.failed else 0)

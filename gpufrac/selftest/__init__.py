@@ -1,0 +1,1 @@
+"""`gpufrac selftest`: tries whether the promises hold. `*_trials` observe, and `*_verdicts` judge."""

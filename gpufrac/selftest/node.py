@@ -1,0 +1,190 @@
+"""`selftest --node`: chooses a GPU, and runs each trial that cannot disturb the work on it."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from dra_driver.errors import GpufracError
+from dra_driver.names import Mode
+from dra_driver.sizes import MIB
+from gpufrac.doctor.findings import Finding, Report, Status
+from gpufrac.doctor.node_checks import FIRST_BRANCH_WITH_LIMITS, UPGRADE_DRIVER, has_limits
+from gpufrac.doctor.node_facts import examine
+from gpufrac.selftest import limit_trials, mps_trials
+from gpufrac.selftest import node_verdicts as verdicts
+from gpufrac.selftest.bench import Bench, Target
+from gpufrac.selftest.choosing import is_named, require_a_test
+from gpufrac.selftest.interruption import pause
+from kubelet_plugin.cgroups import Hierarchy
+from kubelet_plugin.discovery import Gpu, Hardware, Machine
+from kubelet_plugin.driver_root import DriverRoot
+from kubelet_plugin.nvml import Nvml
+from kubelet_plugin.offers import why_no_reclaim
+from kubelet_plugin.records import Record
+from kubelet_plugin.settings import Settings
+
+# An idle GPU shows a few MiB in use, and even an MPS server takes more than this.
+_IDLE_USE = 16 * MIB
+_DEFAULT_COMPUTE_MODE = 0
+_BEYOND_REACH = (
+    "Limits set by the hook under runc or crun, and a /dev/shm apart from MPS's (the cluster selftest tries "
+    "those); the other cgroup backend; MIG; a client killed mid-kernel and use per MPS client, which need "
+    "kernels; and limits that outlive their cgroup, which would leave one behind."
+)
+
+
+@dataclass(frozen=True)
+class Occupancy:
+    # Free, and promised to no container.
+    room: int
+    in_use: bool
+    shareable: bool
+
+
+@dataclass(frozen=True)
+class Trial:
+    checks: Sequence[str]
+    run: Callable[[Bench], Iterable[Finding]]
+    # Why this machine cannot run it; None if it can.
+    obstacle: str | None
+    needs_idle_gpu: bool = False
+
+
+def run_node_selftest(
+    settings: Settings, wanted: str | None, stop: threading.Event, progress: Callable[[str], None]
+) -> Report:
+    if os.geteuid() != 0:
+        raise GpufracError(
+            "--node makes cgroups and sets limits on them: run it as root, or in the plugin's pod"
+        )
+    root = DriverRoot.find(settings.driver_root)
+    nvml = Nvml(root.library)
+    hardware = examine(root, nvml, Hierarchy.find(settings.cgroup_backend))
+    machine = hardware.machine
+    occupancy = partial(_occupancy, hardware, settings.state_dir)
+    gpu = choose_gpu([(each, occupancy(each)) for each in machine.gpus.values()], wanted)
+    latest = occupancy(gpu)
+
+    findings = list(_support(machine, gpu))
+    for trial in _trials(machine, gpu, nvml):
+        progress(", ".join(trial.checks))
+        pause(stop)
+        try:
+            with Bench(Target(hardware, gpu, stop)) as bench:
+                if not latest.in_use:  # The driver may take a moment to free what the last trial had.
+                    bench.wait(lambda: not occupancy(gpu).in_use, 3)
+                latest = occupancy(gpu)
+                if reason := why_not(trial, latest):
+                    findings += (Finding(check, Status.SKIP, reason) for check in trial.checks)
+                else:
+                    findings += trial.run(bench)
+        except (GpufracError, OSError) as error:
+            pause(stop)  # Ctrl-C also ends the driver's programs.
+            message = f"The trial broke off: {error}."
+            findings += (Finding(check, Status.FAIL, message, verdicts.REPORT) for check in trial.checks)
+    findings += require_a_test(
+        findings, ("limit", "mps"), "Mend what stood in the way, or choose another --gpu."
+    )
+    findings.append(Finding("not-tried", Status.SKIP, _BEYOND_REACH))
+
+    description = gpu.description
+    subject = {
+        "gpu": description,
+        "usableMemory": gpu.usable_memory,
+        "driverVersion": machine.driver_version,
+        "cudaVersion": "{}.{}".format(*machine.cuda_version),
+        "kernel": os.uname().release,
+        "cgroupBackend": machine.backend,
+        "mpsProtocol": machine.mps_protocol,
+    }
+    title = f"GPU {description.index}, {description.product}, driver {machine.driver_version}"
+    return Report("NodeSelftest", title, tuple(findings), subject)
+
+
+def choose_gpu(gpus: Sequence[tuple[Gpu, Occupancy]], wanted: str | None) -> Gpu:
+    """The one on which the most can be tried."""
+    named = [each for each in gpus if is_named(wanted, each[0].uuid, each[0].description.index)]
+    if not named and wanted:
+        known = ", ".join(f"{gpu.description.index} ({gpu.name})" for gpu, _ in gpus) or "none"
+        raise GpufracError(f"--gpu {wanted!r:.60} is no GPU that gpufrac can share; this machine has {known}")
+    if not named:
+        raise GpufracError("this machine has no GPU that gpufrac can share: `gpufrac doctor --node` says why")
+    return max(named, key=lambda each: (each[1].shareable, not each[1].in_use, each[1].room))[0]
+
+
+def why_not(trial: Trial, occupancy: Occupancy) -> str | None:
+    if trial.obstacle:
+        return f"Not tried: {trial.obstacle}."
+    if not occupancy.shareable:
+        return "Not tried: the GPU's compute mode admits no second process."
+    if occupancy.room < limit_trials.ROOM:
+        needed, spare = verdicts.mib(limit_trials.ROOM), verdicts.mib(occupancy.room)
+        return f"Not tried: it takes {needed}, and the GPU has {spare} to spare."
+    if trial.needs_idle_gpu and occupancy.in_use:
+        return "Not tried: a share, a process or an MPS server is on this GPU, and could be disturbed."
+    return None
+
+
+def _support(machine: Machine, gpu: Gpu) -> Iterator[Finding]:
+    if not has_limits(machine.driver_version):
+        message = f"Per-container limits need driver r{FIRST_BRANCH_WITH_LIMITS}, so only MPS's are tried."
+        yield Finding("driver", Status.WARN, message, UPGRADE_DRIVER)
+    elif gpu.limits_problem:
+        yield Finding("driver", Status.FAIL, f"No limit can be set: {gpu.limits_problem}.", verdicts.REPORT)
+
+
+def _trials(machine: Machine, gpu: Gpu, nvml: Nvml) -> Iterator[Trial]:
+    no_limits = gpu.limits_problem and "there are no per-container limits"
+    no_mps = None if machine.mps_protocol else "the driver came without MPS"
+    no_v3 = no_mps or (None if machine.mps_protocol == 3 else "the driver has only legacy MPS")
+    no_reclaim = why_no_reclaim(machine, gpu)
+
+    def reclaim(mode: Mode) -> Trial:
+        check = f"reclaim/{mode}"
+        return Trial(
+            [check],
+            lambda on: verdicts.judge_reclaim(check, mps_trials.try_reclaim(on, mode)),
+            no_reclaim,
+            True,
+        )
+
+    def outsiders(bench: Bench) -> Iterable[Finding]:
+        return verdicts.judge_outsiders(
+            mps_trials.try_reclaim(bench, Mode.TIME_SLICING, borrowers_use_mps=False)
+        )
+
+    yield Trial(
+        ["limit", "isolation"], lambda on: verdicts.judge_limit(limit_trials.try_limit(on)), no_limits
+    )
+    yield Trial(["view"], lambda on: verdicts.judge_view(limit_trials.try_view(on)), no_limits)
+    yield Trial(["limit-calls"], lambda on: verdicts.judge_calls(limit_trials.try_calls(on)), no_limits)
+    yield Trial(
+        ["managed-memory"], lambda on: verdicts.judge_managed(limit_trials.try_managed(on)), no_limits
+    )
+    yield Trial(["mps"], lambda on: verdicts.judge_sharing(mps_trials.try_sharing(on)), no_mps, True)
+    yield Trial(
+        ["mps-commands"], lambda on: verdicts.judge_commands(mps_trials.try_commands(on)), no_v3, True
+    )
+    yield Trial(["mps-loss"], lambda on: verdicts.judge_losses(mps_trials.try_losses(on)), no_v3, True)
+    yield reclaim(Mode.SM_SHARING)
+    yield reclaim(Mode.TIME_SLICING)
+    yield Trial(["reclaim/no-mps"], outsiders, no_reclaim, True)
+    yield Trial(
+        ["survival"], lambda on: verdicts.judge_survival(limit_trials.try_survival(on, nvml)), no_limits
+    )
+
+
+def _occupancy(hardware: Hardware, state_dir: Path, gpu: Gpu) -> Occupancy:
+    """A container that has not touched its share yet is still owed it."""
+    device = hardware.device(gpu.name)
+    records = filter(None, map(Record.load, (state_dir / "claims").glob("*.json")))
+    promised = sum(share.memory for record in records for share in record.shares if share.uuid == gpu.uuid)
+    memory = device.memory()
+    return Occupancy(
+        room=max(0, memory.free - promised),
+        in_use=bool(promised or memory.used > _IDLE_USE or device.processes()),
+        shareable=device.compute_mode() == _DEFAULT_COMPUTE_MODE,
+    )
