@@ -8,7 +8,6 @@ from pathlib import Path
 
 from dra_driver.errors import GpufracError
 from dra_driver.names import Mode
-from kubelet_plugin.files import remove_leftovers
 from kubelet_plugin.offers import Offer
 from kubelet_plugin.planning import Conflict, find_conflict
 from kubelet_plugin.records import Container, Record, Share
@@ -58,7 +57,6 @@ class Bookings:
         self._records: dict[str, Record] = {}
         self._by_gpu: dict[str, dict[str, Record]] = {}
         self._by_container: dict[str, dict[str, Record]] = {}
-        remove_leftovers(directory)
         for path in sorted(directory.glob("*.json")):
             if record := Record.load(path):
                 self._index(record)

@@ -14,7 +14,7 @@ from dra_driver.names import Enforcement, Mode
 from dra_driver.sharing import TIME_SLICES
 from kubelet_plugin.bookings import Bookings
 from kubelet_plugin.discovery import Hardware
-from kubelet_plugin.files import Stored, remove_leftovers
+from kubelet_plugin.files import Stored
 from kubelet_plugin.inventory import Inventory
 from kubelet_plugin.nvml import EXCLUSIVE_PROCESS
 
@@ -25,7 +25,6 @@ class Originals(Stored):
 
 class GpuSettings:
     def __init__(self, directory: Path, hardware: Hardware, inventory: Inventory, bookings: Bookings) -> None:
-        remove_leftovers(directory)
         self._directory = directory
         self._hardware = hardware
         self._inventory = inventory

@@ -15,6 +15,7 @@ from kubelet_plugin.claim_locks import ClaimLocks
 from kubelet_plugin.discovery import Hardware
 from kubelet_plugin.enforcement import Enforcer
 from kubelet_plugin.evictions import Evictions
+from kubelet_plugin.files import remove_leftovers
 from kubelet_plugin.gpu_settings import GpuSettings
 from kubelet_plugin.health import Health
 from kubelet_plugin.hook.program import install_hook
@@ -42,6 +43,8 @@ class Node:
         """Loads what is stored. The caller must hold the node's lock."""
         state, changed = settings.state_dir, threading.Event()
         layout = Layout.under(state)
+        for directory in (state, state / "claims", state / "settings", layout.notes, settings.plugin_dir):
+            remove_leftovers(directory)
         self.settings = settings
         self.hardware = hardware
         self.reporter = reporter = Reporter(kube, settings.node_name)

@@ -40,6 +40,11 @@ class Layout:
         return self.directory / "log"
 
     @property
+    def notes(self) -> Path:
+        """A file for each namespace that the daemon must have. Only the plugin writes here."""
+        return self.directory / "namespaces"
+
+    @property
     def ready_socket(self) -> Path:
         """Answers only while the daemon is ready, with a name for this run of it."""
         return self.directory / "supervisor.sock"
@@ -92,8 +97,8 @@ class Layout:
                 directory=note.name.replace(".", "/"),
                 compute_percent=int(text) if (text := note.read_text()).isdigit() else None,
             )
-            for note in sorted((self.directory / "namespaces").glob("[!.]*"))
+            for note in sorted(self.notes.glob("[!.]*"))
         ]
 
     def _note(self, access: MpsAccess) -> Path:
-        return self.directory / "namespaces" / access.directory.replace("/", ".")
+        return self.notes / access.directory.replace("/", ".")
