@@ -17,7 +17,7 @@ def machine(gpus=2, *, limits=True, mps=3, backend="misc"):
             index, f"GPU-{index}", index, "H100", "Hopper", (9, 0), "0000:1b:00.0", False
         )
         found[f"gpu-{index}"] = Gpu(
-            f"gpu-{index}", description, 81079 * MIB, None, None if limits else "r580"
+            f"gpu-{index}", description, 81079 * MIB, "pci0000:16", None if limits else "r580"
         )
     return Machine("615.71.09", (13, 4), backend, mps, found, {})
 
