@@ -10,6 +10,10 @@ rules:
 - apiGroups: [""]
   resources: [nodes]
   verbs: [list, watch]
+# One with the scope CrossNamespacePodAffinity could refuse a pod for the affinity that packs it.
+- apiGroups: [""]
+  resources: [resourcequotas]
+  verbs: [list, watch]
 # The rest is all that can refer to a template. None is collected while one of these cannot be listed.
 - apiGroups: [""]
   resources: [pods]

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
+from controller.translation.packing import Placement, ranked
 from controller.translation.record import read_record
 from controller.translation.store import Stored, TemplateStore
 from controller.translation.templates import Template
@@ -163,7 +164,8 @@ class Collector:
 
 
 def _template_called(name: str, site: Site) -> Template:
-    for template in recorded_templates(site):
+    # The pod may be from before --placement was changed.
+    for template in (ranked(plain, each) for plain in recorded_templates(site) for each in Placement):
         if template.name == name:
             return template
     raise GpufracError("its annotations no longer give that template: create the workload again")

@@ -1,0 +1,220 @@
+"""Has translated pods prefer nodes and GPUs that already hold fractions, or else ones that hold none.
+
+The scheduler scores nodes without looking at their devices, and then takes any GPU that fits. So a pod states
+two preferences: a pod affinity for its node, and an order of subrequests for its GPU. Neither rules anything
+out, and neither names a node or a GPU, so templates stay shared and a burst of pods cannot outrun a cache.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from controller.translation import keys
+from controller.translation.planning import MOST_BANDS
+from controller.translation.record import read_record
+from controller.translation.templates import Template
+from controller.translation.translator import Translation
+from controller.translation.workloads import Site, is_pod, metadata_map, sites_of
+from dra_driver.kube import Json
+from dra_driver.names import CLASS_OF_MODE, DRIVER, IDLE, Mode, shorten
+
+# On a pod: the DeviceClass of its first fraction.
+LABEL = f"{DRIVER}/device-class"
+# A search that fails tries the GPUs in every order, and a second subrequest doubles the cost of each try.
+MOST_RANKED_GPUS = 4
+
+_LONGEST_LABEL = 63
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+_MODE = f'device.attributes["{DRIVER}"].computeMode'
+# Every GPU meets exactly one, so the scheduler has the same choices as before, and meets each only once.
+_STATES = {"in-use": f'{_MODE} != "{IDLE}"', "idle": f'{_MODE} == "{IDLE}"'}
+
+
+class Placement(StrEnum):
+    PACK = "pack"
+    SPREAD = "spread"
+    NONE = "none"
+
+
+_AFFINITY = {Placement.PACK: "podAffinity", Placement.SPREAD: "podAntiAffinity"}
+_ORDER = {Placement.PACK: ("in-use", "idle"), Placement.SPREAD: ("idle", "in-use")}
+
+
+@dataclass(frozen=True)
+class Packing:
+    placement: Placement = Placement.NONE
+    # Choose the node only, for a cluster in which something cannot read `firstAvailable`.
+    plain_claims: bool = False
+    # Whether the pod may look at the pods of other namespaces, which a ResourceQuota can forbid.
+    across_namespaces: bool = True
+
+
+def place_at_admission(translation: Translation, packing: Packing, old: Json | None = None) -> Translation:
+    """Only pods are placed. A workload's pod template stays plain, for Kueue to read and GitOps to compare."""
+    if not is_pod(translation.manifest):
+        return translation
+    if old is None:
+        return place(translation, packing)
+    # A pod's spec is immutable, so it keeps what it got, whatever the setting is now.
+    manifest = copy.deepcopy(translation.manifest)
+    for kind in _AFFINITY.values():
+        if ours := list(filter(_is_ours, _preferred(old["spec"], kind))):
+            _set_ours(manifest["spec"], kind, ours)
+    return replace(translation, manifest=manifest)
+
+
+def place(translation: Translation, packing: Packing) -> Translation:
+    """Adds the preferences to each pod, or pod template, that uses the translation's templates."""
+    manifest = copy.deepcopy(translation.manifest)
+    plain = {template.name: template for template in translation.templates}
+    needed: dict[str, Template] = {}
+    for site in sites_of(manifest) if plain else ():
+        spec = site.template.get("spec") or {}
+        claims = [
+            each
+            for each in spec.get("resourceClaims") or ()
+            if each.get("resourceClaimTemplateName") in plain
+        ]
+        templates = [plain[each["resourceClaimTemplateName"]] for each in claims]
+        if not templates:
+            continue
+        _prefer_nodes(site.template, next(_options(templates[0].claim_spec))["deviceClassName"], packing)
+        if not packing.plain_claims and _may_rank(site, templates):
+            templates = [ranked(template, packing.placement) for template in templates]
+            _refer_to(site, claims, templates)
+        needed |= {template.name: template for template in templates}
+    return replace(translation, manifest=manifest, templates=tuple(needed.values()))
+
+
+def ranked(template: Template, placement: Placement) -> Template:
+    """The same claim with its GPUs in order of preference, or `template` itself if there is no room for that."""
+    if placement is Placement.NONE or not _is_rankable(template.claim_spec):
+        return template
+    devices = template.claim_spec["devices"]
+    requests = [
+        {"name": request["name"], "firstAvailable": list(_in_order(request, _ORDER[placement]))}
+        for request in devices["requests"]
+    ]
+    return Template(template.claim_spec | {"devices": devices | {"requests": requests}})
+
+
+def _in_order(request: Json, states: Sequence[str]) -> Iterator[Json]:
+    for state in states:
+        for option in request.get("firstAvailable") or [request["exactly"]]:
+            yield option | {
+                "name": f"{option['name']}-{state}" if "name" in option else state,
+                "selectors": [*option.get("selectors", ()), {"cel": {"expression": _STATES[state]}}],
+            }
+
+
+def _options(claim_spec: Json) -> Iterator[Json]:
+    for request in claim_spec["devices"]["requests"]:
+        yield from request.get("firstAvailable") or [request["exactly"]]
+
+
+def _is_rankable(claim_spec: Json) -> bool:
+    devices = claim_spec["devices"]
+    scoped = [*devices.get("constraints", ()), *devices.get("config", ())]
+    return (
+        all(len(each.get("firstAvailable", ())) * len(_STATES) <= MOST_BANDS for each in devices["requests"])
+        # Several devices for one request may need GPUs of both kinds.
+        and all(option.get("count") == 1 for option in _options(claim_spec))
+        and all(option["deviceClassName"] != CLASS_OF_MODE[Mode.WHOLE] for option in _options(claim_spec))
+        # Subrequests are about to be renamed.
+        and not any("/" in name for each in scoped for name in each.get("requests", ()))
+    )
+
+
+def _may_rank(site: Site, templates: Sequence[Template]) -> bool:
+    """Kueue refuses `firstAvailable`, and Volcano's quota skips it. Of other schedulers nothing is assumed."""
+    record = read_record(site.annotations)
+    holders = [site.template, *site.holders.values()]
+    marks = (
+        key for each in holders for field in ("labels", "annotations") for key in metadata_map(each, field)
+    )
+    return (
+        (site.template["spec"].get("schedulerName") or "default-scheduler") == "default-scheduler"
+        and not (record and record.queued)
+        and not any(str(key).partition("/")[0].endswith(("kueue.x-k8s.io", "volcano.sh")) for key in marks)
+        and sum(len(each.claim_spec["devices"]["requests"]) for each in templates) <= MOST_RANKED_GPUS
+    )
+
+
+def _refer_to(site: Site, claims: Sequence[Json], templates: Sequence[Template]) -> None:
+    names = {claim["name"]: template.name for claim, template in zip(claims, templates, strict=True)}
+    for claim in claims:
+        claim["resourceClaimTemplateName"] = names[claim["name"]]
+    if record := read_record(site.annotations):
+        recorded = (
+            each.model_copy(update={"template": names.get(each.name, each.template)})
+            for each in record.claims
+        )
+        text = record.model_copy(update={"claims": tuple(recorded)}).text()
+        site.template["metadata"]["annotations"][keys.RECORD] = text
+
+
+def _prefer_nodes(pod: Json, device_class: str, packing: Packing) -> None:
+    spec, metadata = pod["spec"], pod["metadata"]
+    # A copy of a pod, or one that is admitted a second time, has been here before.
+    for kind in _AFFINITY.values():
+        _set_ours(spec, kind, [])
+    if LABEL in metadata_map(pod, "labels"):
+        del metadata["labels"][LABEL]
+    if packing.placement is Placement.NONE or _has_own_preference(spec):
+        return
+
+    value = shorten(device_class, _LONGEST_LABEL)
+    metadata["labels"] = {**metadata_map(pod, "labels"), LABEL: value}
+    neighbours: list[Json] = [{"key": LABEL, "operator": "Exists"}]
+    if packing.placement is Placement.PACK:
+        # These count twice, because only their GPUs can be shared.
+        neighbours.append({"key": LABEL, "operator": "In", "values": [value]})
+    scope: Json = {"topologyKey": "kubernetes.io/hostname"}
+    scope |= {"namespaceSelector": {}} if packing.across_namespaces else {}
+    terms = [
+        {"weight": 1, "podAffinityTerm": {"labelSelector": {"matchExpressions": [each]}, **scope}}
+        for each in neighbours
+    ]
+    _set_ours(spec, _AFFINITY[packing.placement], terms)
+
+
+def _has_own_preference(spec: Json) -> bool:
+    """Ours counts every fraction on a node, and would outweigh it."""
+    spreads = spec.get("topologySpreadConstraints") or ()
+    return any(_preferred(spec, kind) for kind in _AFFINITY.values()) or any(
+        _within(each, "whenUnsatisfiable") == "ScheduleAnyway" for each in spreads
+    )
+
+
+def _set_ours(spec: Json, kind: str, ours: Sequence[Json]) -> None:
+    before = _preferred(spec, kind)
+    after = [*(term for term in before if not _is_ours(term)), *ours]
+    if after == before:
+        return
+    affinity = dict(spec.get("affinity") or {})
+    others = {
+        field: value for field, value in (affinity.pop(kind, None) or {}).items() if field != _PREFERRED
+    }
+    if of_kind := others | ({_PREFERRED: after} if after else {}):
+        affinity[kind] = of_kind
+    spec["affinity"] = affinity
+    if not affinity:
+        del spec["affinity"]
+
+
+def _preferred(spec: Json, kind: str) -> list[Json]:
+    terms = _within(spec, "affinity", kind, _PREFERRED)
+    return terms if isinstance(terms, list) else []
+
+
+def _is_ours(term: Json) -> bool:
+    expressions = _within(term, "podAffinityTerm", "labelSelector", "matchExpressions")
+    return isinstance(expressions, list) and [_within(each, "key") for each in expressions] == [LABEL]
+
+
+def _within(value: object, *path: str) -> object:
+    """A file's pod template has not been checked by an API server."""
+    for step in path:
+        value = value.get(step) if isinstance(value, Mapping) else None
+    return value
