@@ -5,12 +5,14 @@ import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from dra_driver.errors import GpufracError
 from gpufrac.doctor import runtime
 from gpufrac.doctor.findings import Unreadable
-from gpufrac.doctor.host import Host
+from gpufrac.doctor.host import Host, Process
 from kubelet_plugin.cdi import CdiStore
 from kubelet_plugin.cgroups import Hierarchy
 from kubelet_plugin.discovery import Hardware, Machine
@@ -18,6 +20,8 @@ from kubelet_plugin.driver_root import DriverRoot
 from kubelet_plugin.mps.layout import Layout, MpsDownError
 from kubelet_plugin.nvml import Nvml
 from kubelet_plugin.settings import Settings
+
+_PATH_OPTIONS = ("driver_root", "host_driver_root", "nvidia_ctk", "nvidia_cdi_hook", "cdi_dir", "state_dir")
 
 
 @dataclass(frozen=True)
@@ -40,25 +44,10 @@ def node_settings(
 ) -> Settings:
     """Without `driver_root`, and in the plugin's own container, the plugin's options are the defaults."""
     settings = Settings(node_name=os.uname().nodename)
-    for process in () if driver_root else host.processes():
-        if (
-            "plugin" in process.arguments
-            and "gpufrac" in " ".join(process.arguments)
-            and process.shares_our_files()
-        ):
-            paths = {
-                name: Path(value)
-                for name in (
-                    "driver_root",
-                    "host_driver_root",
-                    "nvidia_ctk",
-                    "nvidia_cdi_hook",
-                    "cdi_dir",
-                    "state_dir",
-                )
-                if (value := process.option(f"--{name.replace('_', '-')}"))
-            }
-            settings = replace(settings, cgroup_backend=process.option("--cgroup-backend"), **paths)  # type: ignore[arg-type]
+    if not driver_root and (plugin := next(filter(_is_our_plugin, host.processes()), None)):
+        given = {name: plugin.option(f"--{name.replace('_', '-')}") for name in _PATH_OPTIONS}
+        paths: dict[str, Any] = {name: Path(value) for name, value in given.items() if value}
+        settings = replace(settings, cgroup_backend=plugin.option("--cgroup-backend"), **paths)
     return replace(
         settings,
         driver_root=driver_root or settings.driver_root,
@@ -107,6 +96,12 @@ def mps_problem(settings: Settings) -> str | None:
     except MpsDownError as error:
         return str(error)
     return None
+
+
+def _is_our_plugin(process: Process) -> bool:
+    """Its paths mean nothing outside its own mount namespace."""
+    words = (Path(word).name for word in process.arguments)
+    return ("gpufrac", "plugin") in pairwise(words) and process.shares_our_files()
 
 
 def _try_toolkit(settings: Settings, root: DriverRoot, machine: Machine) -> str | None:
