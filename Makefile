@@ -6,13 +6,17 @@ INSTALLED := .venv/.installed
 SUDO := $(if $(filter 0,$(shell id -u)),,$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(shell command -v sudo)))
 AS_ROOT := $(if $(SUDO),echo "The sandbox needs root for its namespaces and cgroups: using sudo." && $(SUDO) --preserve-env=CI,NO_COLOR PYTHONDONTWRITEBYTECODE=1)
 
-.PHONY: demo test lint image lock protos
+.PHONY: bench-packing demo test lint image lock protos
 
 demo: $(INSTALLED)
 	@$(AS_ROOT) $(BIN)/gpufrac demo
 
 test: $(INSTALLED)
 	@$(AS_ROOT) $(BIN)/pytest $(if $(SUDO),-p no:cacheprovider) $(ARGS)
+
+bench-packing: $(INSTALLED)
+	@mkdir -p build
+	@$(AS_ROOT) $(BIN)/python -m benchmarks.packing $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,0 +1,235 @@
+"""How tightly the real scheduler packs translated pods: `python -m benchmarks.packing`.
+
+Each setting gets a fresh sandbox and the same pods. They arrive until half the fleet's memory is booked, then
+leave at random while others arrive, and at last, under packing, arrive until one finds no room.
+"""
+
+import itertools
+import json
+import logging
+import math
+import os
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks.connection import SandboxKube
+from benchmarks.demand import MIX, Demand, arrivals, baselines
+from benchmarks.fleet import Fleet, fleet_pod, in_parallel, like_nodes
+from benchmarks.tenants import Tenants
+from controller.translation import keys
+from dra_driver.errors import GpufracError
+from dra_driver.kube import Json, Kube, Resource
+from dra_driver.sizes import format_size
+from sandbox.client import Sandbox
+from sandbox.settings import Settings
+
+# At half load, the GPUs in use over the least that their memory needs.
+TARGET = 1.15
+# The controller's arguments.
+SETTINGS = {
+    "pack": ["--placement=pack"],
+    "pack-plain": ["--placement=pack", "--plain-claims"],
+    "spread": ["--placement=spread"],
+    "none": ["--placement=none"],
+}
+_SERVICES = Resource("v1", "services")
+
+
+@dataclass(frozen=True)
+class Plan:
+    seed: int
+    # How many pods arrive at once.
+    wave: int
+    # The pods that leave at half load, over those that were there at first.
+    turnover: float
+
+
+@dataclass(frozen=True)
+class Sample:
+    pods: int
+    gpus_needed: int
+    gpus_in_use: int
+    gpus_free: int
+    nodes_free: int
+    memory_booked: float
+
+    @property
+    def over_least(self) -> float:
+        return self.gpus_in_use / self.gpus_needed
+
+
+class Run:
+    """Whatever the scheduler does, one seed gives the same arrivals and departures."""
+
+    def __init__(self, kube: Kube, fleet: Fleet, tenants: Tenants, plan: Plan) -> None:
+        self._fleet, self._tenants, self._plan = fleet, tenants, plan
+        self._arrivals = arrivals(plan.seed)
+        self._departures = random.Random(f"departures {plan.seed}")
+        self._present: list[Demand] = []
+        offers = [offer for node in fleet.offers.values() for offer in node.values()]
+        self._gpus = len(offers)
+        (self._capacity,) = {offer.capacity for offer in offers}
+        in_parallel(
+            lambda name: kube.create(_SERVICES.path(tenants.namespace), _service(name)),
+            [f"{kind.name}-{number}" for kind in MIX for number in range(kind.services)],
+        )
+
+    def half_load(self, progress: Callable[[Sample], None]) -> list[Sample]:
+        """The first sample is from before anything has left, and one follows each wave of departures."""
+        self._top_up()
+        samples = [self._sample()]
+        wave = min(self._plan.wave, len(self._present))
+        for _ in range(math.ceil(len(self._present) * self._plan.turnover / wave)):
+            leaving = self._departures.sample(self._present, min(wave, len(self._present)))
+            self._present = [each for each in self._present if each not in leaving]
+            self._tenants.remove([each.name for each in leaving])
+            self._sample()
+            self._top_up()
+            samples.append(self._sample())
+            progress(samples[-1])
+        return samples
+
+    def full_load(self) -> Json:
+        """Stops at the first pod that finds no room, so that small pods cannot flatter the count."""
+        while True:
+            # Near the end one at a time: a later pod must not take the room of an earlier one.
+            at_once = self._plan.wave if self._sample().gpus_free >= self._plan.wave else 1
+            wave = list(itertools.islice(self._arrivals, at_once))
+            if at_once > 1:
+                self._tenants.add_all([_pod(each) for each in wave])
+            elif self._tenants.add([_pod(wave[0])]):
+                break
+            self._present += wave
+        offered = [*self._present, *wave, *itertools.islice(self._arrivals, len(self._present) + 100)]
+        nodes = len(self._fleet.nodes)
+        others = baselines([each.memory for each in offered], nodes, self._gpus // nodes, self._capacity)
+        return {"pods": {"gpufrac": len(self._present), **others}, "end": asdict(self._sample())}
+
+    def _top_up(self) -> None:
+        lacking = self._gpus * self._capacity // 2 - sum(each.memory for each in self._present)
+        coming = []
+        while lacking > 0:
+            coming.append(next(self._arrivals))
+            lacking -= coming[-1].memory
+        for start in range(0, len(coming), self._plan.wave):
+            self._tenants.add_all([_pod(each) for each in coming[start : start + self._plan.wave]])
+        self._present += coming
+
+    def _sample(self) -> Sample:
+        """From the claims' allocations, not from what was asked for."""
+        shares = self._tenants.settled_shares()
+        memory, in_use = sum(each.memory for each in shares), len({(each.node, each.gpu) for each in shares})
+        return Sample(
+            pods=len({each.pod for each in shares}),
+            gpus_needed=math.ceil(memory / self._capacity),
+            gpus_in_use=in_use,
+            gpus_free=self._gpus - in_use,
+            nodes_free=len(self._fleet.nodes.keys() - {each.node for each in shares}),
+            memory_booked=memory / (self._gpus * self._capacity),
+        )
+
+
+def summarise(samples: Sequence[Sample]) -> Json:
+    """Means over the later half, by when departures have had time to leave holes."""
+    late = samples[len(samples) // 2 :]
+    return {
+        **{name: statistics.fmean(asdict(each)[name] for each in late) for name in asdict(late[0])},
+        "over_least": statistics.fmean(each.over_least for each in late),
+        "worst_over_least": max(each.over_least for each in samples),
+        "samples": [asdict(each) for each in samples],
+    }
+
+
+def _pod(demand: Demand) -> Json:
+    annotations = {
+        keys.container_key("main", keys.REQUEST): format_size(demand.memory),
+        keys.container_key("main", keys.MODE): demand.kind.mode.value,
+    }
+    return fleet_pod(
+        demand.name,
+        annotations,
+        labels={"service": demand.service} if demand.service else None,
+        requests={"cpu": demand.kind.cpu, "memory": format_size(demand.memory)},
+    )
+
+
+def _service(name: str) -> Json:
+    return {"metadata": {"name": name}, "spec": {"selector": {"service": name}, "clusterIP": "None"}}
+
+
+def _measure(setting: str, nodes: int, plan: Plan, log: Console) -> Json:
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="gpufrac-bench-") as state, Sandbox(Path(state)) as sandbox:
+        sandbox.up(Settings(gpus="h100=1", args={"controller": SETTINGS[setting]}))
+        for idle in ("plugin", "mps"):
+            sandbox.stop(idle)
+        kube = SandboxKube(sandbox)
+        with Fleet(kube, like_nodes(nodes)) as fleet, Tenants(kube, fleet, "packing", tidy=False) as tenants:
+            run = Run(kube, fleet, tenants, plan)
+            samples = run.half_load(
+                lambda now: log.log(f"{setting}: {now.gpus_in_use} GPUs in use, {now.gpus_needed} needed")
+            )
+            result = {"kubernetes": kube.get("/version")["gitVersion"], "half_load": summarise(samples)}
+            if setting == "pack":
+                log.log(f"{setting}: filling the fleet")
+                result["full_load"] = run.full_load()
+    return result | {"seconds": round(time.monotonic() - started)}
+
+
+def _show(results: Json, console: Console) -> None:
+    half = Table("At half load", "Pods", "GPUs needed", "In use", "Over least", "Worst", "Free", "Nodes free")
+    for setting, result in results.items():
+        mean = result["half_load"]
+        counts = [f"{mean[name]:.0f}" for name in ("pods", "gpus_needed", "gpus_in_use")]
+        ratios = [f"{mean[name] - 1:+.1%}" for name in ("over_least", "worst_over_least")]
+        half.add_row(setting, *counts, *ratios, f"{mean['gpus_free']:.0f}", f"{mean['nodes_free']:.1f}")
+    console.print(half)
+    if "pack" in results:
+        pods = results["pack"]["full_load"]["pods"]
+        full = Table("At full load", "Pods", "gpufrac holds")
+        for scheme, count in pods.items():
+            full.add_row(scheme.replace("_", " "), str(count), f"{pods['gpufrac'] / count:.2f}x")
+        console.print(full)
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--nodes", type=click.IntRange(1, 1000), default=40, help="Each has eight H100s.")
+@click.option("--seed", type=int, default=1)
+@click.option("--wave", type=click.IntRange(1), default=25, help="How many pods arrive or leave at once.")
+@click.option(
+    "--turnover", type=click.FloatRange(0), default=1.0, help="Departures for each pod at half load."
+)
+@click.option(
+    "--setting", "settings", type=click.Choice(list(SETTINGS)), multiple=True, default=["pack", "none"]
+)
+@click.option("--output", type=click.Path(dir_okay=False, path_type=Path), default="build/packing.json")
+def main(nodes: int, seed: int, wave: int, turnover: float, settings: Sequence[str], output: Path) -> None:
+    """Measure packing through the real scheduler. Fails if packing misses its target."""
+    # Every watch breaks when a sandbox goes down.
+    logging.getLogger("dra_driver.watching").setLevel(logging.ERROR)
+    plan = Plan(seed, wave, turnover)
+    try:
+        results = {
+            each: _measure(each, nodes, plan, Console(stderr=True, log_path=False)) for each in settings
+        }
+    except GpufracError as error:
+        raise click.ClickException(str(error)) from error
+    report = {"nodes": nodes, **asdict(plan), "cores": os.cpu_count(), "target": TARGET, "settings": results}
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(json.dumps(report, indent=1) + "\n")
+    _show(results, Console())
+    if "pack" in results and (reached := results["pack"]["half_load"]["over_least"]) > TARGET:
+        raise click.ClickException(f"missed the target: {reached:.3f} times the least GPUs, against {TARGET}")
+
+
+if __name__ == "__main__":
+    main()
