@@ -13,12 +13,16 @@ from functools import partial
 from aiohttp import web
 
 from controller.admission import TIMEOUT_SECONDS, Kind, Webhook
+from controller.advice.webhook import server_advice
+from controller.budget.webhook import budgets
+from controller.gates import PROBE_SECONDS, CapacityGate
 from controller.guard.webhook import mode_guard
 from controller.inventory import Inventory
 from controller.parts import Chore, Part, Settings, Shared
 from controller.policy import PolicyKeeper
 from controller.registration import Registration, Service
 from controller.server import admission_app, status_app
+from controller.tiers.webhooks import reserved_tiers
 from controller.tls import Credentials, ServerTls, SharedSecret, read_files
 from controller.translation.webhooks import translation
 from controller.validation.webhook import claim_validation
@@ -27,7 +31,14 @@ from dra_driver.kube import Kube
 
 log = logging.getLogger(__name__)
 
-PARTS: Sequence[Callable[[Shared], Part]] = (mode_guard, claim_validation, translation)
+PARTS: Sequence[Callable[[Shared], Part]] = (
+    mode_guard,
+    claim_validation,
+    budgets,
+    reserved_tiers,
+    translation,
+    server_advice,
+)
 
 _POLL_SECONDS = 0.05
 
@@ -69,9 +80,11 @@ class Doorway:
 
 
 async def serve(kube: Kube, settings: Settings) -> None:
-    shared = Shared(settings, kube, Inventory(kube), PolicyKeeper(kube, settings.policy))
+    gate = CapacityGate(kube, settings.namespace)
+    shared = Shared(settings, kube, Inventory(kube), PolicyKeeper(kube, settings.policy), gate)
     parts = [Part(watchers=[shared.inventory.watcher]), *(make(shared) for make in PARTS)]
     parts.append(Part(watchers=[shared.policy.watcher], chores=[Chore(shared.policy.tick, every_seconds=1)]))
+    parts.append(Part(watchers=[gate.watcher], chores=[Chore(gate.probe, PROBE_SECONDS, gate.wake)]))
     webhooks = [webhook for part in parts for webhook in part.webhooks]
     doorway = Doorway(kube, settings, webhooks)
     parts.append(doorway.part)

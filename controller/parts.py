@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from controller.admission import Webhook
+from controller.gates import CapacityGate
 from controller.inventory import Inventory
 from controller.policy import PolicyKeeper
 from dra_driver.kube import Kube
@@ -29,6 +30,8 @@ class Settings:
     tolerate: Sequence[str] = ()
     translate_namespaces: str = ""
     template_grace_seconds: float = 600
+    placement: str = "pack"
+    plain_claims: bool = False
     policy: Path | None = None
     translate_hami: bool = False
     translate_whole_gpus: bool = False
@@ -40,6 +43,7 @@ class Shared:
     kube: Kube
     inventory: Inventory
     policy: PolicyKeeper
+    gate: CapacityGate
 
 
 @dataclass(frozen=True)

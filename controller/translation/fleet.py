@@ -4,6 +4,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
+from controller.gates import CapacityGate
 from controller.inventory import GpuKind, Inventory
 from controller.translation.placement import DeclaredSize, Fleet, GpuNode
 from dra_driver.devices import read_slice
@@ -17,24 +18,40 @@ def _labels(node: Json) -> Mapping[str, str]:
     return dict(node["metadata"].get("labels") or {})
 
 
+def _fleet(
+    nodes: Sequence[GpuNode], declared: Sequence[DeclaredSize] = (), gate: bool | None = None
+) -> Fleet:
+    """Where the gate's state is not known, the slices tell what the plugins have found."""
+    kinds = {gpu for node in nodes for gpu in node.gpus}
+    fallback = [gpu.slots for gpu in kinds if gpu.fallback and gpu.slots]
+    if gate is None:
+        gate = not fallback or any(gpu.slots is None for gpu in kinds)
+    return Fleet(nodes, declared, gate, max(fallback, default=Fleet.fallback_slots))
+
+
 class LiveFleet:
     """Safe to read from any thread."""
 
-    def __init__(self, kube: Kube, inventory: Inventory, declared: Sequence[DeclaredSize]) -> None:
+    def __init__(
+        self, kube: Kube, inventory: Inventory, gate: CapacityGate, declared: Sequence[DeclaredSize]
+    ) -> None:
         self.watcher = Watcher(kube, NODES.path(), _labels, self._relabelled)
         self._inventory = inventory
+        self._gate = gate
         self._declared = declared
         self._revisions = itertools.count(1)
         self._revision = 0
-        self._cached = (-1, -1), Fleet()
+        self._cached: tuple[object, Fleet] = None, Fleet()
 
     def current(self) -> Fleet:
-        revision = self._inventory.revision, self._revision
+        revision = self._inventory.revision, self._revision, (gate := self._gate.is_on)
         cached_at, fleet = self._cached
         if cached_at != revision:
             nodes = self._inventory.nodes().items()
-            fleet = Fleet(
-                [GpuNode(name, self.watcher.get(name) or {}, gpus) for name, gpus in nodes], self._declared
+            fleet = _fleet(
+                [GpuNode(name, self.watcher.get(name) or {}, gpus) for name, gpus in nodes],
+                self._declared,
+                gate,
             )
             self._cached = revision, fleet
         return fleet
@@ -55,4 +72,4 @@ def read_fleet(kube: Kube) -> Fleet:
         if gpu:
             gpus[gpu.node][GpuKind.of(gpu)] += 1
     labels = {node["metadata"]["name"]: _labels(node) for node in kube.items(NODES.path())}
-    return Fleet([GpuNode(name, labels.get(name, {}), kinds) for name, kinds in gpus.items()])
+    return _fleet([GpuNode(name, labels.get(name, {}), kinds) for name, kinds in gpus.items()])

@@ -24,18 +24,16 @@ _OURS = f"{_RECORD} || {_FRACTION}"
 _LOOKALIKE = f"key.matches({cel_literal(LOOKALIKE_PATTERN)})"
 
 
-def pod_conditions() -> dict[str, str]:
-    """The one update that matters is a second `kubectl apply`, which puts KAI's keys back."""
-    reapplied = (
-        f"{_has_key('object', 'annotations', _FRACTION)} && {_has_key('oldObject', 'annotations', _RECORD)}"
-    )
-    created = _has_key("object", "annotations", _OURS)
+def pod_conditions(resources: Sequence[str] = ()) -> dict[str, str]:
+    """The one update that matters is a second `kubectl apply`, which puts back what translation took off."""
+    reapplied = f"{_asks('object', _FRACTION, resources)} && {_has_key('oldObject', 'annotations', _RECORD)}"
+    created = _asks("object", _OURS, resources)
     return {"has-fraction-annotations": f"request.operation == 'CREATE' ? {created} : {reapplied}"}
 
 
-def workload_conditions() -> dict[str, str]:
+def workload_conditions(resources: Sequence[str] = ()) -> dict[str, str]:
     def annotated(path: Sequence[str]) -> str:
-        return _any("object", path, lambda template: _has_key(template, "annotations", _OURS))
+        return _any("object", path, lambda template: _asks(template, _OURS, resources))
 
     def changed(path: Sequence[str]) -> str:
         return f"{_templates('object', path)} != {_templates('oldObject', path)}"
@@ -58,6 +56,32 @@ def slip_conditions() -> dict[str, str]:
     return {"has-a-lookalike-key": f"{suspect('object')} || {_by_kind(inside, but='AppWrapper')}"}
 
 
+def mention_conditions(pattern: str) -> dict[str, str]:
+    """A pod template with a fraction or a claim, and a container whose image or command has `pattern`."""
+
+    def matches(value: str) -> str:
+        return f"(type({value}) == string && {value}.matches({cel_literal(pattern)}))"
+
+    def mentions(_: str) -> str:
+        lists = (
+            _each(f"c.?{field}", "list", "word", lambda _: matches("word")) for field in ("command", "args")
+        )
+        return " || ".join([matches("dyn(c.?image.orValue(''))"), *lists])
+
+    def serves(template: str) -> str:
+        has_gpu = (
+            f"{_has_key(template, 'annotations', _FRACTION)} || {template}.?spec.?resourceClaims.hasValue()"
+        )
+        return f"(({has_gpu}) && {_each(f'{template}.?spec.?containers', 'list', 'c', mentions)})"
+
+    workload = _by_kind(lambda path: _any("object", path, serves), but="AppWrapper")
+    return {
+        # Nobody reads a warning that is given to a controller.
+        "has-no-owner": "!object.?metadata.?ownerReferences.hasValue()",
+        "may-run-a-model-server": f"request.kind.kind == 'Pod' ? {serves('object')} : {workload}",
+    }
+
+
 def _by_kind(test: Callable[[Sequence[str]], str], but: str = "") -> str:
     """Whether `test` holds for any path to a pod template in the request's kind."""
     kinds: dict[str, list[str]] = defaultdict(list)
@@ -68,6 +92,23 @@ def _by_kind(test: Callable[[Sequence[str]], str], but: str = "") -> str:
         f"(request.kind.kind in {cel_literal(names)} && ({test(path.split('.'))}))"
         for path, names in kinds.items()
     )
+
+
+def _asks(template: str, annotation: str, resources: Sequence[str]) -> str:
+    """Whether a pod template has such an annotation, or a limit other than 0 on one of `resources`."""
+
+    def asked(amounts: str) -> str:
+        return f"key in {cel_literal(resources)} && {amounts}[key] != '0' && {amounts}[key] != 0"
+
+    def limited(container: str) -> str:
+        return _each(f"{container}.?resources.?limits", "map", "key", asked)
+
+    fields = ("containers", "initContainers") if resources else ()
+    tests = [
+        _each(f"{template}.?spec.?{field}", "list", "container", lambda _: limited("container"))
+        for field in fields
+    ]
+    return f"({' || '.join([_has_key(template, 'annotations', annotation), *tests])})"
 
 
 def _has_key(holder: str, field: str, test: str) -> str:

@@ -1,10 +1,13 @@
 """What a container asks for, whichever way that was spelt."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 from dra_driver.errors import GpufracError
 from dra_driver.names import Mode
+
+# Before Kubernetes 1.36, a search for N slots that fails tries every order of the N - 1 that are free.
+MOST_SLOTS = 8
 
 
 class TranslationError(GpufracError):
@@ -32,9 +35,35 @@ class Portion:
 
 
 @dataclass(frozen=True)
+class Slots:
+    """Some of the slots that a node policy keeps for one resource name."""
+
+    resource: str
+    count: int
+
+
+@dataclass(frozen=True)
 class GpuFraction:
-    amount: Size | Portion
+    amount: Size | Portion | Slots
     mode: Mode = Mode.TIME_SLICING
     devices: int = 1
     # Only where the user set it.
     compute_percent: int | None = None
+    # For messages: what asked for it, unless that was an annotation.
+    origin: str = field(default="", compare=False)
+
+
+def whole_gpus(count: int) -> GpuFraction:
+    return GpuFraction(Portion(Fraction(1), Fraction(1)), Mode.WHOLE, count)
+
+
+@dataclass(frozen=True)
+class Supply:
+    """The ways in which a fraction's claim may be met."""
+
+    # The GPU sizes that a portion is taken of.
+    sizes: tuple[int, ...] = ()
+    # Each is a number of one GPU's slots that covers the fraction on some GPU, the best first.
+    slots: tuple[int, ...] = ()
+    # Whether consumable capacity may meet it.
+    shares: bool = True

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from controller.translation.model import TranslationError, UnknownSizeError
+from controller.translation.packing import Packing, Placement, place
 from controller.translation.placement import Fleet
 from controller.translation.slips import nominal_sizes
 from controller.translation.templates import KEEP_ANNOTATION
@@ -93,7 +94,11 @@ def _text(node: yaml.Node) -> Any:
 
 
 def translate_documents(
-    found: Iterable[Document], fleet: Fleet, settings: Settings, ask_cluster: Callable[[], Fleet] | None
+    found: Iterable[Document],
+    fleet: Fleet,
+    settings: Settings,
+    ask_cluster: Callable[[], Fleet] | None,
+    placement: Placement = Placement.NONE,
 ) -> tuple[list[Json], list[str]]:
     """Each object after the templates that it is the first to need, and the warnings.
 
@@ -111,6 +116,8 @@ def translate_documents(
                     raise
                 fleet, ask_cluster = _cluster_fleet(ask_cluster), None
                 translation = translate_to_native(document.manifest, fleet, settings)
+            if placement is not Placement.NONE:
+                translation = place(translation, Packing(placement))
         except TranslationError as error:
             raise GpufracError(document.describe(error)) from None
         output += [*_new_templates(document, translation, printed), translation.manifest]
@@ -123,7 +130,7 @@ def _cluster_fleet(ask_cluster: Callable[[], Fleet]) -> Fleet:
         return ask_cluster()
     except GpufracError as error:
         raise TranslationError(
-            "gpu-fraction is a portion of a GPU: give the GPUs' size, like --gpu-memory 80000Mi. "
+            "gpu-fraction, percentages and slots need the GPUs' size: give it, like --gpu-memory 80000Mi. "
             f"The cluster could not tell it: {error}"
         ) from None
 

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 from controller.inventory import GpuKind
@@ -58,6 +58,18 @@ def parse_declared_size(text: str) -> DeclaredSize:
 class Fleet:
     nodes: Sequence[GpuNode] = ()
     declared: Sequence[DeclaredSize] = ()
+    consumable_capacity: bool = True
+    # Without that, the slots of a declared GPU. This is the plugin's default.
+    fallback_slots: int = 8
+
+    @cached_property
+    def slotted(self) -> Mapping[Mode, Sequence[GpuKind]]:
+        """For each mode, the kinds of GPU that hand it out in slots, to any claim."""
+        kinds = {gpu for node in self.nodes for gpu in node.gpus if gpu.slots and not gpu.resource_name}
+        if not self.consumable_capacity:
+            slots, offers = self.fallback_slots, frozenset(Mode) - {Mode.WHOLE}
+            kinds |= {GpuKind(each.memory, offers=offers, slots=slots) for each in self.declared}
+        return {mode: [gpu for gpu in kinds if mode in gpu.offers] for mode in Mode}
 
     @cached_property
     def sizes(self) -> Mapping[Mode, tuple[int, ...]]:
@@ -75,9 +87,11 @@ class Fleet:
     @cached_property
     def _narrowed(self) -> Callable[["_Constraints"], "Fleet"]:
         # Replicas ask the same question, and the answer costs a pass over every node.
-        nodes, declared = self.nodes, self.declared
+        nodes, declared, empty = self.nodes, self.declared, replace(self, nodes=(), declared=())
         return lru_cache(maxsize=32)(
-            lambda wanted: Fleet(list(filter(wanted.fit, nodes)), list(filter(wanted.may_fit, declared)))
+            lambda wanted: replace(
+                empty, nodes=list(filter(wanted.fit, nodes)), declared=list(filter(wanted.may_fit, declared))
+            )
         )
 
 

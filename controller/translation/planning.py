@@ -7,9 +7,19 @@ from decimal import ROUND_DOWN, Context
 from fractions import Fraction
 
 from controller.translation import keys
-from controller.translation.model import GpuFraction, Portion, Size, TranslationError, UnknownSizeError
+from controller.translation.model import (
+    GpuFraction,
+    Portion,
+    Size,
+    Slots,
+    Supply,
+    TranslationError,
+    UnknownSizeError,
+)
+from controller.translation.slots import IS_NO_SLOT, covered_by
 from dra_driver.kube import Json
 from dra_driver.names import CLASS_OF_MODE, CONFIG_API_VERSION, CONFIG_KIND, DRIVER, MEMORY, Mode
+from dra_driver.policy import resource_class_name
 from dra_driver.sizes import MIB, format_size, portion_of
 
 # One GPU model reserves varying amounts, so sizes this close count as one.
@@ -38,36 +48,90 @@ def bands_of(sizes: Iterable[int]) -> list[Band]:
     return bands
 
 
-def plan_claim(fraction: GpuFraction, sizes: Sequence[int], *, queued: bool = False) -> Json:
-    """`sizes` matter only to a portion. Under Kueue (`queued`) they must be one. Raises TranslationError."""
-    if isinstance(fraction.amount, Size):
-        request = {"exactly": _one_device(fraction.mode, fraction.amount.request)}
-    else:
-        request = _portion_request(fraction.mode, fraction.amount.request, sizes, queued)
+def plan_claim(fraction: GpuFraction, supply: Supply, *, queued: bool = False) -> Json:
+    """Under Kueue (`queued`) a portion's sizes must be one. Raises TranslationError."""
+    amount = fraction.amount
+    if isinstance(amount, Slots):
+        slots = _devices(resource_class_name(amount.resource), amount.count)
+        return {"devices": {"requests": [{"name": "gpu", "exactly": slots}]}}
+    shares = _shares(fraction, supply.sizes, queued) if supply.shares else {}
+    if supply.slots and fraction.devices == 1:
+        return {"devices": _with_slots(fraction, amount, shares, supply.slots)}
+    request = _one_of(shares or _shares(fraction, supply.sizes, queued))
 
     # A `count` above 1 can land twice on one GPU before Kubernetes 1.36, and crashes 1.34's scheduler.
     names = [f"gpu-{index}" for index in range(fraction.devices)] if fraction.devices > 1 else ["gpu"]
     devices: Json = {"requests": [{"name": name, **request} for name in names]}
-    if fraction.devices > 1:
+    # A whole device takes all of its GPU, which keeps the next request off it.
+    if fraction.devices > 1 and fraction.mode is not Mode.WHOLE:
         devices["constraints"] = [{"distinctAttribute": f"{DRIVER}/uuid"}]
     if fields := _config(fraction):
-        parameters = {"apiVersion": CONFIG_API_VERSION, "kind": CONFIG_KIND, **fields}
-        devices["config"] = [{"opaque": {"driver": DRIVER, "parameters": parameters}}]
+        devices["config"] = [_opaque(fields)]
     return {"devices": devices}
 
 
-def _one_device(mode: Mode, memory: int) -> Json:
-    # With the API server's defaults written out, so that the stored spec equals this one.
-    return {
-        "deviceClassName": CLASS_OF_MODE[mode],
-        "allocationMode": "ExactCount",
-        "count": 1,
-        "capacity": {"requests": {MEMORY: format_size(memory)}},
+def _with_slots(
+    fraction: GpuFraction, amount: Size | Portion, shares: dict[str, Json], counts: Sequence[int]
+) -> Json:
+    """One GPU: a share if there is one, or else slots. With no `shares`, it needs no feature gate."""
+    mode = Mode.TIME_SLICING if fraction.mode is Mode.WHOLE else fraction.mode
+    shares = {
+        name: share | {"selectors": [_selector(IS_NO_SLOT), *share.get("selectors", ())]}
+        for name, share in shares.items()
     }
+    slots = {
+        f"slots-{count}": _devices(CLASS_OF_MODE[mode], count)
+        | {"selectors": [_selector(covered_by(amount, count))]}
+        for count in counts[: MOST_BANDS - len(shares)]
+    }
+    devices: Json = {"requests": [{"name": "gpu", **_one_of(shares | slots)}]}
+    if max(counts) > 1:
+        devices["constraints"] = [{"matchAttribute": f"{DRIVER}/uuid"}]
+    # A memory limit would apply to each slot, so slots get none.
+    fields = _config(fraction)
+    for_slots = {name: value for name, value in fields.items() if name == "computePercent"}
+    config = [
+        _opaque(own) | ({"requests": [f"gpu/{name}" for name in choices]} if shares and slots else {})
+        for choices, own in ((shares, fields), (slots, for_slots))
+        if choices and own
+    ]
+    return devices | ({"config": config} if config else {})
 
 
-def _portion_request(mode: Mode, portion: Fraction, sizes: Sequence[int], queued: bool) -> Json:
-    asked = f"annotation {keys.PORTION}: {_decimal(portion)[:64]!r}"
+def _one_of(choices: dict[str, Json]) -> Json:
+    if len(choices) == 1:
+        return {"exactly": next(iter(choices.values()))}
+    return {"firstAvailable": [{"name": name, **choice} for name, choice in choices.items()]}
+
+
+def _opaque(fields: Json) -> Json:
+    parameters = {"apiVersion": CONFIG_API_VERSION, "kind": CONFIG_KIND, **fields}
+    return {"opaque": {"driver": DRIVER, "parameters": parameters}}
+
+
+def _selector(expression: str) -> Json:
+    return {"cel": {"expression": expression}}
+
+
+def _devices(device_class: str, count: int = 1) -> Json:
+    # With the API server's defaults written out, so that the stored spec equals this one.
+    return {"deviceClassName": device_class, "allocationMode": "ExactCount", "count": count}
+
+
+def _one_device(mode: Mode, memory: int) -> Json:
+    return _devices(CLASS_OF_MODE[mode]) | {"capacity": {"requests": {MEMORY: format_size(memory)}}}
+
+
+def _shares(fraction: GpuFraction, sizes: Sequence[int], queued: bool) -> dict[str, Json]:
+    """The choices among GPUs with consumable capacity, by name."""
+    mode, amount = fraction.mode, fraction.amount
+    if isinstance(amount, Size):
+        return {"share": _one_device(mode, amount.request)}
+    if mode is Mode.WHOLE:
+        return {"whole": _devices(CLASS_OF_MODE[mode])}
+    assert isinstance(amount, Portion)
+    portion = amount.request
+    asked = fraction.origin or f"annotation {keys.PORTION}: {_decimal(portion)[:64]!r}"
     if not sizes:
         raise UnknownSizeError(
             f"{asked} is a portion of a GPU, and no GPU is known to offer {mode}: ask for a size with "
@@ -83,14 +147,11 @@ def _portion_request(mode: Mode, portion: Fraction, sizes: Sequence[int], queued
             f"keep the pod to one size with a nodeSelector, or ask for a size with {keys.SIZE}"
         )
     # Even a lone band selects: its amount would be the wrong portion of a size that joins later.
-    choices = {
+    return {
         f"size-{band.smallest // MIB}mi": _one_device(mode, portion_of(portion, band.smallest))
-        | {"selectors": [{"cel": {"expression": _selects(band)}}]}
+        | {"selectors": [_selector(_selects(band))]}
         for band in bands
     }
-    if len(choices) == 1:
-        return {"exactly": choices.popitem()[1]}
-    return {"firstAvailable": [{"name": name, **choice} for name, choice in choices.items()]}
 
 
 def _selects(band: Band) -> str:

@@ -71,6 +71,7 @@ class PodSpec(_View):
     containers: tuple[Container, ...] = Field(min_length=1)
     init_containers: tuple[Container, ...] = ()
     node_name: str = ""
+    scheduler_name: str = ""
     node_selector: dict[str, str] = Field(default_factory=dict)
     affinity: _Affinity = _Affinity()
     tolerations: tuple[Toleration, ...] = ()

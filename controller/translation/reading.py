@@ -9,9 +9,8 @@ from typing import TypeVar
 from controller.translation import keys
 from controller.translation.model import GpuFraction, Portion, Size, TranslationError
 from controller.translation.pods import PodSpec
-from controller.translation.values import MOST_DEVICES, Annotation
+from controller.translation.values import MOST_DEVICES, Annotation, is_zero
 from dra_driver.names import Mode
-from dra_driver.sizes import parse_quantity
 
 Amount = TypeVar("Amount", int, Fraction)
 Fields = Mapping[str, Annotation]
@@ -212,15 +211,8 @@ def _with_compute_percent(fractions: dict[str, GpuFraction], short: Fields) -> d
 def _refuse_whole_gpus(pod: PodSpec) -> None:
     for container in pod.all_containers:
         for amounts in (container.resources.limits, container.resources.requests):
-            if not _is_zero(count := str(amounts.get(WHOLE_GPU) or 0)):
+            if not is_zero(count := str(amounts.get(WHOLE_GPU) or 0)):
                 raise TranslationError(
                     f"container {container.name} has {WHOLE_GPU}: {count[:64]!r} in its resources, and a pod "
                     "cannot have both whole GPUs and fractions: remove that or the fraction annotations"
                 )
-
-
-def _is_zero(quantity: str) -> bool:
-    try:
-        return parse_quantity(quantity) == 0
-    except ValueError:
-        return False

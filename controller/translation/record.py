@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from pydantic import Field, ValidationError
 
 from controller.translation import keys
-from controller.translation.model import TranslationError
+from controller.translation.model import MOST_SLOTS, Supply, TranslationError
 from controller.translation.values import LARGEST_SIZE
 from dra_driver.claims import ApiModel
 from dra_driver.sizes import MIB
@@ -23,10 +23,19 @@ class RecordedClaim(ApiModel):
     containers: tuple[str, ...] = Field(min_length=1)
     # The GPU sizes that a portion was planned for.
     sizes_mib: tuple[Annotated[int, Field(ge=1, le=LARGEST_SIZE // MIB)], ...] = Field((), max_length=256)
+    # The numbers of slots that it may be met with, and whether only with those.
+    slots: tuple[Annotated[int, Field(ge=1, le=MOST_SLOTS)], ...] = Field((), max_length=MOST_SLOTS)
+    slots_only: bool = False
+    # The policy's resource that it stands for.
+    resource: str | None = None
 
     @property
     def sizes(self) -> tuple[int, ...]:
         return tuple(size * MIB for size in self.sizes_mib)
+
+    @property
+    def supply(self) -> Supply:
+        return Supply(self.sizes, tuple(dict.fromkeys(self.slots)), not (self.slots and self.slots_only))
 
 
 class Record(ApiModel):
@@ -38,9 +47,13 @@ class Record(ApiModel):
     queued: bool = False
     # Those that were taken off the pod.
     annotations: dict[str, str] = Field(default_factory=dict)
+    # Likewise the resources, by container.
+    resources: dict[str, dict[str, str]] = Field(default_factory=dict)
 
-    def sizes_for(self, container: str) -> tuple[int, ...]:
-        return next((claim.sizes for claim in self.claims if container in claim.containers), ())
+    def supply_for(self, container: str) -> Supply | None:
+        """None unless the container's claim depended on the GPUs of the time."""
+        supplies = (claim.supply for claim in self.claims if container in claim.containers)
+        return next((supply for supply in supplies if supply != Supply()), None)
 
     def text(self) -> str:
         return self.model_dump_json(by_alias=True, exclude_defaults=True)

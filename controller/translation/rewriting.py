@@ -104,6 +104,18 @@ def tolerate(template: Json, pod: PodSpec, taints: Iterable[Taint]) -> None:
         template["spec"]["tolerations"] = [*(template["spec"].get("tolerations") or ()), *added]
 
 
+def remove_resources(template: Json, names: Mapping[str, Collection[str]]) -> None:
+    """`names` is by container. No node has these resources, so a pod that kept them would never be placed."""
+    spec = template["spec"]
+    for container in [*(spec.get("initContainers") or ()), *spec["containers"]]:
+        resources, gone = container.get("resources") or {}, names.get(container["name"], ())
+        for field in ("limits", "requests"):
+            if gone and resources.get(field):
+                resources[field] = {name: each for name, each in resources[field].items() if name not in gone}
+                if not resources[field]:
+                    del resources[field]
+
+
 def edit_annotations(template: Json, *, remove: Collection[str], add: Mapping[str, str]) -> None:
     metadata = template["metadata"] = template.get("metadata") or {}
     kept = {key: value for key, value in (metadata.get("annotations") or {}).items() if key not in remove}

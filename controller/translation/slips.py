@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 
 from controller.translation import keys
-from controller.translation.model import GpuFraction, Size
-from controller.translation.placement import DeclaredSize, Fleet
+from controller.translation.model import GpuFraction, Size, Slots
+from controller.translation.placement import DeclaredSize, Fleet, GpuNode
 from controller.translation.workloads import Site, metadata_map
+from dra_driver.names import Mode
 from dra_driver.sizes import MIB, format_size
 
 NODE_MEMORY_LABEL = "nvidia.com/gpu.memory"
@@ -66,17 +67,36 @@ def nominal_sizes(declared: Sequence[DeclaredSize]) -> list[str]:
     ]
 
 
-def never_fits(container: str, fraction: GpuFraction, reachable: Fleet) -> str | None:
+def never_fits(container: str, fraction: GpuFraction, reachable: Fleet, *, in_slots: bool) -> str | None:
     """Only a warning, since a node that fits may yet join."""
-    needed = fraction.amount.request if isinstance(fraction.amount, Size) else 0
+    amount = fraction.amount
+    needed = amount.request if isinstance(amount, Size) else 0
     if any(declared.memory >= needed for declared in reachable.declared) or any(
-        sum(size >= needed for size in node.sizes[fraction.mode]) >= fraction.devices
-        for node in reachable.nodes
+        _holds(node, fraction, needed, in_slots) for node in reachable.nodes
     ):
         return None
     gpus = "a GPU" if fraction.devices == 1 else f"{fraction.devices} GPUs"
     size = f" of {format_size(needed)} or more" if needed else ""
+    what = (
+        f"{amount.count} of {amount.resource}"
+        if isinstance(amount, Slots)
+        else f"{gpus}{size} for {fraction.mode}"
+    )
     return (
-        f"container {container} needs {gpus}{size} for {fraction.mode}, and no node that the pod may use "
-        "has that: it will wait until one joins"
+        f"container {container} needs {what}, and no node that the pod may use has that: "
+        "it will wait until one joins"
+    )
+
+
+def _holds(node: GpuNode, fraction: GpuFraction, needed: int, in_slots: bool) -> bool:
+    amount = fraction.amount
+    if isinstance(amount, Slots):
+        slots = ((gpu.slots or 0) * n for gpu, n in node.gpus.items() if gpu.resource_name == amount.resource)
+        return sum(slots) >= amount.count
+    mode = Mode.TIME_SLICING if in_slots and fraction.mode is Mode.WHOLE else fraction.mode
+    return fraction.devices <= sum(
+        count
+        for gpu, count in node.gpus.items()
+        if mode in gpu.offers and gpu.memory >= needed and not gpu.resource_name
+        if in_slots or gpu.fallback or gpu.slots in (None, 1)
     )

@@ -4,17 +4,26 @@ import copy
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from controller.translation import keys, rewriting, slips
-from controller.translation.model import GpuFraction, Portion, TranslationError, UnknownSizeError
+from controller.translation import keys, rewriting, slips, volcano
+from controller.translation.model import Slots, TranslationError, UnknownSizeError
 from controller.translation.placement import Fleet
 from controller.translation.planning import plan_claim
 from controller.translation.pods import PodSpec, view_pod
 from controller.translation.reading import Reading, read_fractions
 from controller.translation.record import Record, RecordedClaim, read_record
+from controller.translation.resources import (
+    Asked,
+    ResourceNames,
+    asked_by,
+    asks_for_resources,
+    read_resources,
+    untranslated_hami,
+)
 from controller.translation.rewriting import Taint
+from controller.translation.supply import slot_warnings, supply_for
 from controller.translation.templates import Template
 from controller.translation.workloads import JOB, Claims, Site, is_pod, kind_of, sites_of
 from dra_driver.kube import Json
@@ -24,6 +33,7 @@ from dra_driver.sizes import MIB
 @dataclass(frozen=True)
 class Settings:
     taints: Sequence[Taint] = (Taint("nvidia.com/gpu"),)
+    names: ResourceNames = field(default_factory=ResourceNames)
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,8 @@ class _Source:
     pod: PodSpec
     record: Record | None
     annotations: Mapping[str, str]
+    resources: Asked
+    names: ResourceNames
     first_container: str
     reading: Reading
 
@@ -73,13 +85,16 @@ def translate(manifest: Json, fleet: Fleet, settings: Settings, old: Json | None
     templates: list[Template] = []
     warnings: list[str] = []
     immutable = is_pod(manifest) or kind_of(manifest) is JOB
-    for site in filter(_concerns_us, sites_of(manifest)):
+    for site in sites_of(manifest):
+        warnings += [] if old else untranslated_hami(site.template, settings.names)
+        if not _concerns_us(site, settings.names):
+            continue
         edit = _edit_at_admission(manifest, site)
         before = old_sites.get(site.path) if edit is not _Edit.NONE else None
         if before and _predates_us(before, site, immutable=immutable):
             continue
         with _located(site):
-            source = _read(site, before)
+            source = _read(site, settings.names, before)
             warnings += source.reading.warnings
             try:
                 plan = _kept(source, before, fleet, immutable=immutable) if before else None
@@ -103,9 +118,12 @@ def translate_to_native(manifest: Json, fleet: Fleet, settings: Settings) -> Tra
     sites = sites_of(manifest)
     templates: list[Template] = []
     warnings = slips.misplaced_in(sites) if sites else list(slips.unread_keys(manifest))
-    for site in filter(_concerns_us, sites):
+    for site in sites:
+        warnings += untranslated_hami(site.template, settings.names)
+        if not _concerns_us(site, settings.names):
+            continue
         with _located(site):
-            source = _read(site)
+            source = _read(site, settings.names)
             plan = _plan(source, fleet, is_child=False)
         _rewrite(source, plan, _Edit.NATIVE, settings)
         templates += plan.templates
@@ -115,7 +133,9 @@ def translate_to_native(manifest: Json, fleet: Fleet, settings: Settings) -> Tra
 
 def recorded_templates(site: Site) -> tuple[Template, ...]:
     """The templates that a translated site was given, worked out again. Raises TranslationError."""
-    return _plan(_read(site), Fleet(), is_child=True).templates if _concerns_us(site) else ()
+    return (
+        _plan(_read(site, ResourceNames()), Fleet(), is_child=True).templates if _is_annotated(site) else ()
+    )
 
 
 def _translation(manifest: Json, templates: Sequence[Template], warnings: Sequence[str]) -> Translation:
@@ -123,7 +143,11 @@ def _translation(manifest: Json, templates: Sequence[Template], warnings: Sequen
     return Translation(manifest, tuple(distinct.values()), tuple(dict.fromkeys(warnings)))
 
 
-def _concerns_us(site: Site) -> bool:
+def _concerns_us(site: Site, names: ResourceNames) -> bool:
+    return _is_annotated(site) or asks_for_resources(site.template, names)
+
+
+def _is_annotated(site: Site) -> bool:
     return keys.RECORD in site.annotations or any(map(keys.is_fraction_key, site.annotations))
 
 
@@ -132,7 +156,8 @@ def _edit_at_admission(manifest: Json, site: Site) -> _Edit:
         return _Edit.POD
     claims = kind.claims if (kind := kind_of(manifest)) else Claims.NEVER
     wanted = claims is Claims.ALWAYS or (claims is Claims.WHEN_QUEUED and site.queued)
-    return _Edit.ADD_CLAIMS if wanted else _Edit.NONE
+    # Kueue charges a workload for its resource names already, and would charge for claims on top.
+    return _Edit.ADD_CLAIMS if wanted and _is_annotated(site) else _Edit.NONE
 
 
 def _predates_us(before: Site, site: Site, *, immutable: bool) -> bool:
@@ -149,21 +174,31 @@ def _located(site: Site) -> Iterator[None]:
         raise type(error)(f"{site.path}: {error}" if site.path else str(error)) from None
 
 
-def _read(site: Site, before: Site | None = None) -> _Source:
+def _read(site: Site, names: ResourceNames, before: Site | None = None) -> _Source:
     pod = view_pod(site.template)
     # Applying a manifest again can drop the record.
     record = read_record(pod.metadata.annotations) or (read_record(before.annotations) if before else None)
     annotations = keys.fraction_annotations((record.annotations if record else {}) | pod.metadata.annotations)
-    names = [container.name for container in pod.spec.containers]
-    first = record.first_container if record and record.first_container in names else names[0]
-    return _Source(site, pod.spec, record, annotations, first, read_fractions(annotations, pod.spec, first))
+    containers = [container.name for container in pod.spec.containers]
+    first = record.first_container if record and record.first_container in containers else containers[0]
+    reading = read_fractions(annotations, pod.spec, first)
+    if resources := asked_by(pod.spec, names, record):
+        if reading.fractions:
+            container, amounts = next(iter(resources.items()))
+            raise TranslationError(
+                f"container {container:.64} has {min(amounts):.320} in its resources, and a pod cannot "
+                "have both that and fractions: remove that or the fraction annotations"
+            )
+        read = read_resources(resources, pod.spec, pod.metadata.annotations, names.remembering(record))
+        reading = Reading(read.fractions, reading.warnings + read.warnings)
+    return _Source(site, pod.spec, record, annotations, resources, names, first, reading)
 
 
 def _kept(source: _Source, before: Site, fleet: Fleet, *, immutable: bool) -> _Plan | None:
     """The stored object's claims, if they still serve. A GPU size that has joined since changes nothing."""
     if keys.RECORD not in before.annotations:
         return None
-    old = _read(before)
+    old = _read(before, source.names)
     assert old.record is not None
     claims, fractions = old.record.claims, source.reading.fractions
     if old.reading.fractions != fractions:
@@ -200,17 +235,27 @@ def _plan(source: _Source, fleet: Fleet, *, is_child: bool) -> _Plan:
     claims, templates, warnings = [], [], []
     for containers in rewriting.claim_users(source.pod, fractions):
         fraction = fractions[containers[0]]
-        recorded = record.sizes_for(containers[0]) if record else ()
-        sizes = _sizes(fraction, recorded, charged, reachable, fleet)
-        template = Template(plan_claim(fraction, sizes, queued=queued))
+        supply = recorded = record.supply_for(containers[0]) if record else None
+        if not (charged and supply):
+            supply = supply_for(fraction, recorded, reachable, fleet, queued=queued)
+        template = Template(plan_claim(fraction, supply, queued=queued))
         taken.add(name := rewriting.claim_name(containers[0], taken))
-        sizes_mib = tuple(size // MIB for size in sizes)
         claims.append(
-            RecordedClaim(name=name, template=template.name, containers=containers, sizes_mib=sizes_mib)
+            RecordedClaim(
+                name=name,
+                template=template.name,
+                containers=containers,
+                sizes_mib=tuple(size // MIB for size in supply.sizes),
+                slots=supply.slots,
+                slots_only=not supply.shares,
+                resource=fraction.amount.resource if isinstance(fraction.amount, Slots) else None,
+            )
         )
         templates.append(template)
+        warnings += volcano.quota_warnings(source.site, containers[0], template.claim_spec)
+        warnings += slot_warnings(containers[0], fraction, supply)
         if (fleet.nodes or fleet.declared) and (
-            warning := slips.never_fits(containers[0], fraction, reachable)
+            warning := slips.never_fits(containers[0], fraction, reachable, in_slots=bool(supply.slots))
         ):
             warnings.append(warning)
     if claims and source.pod.node_name:
@@ -218,17 +263,6 @@ def _plan(source: _Source, fleet: Fleet, *, is_child: bool) -> _Plan:
             "nodeName bypasses the scheduler, which allocates the GPU: use a nodeSelector instead"
         )
     return _Plan(tuple(claims), queued, tuple(templates), tuple(warnings))
-
-
-def _sizes(
-    fraction: GpuFraction, recorded: Sequence[int], charged: bool, reachable: Fleet, fleet: Fleet
-) -> Sequence[int]:
-    if not isinstance(fraction.amount, Portion):
-        return ()
-    if charged and recorded:
-        return recorded
-    # A pod that matches no node today waits for one, whose GPUs are likely of a size that is known.
-    return reachable.sizes[fraction.mode] or recorded or fleet.sizes[fraction.mode]
 
 
 def _our_claim_names(source: _Source) -> set[str]:
@@ -241,10 +275,15 @@ def _rewrite(source: _Source, plan: _Plan, edit: _Edit, settings: Settings) -> N
     removed: dict[str, str] = {}
     if edit is _Edit.ADD_CLAIMS:
         removed |= source.record.annotations if source.record else {}
+        resources = source.record.resources if source.record else {}
     else:
+        resources = {container: dict(amounts) for container, amounts in source.resources.items()}
+        rewriting.remove_resources(template, resources)
         removed |= sorted(source.annotations.items())
         # Not in a workload: the list is atomic, so an addition would show as drift.
         rewriting.tolerate(template, source.pod, settings.taints if plan.claims else ())
+        if plan.claims:
+            volcano.keep_out_of_backfill(source.site)
 
     record = Record(
         version=1,
@@ -252,10 +291,11 @@ def _rewrite(source: _Source, plan: _Plan, edit: _Edit, settings: Settings) -> N
         claims=plan.claims,
         queued=plan.queued,
         annotations=removed,
+        resources=resources,
     )
     if edit is _Edit.NATIVE:
-        note = {keys.TRANSLATED_FROM: json.dumps(removed)}
+        note = {keys.TRANSLATED_FROM: json.dumps(removed | ({"resources": resources} if resources else {}))}
     else:
-        note = {keys.RECORD: record.text()} if plan.claims or removed else {}
+        note = {keys.RECORD: record.text()} if plan.claims or removed or resources else {}
     gone = [keys.RECORD] if edit is _Edit.ADD_CLAIMS else [keys.RECORD, *removed]
     rewriting.edit_annotations(template, remove=gone, add=note)

@@ -1,4 +1,4 @@
-"""Reads one annotation's value, or refuses it with its key and the right form."""
+"""Reads one annotation's or resource's value, or refuses it with its key and the right form."""
 
 from dataclasses import dataclass
 from fractions import Fraction
@@ -27,6 +27,45 @@ def parse_size(text: str) -> int:
     if size > LARGEST_SIZE:
         raise ValueError(f"is above {format_size(LARGEST_SIZE)}: write the memory on each GPU, like 40Gi")
     return round_up_to_mib(size)
+
+
+def is_zero(quantity: object) -> bool:
+    """An absent one is too."""
+    try:
+        return parse_quantity(str(quantity or 0)) == 0
+    except ValueError:
+        return False
+
+
+@dataclass(frozen=True)
+class ResourceAmount:
+    """An extended resource in a container's limits. The API server respells 3000 as 3k."""
+
+    container: str
+    name: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"container {self.container:.64}: {self.name:.320}: {self.text[:64]!r}"
+
+    def refusal(self, problem: str) -> TranslationError:
+        return TranslationError(f"{self} {problem}")
+
+    def value(self) -> int:
+        try:
+            rounded_up, negated = (
+                parse_quantity(sign + self.text.strip().removeprefix("+")) for sign in "+-"
+            )
+        except ValueError:
+            rounded_up, negated = 1, 0
+        if rounded_up != -negated:
+            raise self.refusal("must be a whole number that is not negative, like 1")
+        return rounded_up
+
+    def within(self, lowest: int, highest: int, what: str = "a whole number") -> int:
+        if not lowest <= (value := self.value()) <= highest:
+            raise self.refusal(f"must be {what} from {lowest} to {highest}")
+        return value
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Translation as a part of the controller: its webhooks, and the upkeep of the templates that they make."""
 
 import logging
+from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 
 import jsonpatch
 
@@ -10,7 +12,10 @@ from controller.parts import Chore, Part, Shared
 from controller.translation import matching
 from controller.translation.collector import TICK_SECONDS, Collector
 from controller.translation.fleet import LiveFleet
+from controller.translation.packing import Packing, Placement
 from controller.translation.placement import parse_declared_size
+from controller.translation.placer import Placer
+from controller.translation.resources import ResourceNames
 from controller.translation.rewriting import parse_taints
 from controller.translation.slips import misplaced_in, nominal_sizes
 from controller.translation.store import TemplateStore
@@ -24,9 +29,12 @@ _MOST_WARNINGS = 8
 
 
 class Translator:
-    def __init__(self, fleet: LiveFleet, store: TemplateStore, settings: Settings) -> None:
+    def __init__(
+        self, fleet: LiveFleet, store: TemplateStore, placer: Placer, settings: Callable[[], Settings]
+    ) -> None:
         self._fleet = fleet
         self._store = store
+        self._placer = placer
         self._settings = settings
 
     def review(self, review: Review) -> Verdict:
@@ -37,9 +45,9 @@ class Translator:
             "gpufrac.object.name": metadata.get("name") or metadata.get("generateName") or "",
         }
         with tracer.start_as_current_span("translate", attributes=attributes):
-            translated = translate(review.object, self._fleet.current(), self._settings, review.old_object)
-            for template in translated.templates:
-                self._store.ensure(review.namespace, template, dry_run=review.dry_run)
+            translated = translate(review.object, self._fleet.current(), self._settings(), review.old_object)
+            ensure = partial(self._store.ensure, review.namespace, dry_run=review.dry_run)
+            translated = self._placer.place(translated, review, ensure)
         patch = jsonpatch.make_patch(review.object, translated.manifest).patch
         return Verdict(warnings=translated.warnings[:_MOST_WARNINGS], patch=patch)
 
@@ -53,9 +61,15 @@ def translation(shared: Shared) -> Part:
     declared = [parse_declared_size(each) for each in options.gpu_memory]
     for warning in nominal_sizes(declared):
         log.warning("%s", warning)
-    fleet = LiveFleet(shared.kube, shared.inventory, declared)
+    fleet = LiveFleet(shared.kube, shared.inventory, shared.gate, declared)
     store = TemplateStore(shared.kube)
-    translator = Translator(fleet, store, Settings(parse_taints(options.tolerate)))
+    taints = parse_taints(options.tolerate)
+
+    def names() -> ResourceNames:
+        return ResourceNames(shared.policy.resources(), options.translate_hami, options.translate_whole_gpus)
+
+    placer = Placer(shared.kube, Packing(Placement(options.placement), options.plain_claims))
+    translator = Translator(fleet, store, placer, lambda: Settings(taints, names()))
     collector = Collector(shared.kube, store, timedelta(seconds=options.template_grace_seconds))
     scope = {"namespaceSelector": matching.parse_selector(options.translate_namespaces)}
 
@@ -64,15 +78,19 @@ def translation(shared: Shared) -> Part:
             name=name,
             kind=Kind.MUTATING,
             rules=rules,
-            conditions=conditions.copy,
+            conditions=conditions,
             handler=translator.review,
             side_effects=True,
             # A later webhook may add annotations, node selectors or Kueue's label.
             overrides=scope | {"reinvocationPolicy": "IfNeeded"},
         )
         for name, rules, conditions in (
-            ("translate-pods", matching.POD_RULES, matching.pod_conditions()),
-            ("translate-workloads", matching.WORKLOAD_RULES, matching.workload_conditions()),
+            ("translate-pods", matching.POD_RULES, lambda: matching.pod_conditions(names().triggers)),
+            (
+                "translate-workloads",
+                matching.WORKLOAD_RULES,
+                lambda: matching.workload_conditions(names().triggers),
+            ),
         )
     ]
     slips = Webhook(
@@ -85,4 +103,4 @@ def translation(shared: Shared) -> Part:
         overrides=scope | {"failurePolicy": "Ignore", "timeoutSeconds": 1},
     )
     upkeep = Chore(collector.tick, min(TICK_SECONDS, options.template_grace_seconds / 2), collector.wake)
-    return Part([*mutating, slips], [fleet.watcher, store.watcher], [upkeep])
+    return Part([*mutating, slips], [fleet.watcher, store.watcher, placer.watcher], [upkeep])

@@ -4,6 +4,7 @@ import re
 
 from controller.admission import Kind, Review, Rule, Verdict, Webhook, cel_literal
 from controller.parts import Chore, Part, Shared
+from controller.validation.dropped import dropped_fields
 from controller.validation.rules import OLDEST_VERSION, ClusterFacts, Version, validate
 from controller.validation.specs import STANDARD_CLASSES, read_class
 from dra_driver.kube import CLASSES
@@ -72,4 +73,7 @@ def claim_validation(shared: Shared) -> Part:
         conditions=validation.conditions,
         handler=validation.review,
     )
-    return Part([webhook], [validation.classes], [Chore(validation.refresh_version, every_seconds=300)])
+    dropped = dropped_fields(shared.gate, lambda: validation.facts().classes, validation.conditions)
+    return Part(
+        [webhook, dropped], [validation.classes], [Chore(validation.refresh_version, every_seconds=300)]
+    )

@@ -59,6 +59,17 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     type=click.Path(dir_okay=False, path_type=Path),
     help="The node policy, for its DeviceClasses and resource names. Followed as it changes.",
 )
+@click.option(
+    "--translate-hami", is_flag=True, help="Translate HAMi's resource names, like nvidia.com/gpumem."
+)
+@click.option("--translate-whole-gpus", is_flag=True, help="Translate plain nvidia.com/gpu to whole-device.")
+@click.option(
+    "--placement",
+    type=click.Choice(["pack", "spread", "none"], case_sensitive=False),
+    default="pack",
+    help="Whether translated pods prefer nodes and GPUs that hold fractions, ones that hold none, or neither.",
+)
+@click.option("--plain-claims", is_flag=True, help="Apply --placement to nodes only, with no firstAvailable.")
 @click.option("--log-level", type=click.Choice(LEVELS, case_sensitive=False), default="info")
 def command(kubeconfig: str | None, log_level: str, **options: Any) -> None:
     """Run the admission webhooks, one or more replicas a cluster."""

@@ -1,9 +1,12 @@
 """`gpufrac translate`."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import click
+
+from dra_driver.sharing import MOST_SHARES
 
 
 @click.command()
@@ -22,6 +25,28 @@ import click
     default=["nvidia.com/gpu"],
     help="A taint of GPU nodes, or '' for none. Repeatable.",
 )
+@click.option(
+    "--policy",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="A node policy, to translate its resource names.",
+)
+@click.option(
+    "--translate-hami", is_flag=True, help="Translate HAMi's resource names, like nvidia.com/gpumem."
+)
+@click.option("--translate-whole-gpus", is_flag=True, help="Translate plain nvidia.com/gpu to whole-device.")
+@click.option(
+    "--fallback-slots",
+    metavar="N",
+    type=click.IntRange(1, MOST_SHARES),
+    help="Translate for a cluster without consumable capacity, whose GPUs have N slots.",
+)
+@click.option(
+    "--placement",
+    type=click.Choice(["pack", "spread", "none"], case_sensitive=False),
+    default="none",
+    help="Add the preferences that the controller's --placement does.",
+)
 @click.option("-o", "--output", type=click.Choice(["yaml", "json"], case_sensitive=False), default="yaml")
 @click.option("--kubeconfig", metavar="FILE", help="Default: $KUBECONFIG, or ~/.kube/config.")
 @click.option("--context", metavar="NAME", help="Default: the kubeconfig's current context.")
@@ -29,32 +54,51 @@ def command(
     files: tuple[str, ...],
     gpu_memory: tuple[str, ...],
     tolerate: tuple[str, ...],
+    policy: Path | None,
+    translate_hami: bool,
+    translate_whole_gpus: bool,
+    fallback_slots: int | None,
+    placement: str,
     output: str,
     kubeconfig: str | None,
     context: str | None,
 ) -> None:
-    """Rewrite manifests with KAI's fraction annotations to use claims.
+    """Rewrite manifests with KAI's fraction annotations, or GPU resource names, to use claims.
 
     Each FILE holds YAML or JSON, and - is standard input. Prints the ResourceClaimTemplates and every object,
     and changes nothing in the cluster.
     """
     from controller.translation import offline
     from controller.translation.fleet import read_fleet
+    from controller.translation.packing import Placement
     from controller.translation.placement import Fleet, parse_declared_size
+    from controller.translation.resources import ResourceNames
     from controller.translation.rewriting import parse_taints
     from controller.translation.translator import Settings
     from dra_driver.documents import read_text
     from dra_driver.kube import Kube
+    from dra_driver.policy import load_policy
 
-    fleet = Fleet(declared=[parse_declared_size(text) for text in gpu_memory])
-    settings = Settings(parse_taints(tolerate))
+    def as_told(fleet: Fleet) -> Fleet:
+        return (
+            replace(fleet, consumable_capacity=False, fallback_slots=fallback_slots)
+            if fallback_slots
+            else fleet
+        )
+
+    def ask_cluster() -> Fleet:
+        return as_told(read_fleet(Kube.connect(kubeconfig, context)))
+
+    fleet = as_told(Fleet(declared=[parse_declared_size(text) for text in gpu_memory]))
+    served = load_policy(policy).resources if policy else {}
+    settings = Settings(parse_taints(tolerate), ResourceNames(served, translate_hami, translate_whole_gpus))
     found = []
     for file in files:
         name, source = ("<stdin>", sys.stdin.buffer) if file == "-" else (file, Path(file))
         found += offline.read_manifests(read_text(source, name=name, limit=offline.LARGEST_FILE), name)
 
     manifests, warnings = offline.translate_documents(
-        found, fleet, settings, None if gpu_memory else lambda: read_fleet(Kube.connect(kubeconfig, context))
+        found, fleet, settings, None if gpu_memory else ask_cluster, Placement(placement)
     )
     for warning in warnings if found else ["the input holds no objects"]:
         click.echo(f"Warning: {warning}", err=True)

@@ -1,0 +1,124 @@
+"""Pods written for the device plugin or for HAMi, with the device plugin's own file as the policy."""
+
+import re
+from collections import Counter
+
+import pytest
+
+from controller.policy_classes import GENERATED_LABEL
+from dra_driver import assets
+from dra_driver.names import Mode
+from dra_driver.policy import resource_class_name
+from sandbox.api import ApiError
+from tests.cluster.harness import claim_template, container, pod
+from tests.cluster.node import published, seen_by, totals
+
+EXAMPLES = assets.folder("examples")
+LIGHT, HEAVY, SHARED = "nvidia.com/gpu-light", "nvidia.com/gpu-heavy", "nvidia.com/gpu.shared"
+HOLD = ["gpu-alloc", "--info", "--hold"]
+MPS = """\
+  mps:
+    renameByDefault: true
+    resources:
+    - {name: nvidia.com/gpu, devices: ["7"], replicas: 4}
+"""
+TIER = """\
+apiVersion: fractions.dra.internal/v1alpha1
+kind: SharingPolicy
+rules: [{match: {index: 6}, tier: fast}]
+"""
+
+
+def asking(name, resource, count=1):
+    return pod(name, containers=[container(command=HOLD, resources={"limits": {resource: count}})])
+
+
+def classes(cluster):
+    return {each["metadata"]["name"] for each in cluster.api.items("DeviceClass", labels=GENERATED_LABEL)}
+
+
+def slots(cluster):
+    gpus = published(cluster)
+    return len(gpus) == 8 and {index: gpu.slots for index, gpu in gpus.items() if gpu.slots}
+
+
+def refusal(cluster, manifest):
+    try:
+        cluster.api.request("POST", f"/api/v1/namespaces/{cluster.namespace}/pods?dryRun=All", manifest)
+    except ApiError as error:
+        return str(error)
+    return ""
+
+
+@pytest.fixture
+def write_policy(cluster, tmp_path):
+    path = tmp_path / "policy.yaml"
+
+    def write(text):
+        tmp_path.joinpath("new").write_text(text)
+        tmp_path.joinpath("new").replace(path)
+
+    before, args = published(cluster), cluster.sandbox.settings.args
+    write((EXAMPLES / "policies/device-plugin.yaml").read_text())
+    policy = f"--policy={path}"
+    cluster.sandbox.reconfigure(
+        args={"plugin": [policy], "controller": [policy, "--translate-hami", "--translate-whole-gpus"]}
+    )
+    yield write
+    cluster.clear()
+    cluster.sandbox.reconfigure(args=args)
+    cluster.wait_for(lambda: published(cluster) == before and not classes(cluster), "the policy to be undone")
+
+
+def test_pods_run_unchanged_and_the_classes_follow_the_file(cluster, write_policy):
+    cluster.wait_for(lambda: slots(cluster) == {0: 2, 1: 8}, "two GPUs in slots")
+    gpus = published(cluster)
+    assert classes(cluster) == {resource_class_name(LIGHT), resource_class_name(HEAVY)}
+
+    written = EXAMPLES / "migration/device-plugin-pods.yaml"
+    assert cluster.kubectl("apply", "-f", written).stderr == ""
+    cluster.apply(asking("light-2", LIGHT), pod("free", HOLD, annotations={"gpu-memory": "1234"}))
+    cluster.wait_for(lambda: list(cluster.phases().values()) == ["Running"] * 11, "eleven pods")
+    [(free, memory)] = seen_by(cluster, "free").items()
+    assert memory == 1234
+    assert Counter(each for name in cluster.phases() for each in seen_by(cluster, name).items()) == {
+        (gpus[0].uuid, 40000): 2,
+        (gpus[1].uuid, 10000): 8,
+        (free, 1234): 1,
+    }
+    assert free not in (gpus[0].uuid, gpus[1].uuid)
+    assert cluster.kubectl("diff", "-f", written).stdout == ""
+
+    cluster.apply(asking("light-3", LIGHT), asking("heavy-9", HEAVY))
+    for name in ("light-3", "heavy-9"):
+        cluster.wait_for_event(name, "cannot allocate all claims")
+    cluster.delete("Pod", "light", "free")
+    assert seen_by(cluster, "light-3") == {gpus[0].uuid: 40000}
+    assert cluster.phases()["heavy-9"] == "Pending"
+
+    write_policy((EXAMPLES / "policies/device-plugin.yaml").read_text() + MPS)
+    cluster.wait_for(lambda: slots(cluster) == {0: 2, 1: 8, 7: 4}, "a third GPU in slots")
+    cluster.wait_for(
+        lambda: "failRequestsGreaterThanOne" in refusal(cluster, asking("two", SHARED, 2)), "the new name"
+    )
+    cluster.apply(
+        asking("mps", SHARED), EXAMPLES / "migration/hami-pod.yaml", EXAMPLES / "migration/whole-gpu-job.yaml"
+    )
+    assert seen_by(cluster, "mps") == {gpus[7].uuid: 20000}
+    assert re.search(r"sms=3[23] mps=on", cluster.logs("mps"))
+    assert list(seen_by(cluster, "hami", "sized").values()) == [3000, 3000]
+    assert list(seen_by(cluster, "hami", "capped").values()) == [20000]
+    assert "sms=66 mps=on" in cluster.logs("hami", "capped")
+    [whole] = cluster.wait_for(
+        lambda: cluster.items("Pod", "job-name=whole", "status.phase=Succeeded"), "the Job"
+    )
+    assert [total > 80000 for total in totals(cluster.logs(whole["metadata"]["name"])).values()] == [True] * 2
+
+    write_policy(TIER)
+    tiers = {f"{name}-fast" for name in ("fraction-time-slicing", "fraction-sm-sharing", "whole-device")}
+    cluster.wait_for(lambda: classes(cluster) == tiers, "the tier's classes, and no others")
+    cluster.apply(claim_template("fast", "1Gi", device_class="fraction-time-slicing-fast"))
+    cluster.delete("Pod", "hami", wait=False)
+    cluster.apply(pod("fast", HOLD, templates=["fast"]))
+    assert seen_by(cluster, "fast") == {gpus[6].uuid: 1024}
+    assert published(cluster)[1].mode is Mode.TIME_SLICING
