@@ -26,20 +26,25 @@ _LOOKALIKE = f"key.matches({cel_literal(LOOKALIKE_PATTERN)})"
 
 def pod_conditions(resources: Sequence[str] = ()) -> dict[str, str]:
     """The one update that matters is a second `kubectl apply`, which puts back what translation took off."""
-    reapplied = f"{_asks('object', _FRACTION, resources)} && {_has_key('oldObject', 'annotations', _RECORD)}"
-    created = _asks("object", _OURS, resources)
+    limited = _or_limited(["object"], resources)
+    asks = _has_key("object", "annotations", _FRACTION) + limited
+    reapplied = f"({asks}) && {_has_key('oldObject', 'annotations', _RECORD)}"
+    created = _has_key("object", "annotations", _OURS) + limited
     return {"has-fraction-annotations": f"request.operation == 'CREATE' ? {created} : {reapplied}"}
 
 
 def workload_conditions(resources: Sequence[str] = ()) -> dict[str, str]:
     def annotated(path: Sequence[str]) -> str:
-        return _any("object", path, lambda template: _asks(template, _OURS, resources))
+        return _any("object", path, lambda template: _has_key(template, "annotations", _OURS))
 
     def changed(path: Sequence[str]) -> str:
         return f"{_templates('object', path)} != {_templates('oldObject', path)}"
 
+    # Only the usual places: the API server takes too long to compile this test for every kind. It just
+    # brings a refusal forward, since the pods of any kind are translated.
+    usual = ["object.?spec.?template", "object.?spec.?jobTemplate.?spec.?template"]
     return {
-        "has-fraction-annotations": _by_kind(annotated),
+        "has-fraction-annotations": _by_kind(annotated) + _or_limited(usual, resources),
         "is-new-or-changes-a-pod-template": f"request.operation == 'CREATE' || {_by_kind(changed)}",
     }
 
@@ -94,21 +99,18 @@ def _by_kind(test: Callable[[Sequence[str]], str], but: str = "") -> str:
     )
 
 
-def _asks(template: str, annotation: str, resources: Sequence[str]) -> str:
-    """Whether a pod template has such an annotation, or a limit other than 0 on one of `resources`."""
+def _or_limited(templates: Sequence[str], resources: Sequence[str]) -> str:
+    """A further alternative: that one of `templates` has a limit other than 0 on one of `resources`."""
 
     def asked(amounts: str) -> str:
         return f"key in {cel_literal(resources)} && {amounts}[key] != '0' && {amounts}[key] != 0"
 
-    def limited(container: str) -> str:
-        return _each(f"{container}.?resources.?limits", "map", "key", asked)
+    def limited(containers: str) -> str:
+        return _each("container.?resources.?limits", "map", "key", asked)
 
-    fields = ("containers", "initContainers") if resources else ()
-    tests = [
-        _each(f"{template}.?spec.?{field}", "list", "container", lambda _: limited("container"))
-        for field in fields
-    ]
-    return f"({' || '.join([_has_key(template, 'annotations', annotation), *tests])})"
+    lists = [f"{each}.?spec.?{field}" for each in templates for field in ("containers", "initContainers")]
+    test = f"[{', '.join(lists)}].exists(listed, {_each('listed', 'list', 'container', limited)})"
+    return f" || {test}" if resources else ""
 
 
 def _has_key(holder: str, field: str, test: str) -> str:

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from controller.translation import hami
+from controller.translation.matching import workload_conditions
 from controller.translation.model import TranslationError
 from controller.translation.placement import Fleet
 from controller.translation.resources import ResourceNames
@@ -186,3 +187,9 @@ def test_the_command_takes_the_same_opt_ins():
     assert all("limits" not in json.dumps(each) for each in translated)
     assert len(items(text)) == 4
     assert "--translate-hami" in run(text).stderr
+
+
+def test_resource_names_add_little_to_what_the_api_server_must_compile():
+    # It compiles in quadratic time, and a test for each kind's templates took it past the request's timeout.
+    plain, with_names = ("".join(workload_conditions(names).values()) for names in ((), EVERYTHING.triggers))
+    assert 0 < len(with_names) - len(plain) < 1000
