@@ -9,8 +9,22 @@ import click
 from dra_driver.errors import GpufracError
 from gpufrac import commands
 
+_SHARED_OPTIONS = ("--kubeconfig", "--context", "--namespace", "-n")
+_SHARED_FLAGS = ("--all-namespaces", "-A")
+
+
+def _subcommand_first(args: list[str]) -> list[str]:
+    """kubectl takes these options before the subcommand too."""
+    at = 0
+    while at < len(args) and args[at].startswith(_SHARED_OPTIONS + _SHARED_FLAGS):
+        at += 2 if args[at] in _SHARED_OPTIONS else 1
+    return [args[at], *args[:at], *args[at + 1 :]] if at < len(args) else args
+
 
 class LazyGroup(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, _subcommand_first(args))
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
 
@@ -34,3 +48,8 @@ def main() -> None:
 
     To see it work without a GPU, run `gpufrac demo`.
     """
+
+
+def as_kubectl_plugin() -> None:
+    """`kubectl-gpufrac`, which kubectl runs for `kubectl gpufrac`."""
+    main(prog_name="kubectl gpufrac")

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from dra_driver.errors import GpufracError
+
 if TYPE_CHECKING:
     from rich.console import Console
 
@@ -15,6 +17,24 @@ _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 # Wide enough that a pipe gets one record a line, as from kubectl.
 _UNWRAPPED = 10_000
+_COMPLETION_SECONDS = 2
+
+
+def complete_names(plural: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    """Completes the names of "pods", "nodes" or "namespaces". Trouble with the cluster completes nothing."""
+
+    def complete(ctx: click.Context, parameter: click.Parameter, incomplete: str) -> list[str]:
+        from dra_driver.kube import Kube, Resource
+
+        try:
+            kube = Kube.connect(ctx.params.get("kubeconfig"), ctx.params.get("context"))
+            namespace = ctx.params.get("namespace") or kube.namespace if plural == "pods" else None
+            found = kube.get(Resource("v1", plural).path(namespace), timeout=_COMPLETION_SECONDS)
+        except GpufracError:
+            return []
+        return [name for each in found["items"] if (name := each["metadata"]["name"]).startswith(incomplete)]
+
+    return complete
 
 
 def cluster_options(command: _Command) -> _Command:
@@ -26,7 +46,13 @@ def cluster_options(command: _Command) -> _Command:
 
 def namespace_option(command: _Command) -> _Command:
     """Passes `namespace: str | None`, for a command that works in one namespace."""
-    return click.option("-n", "--namespace", metavar="NAME", help="Default: the context's.")(command)
+    return click.option(
+        "-n",
+        "--namespace",
+        metavar="NAME",
+        shell_complete=complete_names("namespaces"),
+        help="Default: the context's.",
+    )(command)
 
 
 def namespace_options(command: _Command) -> _Command:
@@ -39,6 +65,11 @@ def output_option(command: _Command) -> _Command:
     """Passes `output`, "text" or "json"."""
     formats = click.Choice(["text", "json"], case_sensitive=False)
     return click.option("-o", "--output", type=formats, default="text", help="Format.")(command)
+
+
+def watch_option(command: _Command) -> _Command:
+    """Passes `watch: bool`."""
+    return click.option("-w", "--watch", is_flag=True, help="Keep it up to date until Ctrl-C.")(command)
 
 
 def make_console(*, stderr: bool = False) -> "Console":

@@ -1,0 +1,61 @@
+"""`gpufrac status`."""
+
+from dataclasses import replace
+
+import click
+
+from dra_driver.errors import GpufracError
+from gpufrac.kubectl import cluster_options, complete_names, output_option, watch_option
+
+
+@click.command()
+@click.argument("nodes", metavar="[NODE]...", nargs=-1, shell_complete=complete_names("nodes"))
+@click.option(
+    "-n",
+    "--namespace",
+    metavar="NAME",
+    shell_complete=complete_names("namespaces"),
+    help="Name only this namespace's shares. The bars still show all.",
+)
+@click.option("-A", "--all-namespaces", is_flag=True, help="Name every namespace's shares, as by default.")
+@watch_option
+@output_option
+@cluster_options
+def command(
+    nodes: tuple[str, ...],
+    namespace: str | None,
+    all_namespaces: bool,
+    watch: bool,
+    output: str,
+    kubeconfig: str | None,
+    context: str | None,
+) -> None:
+    """Show each GPU, who is on it, and the largest fraction that still fits."""
+    from dra_driver.kube import Kube
+    from gpufrac.insight.reading import read_snapshot
+    from gpufrac.insight.showing import show
+    from gpufrac.insight.snapshot import Snapshot
+    from gpufrac.insight.status_view import draw_status, status_json
+
+    kube = Kube.connect(kubeconfig, context)
+    named = None if all_namespaces else namespace
+    wanted = {name.removeprefix("node/") for name in nodes}
+
+    def read() -> Snapshot:
+        snapshot = read_snapshot(kube, namespace or kube.namespace)
+        chosen = tuple(node for node in snapshot.nodes if not wanted or node.name in wanted)
+        if (absent := wanted - {node.name for node in chosen}) and snapshot.sees_slices and not watch:
+            raise GpufracError(
+                f"no node {min(absent)!r} publishes GPUs: `gpufrac status` lists those that do"
+            )
+        return replace(snapshot, nodes=chosen)
+
+    show(
+        read,
+        lambda snapshot, console: draw_status(
+            snapshot, named, console.width, ascii_only=console.options.ascii_only
+        ),
+        lambda snapshot: status_json(snapshot, named),
+        output=output,
+        watch=watch,
+    )

@@ -1,0 +1,41 @@
+"""`gpufrac top`."""
+
+import click
+
+from gpufrac.kubectl import cluster_options, namespace_options, output_option, watch_option
+
+
+@click.command()
+@namespace_options
+@watch_option
+@output_option
+@click.option(
+    "--status-port", type=click.IntRange(1, 65535), default=9410, help="The plugins' --status-port."
+)
+@cluster_options
+def command(
+    namespace: str | None,
+    all_namespaces: bool,
+    watch: bool,
+    output: str,
+    status_port: int,
+    kubeconfig: str | None,
+    context: str | None,
+) -> None:
+    """Show each container's GPU use against its request and limit.
+
+    SUGGESTED is 15% above the peak since the container or its node's plugin started. ? is unknown.
+    """
+    from dra_driver.kube import Kube
+    from gpufrac.insight.reading import read_usage
+    from gpufrac.insight.showing import show
+    from gpufrac.insight.top_view import draw_top, top_json
+
+    kube = Kube.connect(kubeconfig, context)
+    show(
+        lambda: read_usage(kube, namespace or kube.namespace, everywhere=all_namespaces, port=status_port),
+        lambda usage, console: draw_top(*usage, console.width, everywhere=all_namespaces),
+        lambda usage: top_json(*usage),
+        output=output,
+        watch=watch,
+    )

@@ -1,0 +1,120 @@
+"""Each container's use of its fraction, from the plugins' metrics or, failing those, from claims."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from dra_driver.names import Mode, gpu_of_pool
+from dra_driver.sizes import round_up_to_mib
+from gpufrac.insight.snapshot import Share
+
+MARGIN = Fraction(115, 100)
+
+_OF_CONTAINER, _OF_GPU = "gpufrac_container_", "gpufrac_gpu_"
+
+
+@dataclass(frozen=True)
+class Use:
+    """Of one container on one GPU. None is unknown."""
+
+    namespace: str
+    pod: str
+    container: str | None
+    node: str
+    gpu: str
+    index: int | None
+    request: int | None
+    limit: int | None
+    used: int | None = None
+    peak: int | None = None
+    sm_ratio: float | None = None
+    capacity: int | None = None
+
+    @property
+    def suggested(self) -> int | None:
+        """None too for a container that has not touched the GPU yet."""
+        if not self.peak:
+            return None
+        size = round_up_to_mib(math.ceil(self.peak * MARGIN))
+        return min(size, self.capacity or size)
+
+
+@dataclass(frozen=True)
+class NodeMetrics:
+    uses: tuple[Use, ...] = ()
+    # Index and memory in use, by the GPU's name.
+    gpus: Mapping[str, tuple[int, int | None]] | None = None
+
+
+def read_metrics(node: str, text: str) -> NodeMetrics:
+    """Raises ValueError or KeyError for text that is not a plugin's."""
+    ours = "\n".join(line for line in text.splitlines() if line.startswith((_OF_CONTAINER, _OF_GPU)))
+    names: dict[str, str] = {}
+    gpus: dict[str, dict[str, float]] = defaultdict(dict)
+    containers: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
+    for sample in (sample for family in text_string_to_metric_families(ours) for sample in family.samples):
+        labels = sample.labels
+        if not math.isfinite(sample.value):
+            continue
+        if sample.name.startswith(_OF_CONTAINER):
+            key = tuple(labels[name] for name in ("namespace", "pod", "container", "gpu"))
+            containers[key][sample.name.removeprefix(_OF_CONTAINER)] = sample.value
+        elif sample.name == f"{_OF_GPU}info":
+            names[labels["gpu"]] = labels["device"]
+        else:
+            gpus[labels["gpu"]][sample.name.removeprefix(_OF_GPU)] = sample.value
+    uses = tuple(
+        Use(
+            namespace,
+            pod,
+            container,
+            node,
+            names[index],
+            int(index),
+            request=_size(values, "request"),
+            limit=_size(values, "limit"),
+            used=_size(values, "used"),
+            peak=_size(values, "peak"),
+            sm_ratio=values.get("sm_utilization_ratio"),
+            capacity=_size(gpus[index], "capacity"),
+        )
+        for (namespace, pod, container, index), values in containers.items()
+    )
+    return NodeMetrics(
+        uses, {name: (int(index), _size(gpus[index], "used")) for index, name in names.items()}
+    )
+
+
+def _size(values: Mapping[str, float], what: str) -> int | None:
+    value = values.get(f"memory_{what}_bytes")
+    return None if value is None else int(value)
+
+
+def combine(shares: Iterable[Share], metrics: Mapping[str, NodeMetrics]) -> list[Use]:
+    """A row for each container of the pods that hold `shares`, or for the share where none is measured."""
+    held: dict[tuple[str, str, str, str], list[Share]] = defaultdict(list)
+    for share in shares:
+        for pod in share.pods:
+            held[share.namespace, pod, share.node, gpu_of_pool(share.pool)].append(share)
+    measured: dict[tuple[str, str, str, str], list[Use]] = defaultdict(list)
+    for use in (use for node in metrics.values() for use in node.uses):
+        measured[use.namespace, use.pod, use.node, use.gpu].append(use)
+    uses = [use for key, each in held.items() for use in measured.get(key) or _unmeasured(key, each, metrics)]
+    return sorted(
+        uses, key=lambda use: (use.namespace, use.pod, use.container or "", use.index or 0, use.gpu)
+    )
+
+
+def _unmeasured(
+    key: tuple[str, str, str, str], shares: list[Share], metrics: Mapping[str, NodeMetrics]
+) -> Iterator[Use]:
+    namespace, pod, node, gpu = key
+    index, used = (metrics.get(node, NodeMetrics()).gpus or {}).get(gpu, (None, None))
+    for share in shares:
+        whole = share.mode is Mode.WHOLE  # All that is used on such a GPU is this pod's.
+        limit = share.memory if whole else share.limit
+        yield Use(namespace, pod, None, node, gpu, index, share.memory, limit, used if whole else None)
