@@ -27,6 +27,7 @@ class GpuKind:
     slots: int | None = None
     fallback: bool = False
     resource_name: str | None = None
+    reserved: bool = False
 
     @classmethod
     def of(cls, gpu: PublishedGpu) -> "GpuKind":
@@ -44,8 +45,12 @@ class Inventory:
         # Rises when a GPU comes, goes or changes kind, but not with its mode: a key for derived caches.
         self.revision = 0
         self._lock = threading.Lock()
+        self._by_pool: dict[str, PublishedGpu] = {}
         self._total: Counter[GpuKind] = Counter()
         self._by_node: dict[str, Counter[GpuKind]] = {}
+
+    def in_pool(self, pool: str) -> PublishedGpu | None:
+        return self._by_pool.get(pool)
 
     def kinds_on(self, node: str) -> Mapping[GpuKind, int]:
         """How many GPUs of each kind `node` has."""
@@ -57,6 +62,10 @@ class Inventory:
             return dict(self._by_node)
 
     def _update(self, key: str, old: PublishedGpu | None, new: PublishedGpu | None) -> None:
+        if new:
+            self._by_pool[new.pool] = new
+        elif old and self._by_pool.get(old.pool) is old:
+            del self._by_pool[old.pool]
         before, after = (gpu and (gpu.node, GpuKind.of(gpu)) for gpu in (old, new))
         if before == after:
             return

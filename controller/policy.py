@@ -11,6 +11,7 @@ from controller.policy_classes import RESOURCE_ANNOTATION, StoredClass, classes_
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLASSES, ApiError, Json, Kube
 from dra_driver.policy import Policy, PolicyError, PolicyFile, Resource
+from dra_driver.policy.classes import RESERVATION_ANNOTATION, read_reservations
 from dra_driver.watching import Watcher
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,12 @@ class PolicyKeeper:
         if self._policy is None:
             return resources_of(self.watcher.snapshot().values())
         return self._policy.resources
+
+    def reservations(self) -> Mapping[str, frozenset[str]]:
+        """The namespaces of each reserved tier, likewise."""
+        if self._policy is None:
+            return read_reservations(each.reservation for each in self.watcher.snapshot().values())
+        return self._policy.reservations
 
     def tick(self) -> None:
         """Raises GpufracError, after it has done all that it can."""
@@ -96,7 +103,8 @@ class PolicyKeeper:
             log.info("deleted DeviceClass %s", name)
         else:
             # The UID keeps this off a class of the same name that someone has made since.
-            annotations = {RESOURCE_ANNOTATION: StoredClass.of(wanted).resource}
+            new = StoredClass.of(wanted)
+            annotations = {RESOURCE_ANNOTATION: new.resource, RESERVATION_ANNOTATION: new.reservation}
             spec = dict.fromkeys(stored.spec) | wanted["spec"]
             self._kube.patch(
                 path, {"metadata": {"uid": stored.uid, "annotations": annotations}, "spec": spec}

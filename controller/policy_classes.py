@@ -13,13 +13,15 @@ from dra_driver import assets
 from dra_driver.kube import Json
 from dra_driver.names import CLASS_OF_MODE, DRIVER, Mode
 from dra_driver.policy import Policy, Resource, resource_class_name, tier_class_name
+from dra_driver.policy.classes import RESERVATION_ANNOTATION, write_reservation
 
 # On the classes that the controller made, which are the only ones that it changes or deletes.
 GENERATED_LABEL = f"{DRIVER}/generated"
 # On a resource's class: how the resource is served, for a controller that starts with a bad file.
 RESOURCE_ANNOTATION = f"{DRIVER}/resource"
 
-_UNRESERVED = "!has(gpu.resourceName)"
+_NO_RESOURCE = "!has(gpu.resourceName)"
+_UNRESERVED = f"{_NO_RESOURCE} && !has(gpu.reserved)"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class StoredClass:
     generated: bool
     resource: str | None
     uid: str = ""
+    reservation: str | None = None
 
     @classmethod
     def of(cls, device_class: Json) -> "StoredClass":
@@ -37,20 +40,17 @@ class StoredClass:
             generated=(metadata.get("labels") or {}).get(GENERATED_LABEL) == "true",
             resource=(metadata.get("annotations") or {}).get(RESOURCE_ANNOTATION),
             uid=metadata.get("uid", ""),
+            reservation=(metadata.get("annotations") or {}).get(RESERVATION_ANNOTATION),
         )
 
     def matches(self, wanted: Json) -> bool:
         other = StoredClass.of(wanted)
-        return (self.spec, self.resource) == (other.spec, other.resource)
+        return (self.spec, self.resource, self.reservation) == (other.spec, other.resource, other.reservation)
 
 
 def classes_for(policy: Policy) -> dict[str, Json]:
     """By name. Their selectors join terms only with `&&`, which is all that claim validation reads."""
-    classes = [
-        _derived(mode, tier_class_name(mode, tier), f"{_UNRESERVED} && gpu.tier == {cel_literal(tier)}")
-        for tier in sorted(policy.tiers)
-        for mode in Mode
-    ]
+    classes = [_of_tier(mode, tier, policy) for tier in sorted(policy.tiers) for mode in Mode]
     for name, resource in sorted(policy.resources.items()):
         reserved = f"has(gpu.resourceName) && gpu.resourceName == {cel_literal(name)}"
         device_class = _derived(resource.mode, resource_class_name(name), reserved)
@@ -77,6 +77,17 @@ def resources_of(classes: Iterable[StoredClass]) -> dict[str, Resource]:
         except (ValueError, KeyError, TypeError):
             continue
     return resources
+
+
+def _of_tier(mode: Mode, tier: str, policy: Policy) -> Json:
+    namespaces = policy.reservations.get(tier)
+    terms = f"{_NO_RESOURCE if namespaces else _UNRESERVED} && gpu.tier == {cel_literal(tier)}"
+    device_class = _derived(mode, tier_class_name(mode, tier), terms)
+    if namespaces:
+        device_class["metadata"]["annotations"] = {
+            RESERVATION_ANNOTATION: write_reservation(tier, namespaces)
+        }
+    return device_class
 
 
 def _derived(mode: Mode, name: str, terms: str) -> Json:

@@ -10,11 +10,12 @@ spec:
   - cel:
       expression: device.driver == "fractions.dra.internal"
   # A GPU offers a mode where it can enforce it and its policy allows it. One with a resourceName is
-  # kept for pods that ask for that resource.
+  # kept for pods that ask for that resource, and a reserved one for its tier's namespaces.
   - cel:
       expression: >-
         cel.bind(gpu, device.attributes["fractions.dra.internal"],
-        gpu.offersWhole && gpu.computeMode in ["idle", "whole"] && !has(gpu.resourceName))
+        gpu.offersWhole && gpu.computeMode in ["idle", "whole"] && !has(gpu.resourceName)
+        && !has(gpu.reserved))
   config:
   - opaque:
       driver: fractions.dra.internal

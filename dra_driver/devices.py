@@ -33,6 +33,8 @@ class PublishedGpu:
     resource_name: str | None
     # The value of its UNHEALTHY_TAINT, such as "xid-79".
     fault: str | None
+    # Whether it is kept for the namespaces that its tier is reserved for.
+    reserved: bool = False
 
     @property
     def name(self) -> str:
@@ -69,4 +71,5 @@ def read_slice(resource_slice: Mapping[str, Any]) -> PublishedGpu | None:
         fallback=bool(attributes.get("fallback")),
         resource_name=attributes.get("resourceName"),
         fault=next(faults, None),
+        reserved="reserved" in attributes,
     )

@@ -26,3 +26,5 @@ class Sharing:
     # Keeps the slots for pods that ask for this extended resource.
     resource_name: str | None = None
     exclude: bool = False
+    # Whether its tier is kept for some namespaces.
+    reserved: bool = False

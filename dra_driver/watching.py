@@ -31,6 +31,8 @@ class Watcher(Generic[T]):
         **selectors: str,
     ) -> None:
         self.synced = threading.Event()
+        # The resourceVersion up to which every change has been taken in. Empty before the first list.
+        self.version = ""
         self._kube = kube
         self._path = path
         self._reduce = reduce
@@ -78,6 +80,7 @@ class Watcher(Generic[T]):
                 self._store(_key(item), self._reduce(item))
         for key in gone:
             self._store(key, None)
+        self.version = version
         self.synced.set()
         self._on_list()
         return version
@@ -89,6 +92,7 @@ class Watcher(Generic[T]):
             version = item["metadata"]["resourceVersion"]
             if kind != "BOOKMARK":
                 self._store(_key(item), None if kind == "DELETED" else self._reduce(item))
+            self.version = version
         return version
 
     def _store(self, key: str, new: T | None) -> None:

@@ -77,6 +77,12 @@ class PolicyReader:
         }
 
 
+def _with_reservation(shape: Shape, wanted: Sharing) -> Shape:
+    """A reservation starts at once, or other tenants could keep the GPU in use for ever."""
+    leaving_its_tier = shape.sharing.reserved and shape.sharing.tier != wanted.tier
+    return replace(shape, sharing=replace(shape.sharing, reserved=wanted.reserved or leaving_its_tier))
+
+
 class Shapes:
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -91,6 +97,7 @@ class Shapes:
         for gpu, shape in wanted.items():
             if gpu not in shapes or (shapes[gpu].sharing.exclude and not in_use(gpu)):
                 shapes[gpu] = shape
+            shapes[gpu] = _with_reservation(shapes[gpu], shape.sharing)
             if shapes[gpu] == shape:
                 continue
             since = self.withdrawn.get(gpu)

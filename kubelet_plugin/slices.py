@@ -69,6 +69,8 @@ def _attributes(machine: Machine, offer: Offer, mode: Mode | None) -> Json:
         **{name: {"version": "{}.{}.{}".format(*parts, 0, 0)} for name, parts in versions.items()},
         **{name: {"bool": offered in offer.modes} for offered, name in OFFER_ATTRIBUTE.items()},
     }
+    if sharing.reserved:
+        attributes["reserved"] = {"bool": True}
     if offer.slots:
         attributes |= {"slots": {"int": offer.slots}, "fallback": {"bool": sharing.replicas is None}}
     return attributes

@@ -141,7 +141,7 @@ class Ledgers:
         return read_claim(claim) if claim else None
 
     def _write(self, node: str, lease: Json | None, ledger: Ledger) -> Json:
-        metadata = dict(lease["metadata"]) if lease else {"name": lease_name(node)}
+        metadata: Json = dict(lease["metadata"]) if lease else {"name": lease_name(node)}
         metadata.pop("managedFields", None)
         metadata["labels"] = metadata.get("labels", {}) | _LABELS
         metadata["annotations"] = metadata.get("annotations", {}) | {ANNOTATION: ledger.model_dump_json()}

@@ -6,7 +6,8 @@ from functools import partial
 
 from prometheus_client import Counter
 
-from controller.admission import Kind, Review, Rule, Verdict, Webhook, cel_literal
+from controller.admission import Kind, Review, Rule, Verdict, Webhook
+from controller.claim_matching import GAINS_OUR_ALLOCATION
 from controller.guard.ledgers import Ledgers
 from controller.guard.nudging import Nudger
 from controller.guard.protection import protect
@@ -19,13 +20,6 @@ log = logging.getLogger(__name__)
 
 REFUSALS = Counter("gpufrac_guard_refusals", "Allocations refused because they would mix modes on a GPU.")
 
-# An allocation cannot be changed, only removed, so this is the one way in which a claim gains a GPU.
-_CONDITIONS = {
-    "not-allocated-before": "!oldObject.?status.?allocation.hasValue()",
-    "allocated-by-this-driver": "object.?status.?allocation.?devices.?results.orValue([])"
-    f".exists(result, result.driver == {cel_literal(DRIVER)})",
-}
-
 
 def mode_guard(shared: Shared) -> Part:
     ledgers = Ledgers(
@@ -36,7 +30,7 @@ def mode_guard(shared: Shared) -> Part:
         name="guard",
         kind=Kind.VALIDATING,
         rules=[Rule("resource.k8s.io", ["resourceclaims/status"], ["UPDATE"])],
-        conditions=lambda: _CONDITIONS,
+        conditions=GAINS_OUR_ALLOCATION.copy,
         handler=partial(review_allocation, ledgers, nudger.note_refusal),
         side_effects=True,
     )

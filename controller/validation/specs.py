@@ -76,7 +76,7 @@ class DeviceClass:
 STANDARD_CLASSES = {
     name: DeviceClass(
         ({"apiVersion": CONFIG_API_VERSION, "kind": CONFIG_KIND, "computeMode": mode.value},),
-        ("!has(gpu.resourceName)",),
+        ("!has(gpu.resourceName) && !has(gpu.reserved)",),
     )
     for mode, name in CLASS_OF_MODE.items()
 }

@@ -3,6 +3,7 @@
 import re
 
 from controller.admission import Kind, Review, Rule, Verdict, Webhook, cel_literal
+from controller.claim_matching import DEVICES, names_class
 from controller.parts import Chore, Part, Shared
 from controller.validation.dropped import dropped_fields
 from controller.validation.rules import OLDEST_VERSION, ClusterFacts, Version, validate
@@ -12,7 +13,6 @@ from dra_driver.names import DRIVER
 from dra_driver.watching import Watcher
 
 _MOST_MESSAGES = 8
-_DEVICES = "(request.kind.kind == 'ResourceClaim' ? object.?spec : object.?spec.?spec).?devices"
 
 
 class ClaimValidation:
@@ -32,15 +32,10 @@ class ClaimValidation:
         self._version = self._read_version()
 
     def conditions(self) -> dict[str, str]:
-        ours = cel_literal(sorted(STANDARD_CLASSES | self.classes.snapshot()))
         return {
             "names-our-class-or-config": (
-                # Unlike the other lists, an empty `requests` is null rather than absent.
-                f"{_DEVICES}.?requests.orValue(null) != null && {_DEVICES}.?requests.value().exists(each,"
-                f" each.?exactly.?deviceClassName.orValue('') in {ours} ||"
-                " each.?firstAvailable.orValue([]).exists(option,"
-                f" option.?deviceClassName.orValue('') in {ours}))"
-                f" || {_DEVICES}.?config.orValue([]).exists(each,"
+                f"{names_class(STANDARD_CLASSES | self.classes.snapshot())}"
+                f" || {DEVICES}.?config.orValue([]).exists(each,"
                 f" each.?opaque.?driver.orValue('') == {cel_literal(DRIVER)})"
             )
         }

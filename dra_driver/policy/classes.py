@@ -1,10 +1,14 @@
 """The names of the DeviceClasses that follow from a policy. Claims refer to them, so they never change."""
 
 import hashlib
+import json
 import re
+from collections.abc import Iterable
 
-from dra_driver.names import CLASS_OF_MODE, Mode
+from dra_driver.names import CLASS_OF_MODE, DRIVER, Mode
 
+# On a reserved tier's classes, for those who do not have the policy file.
+RESERVATION_ANNOTATION = f"{DRIVER}/reservation"
 LONGEST_TIER = 40  # keeps a class's name within a label value
 
 
@@ -17,3 +21,20 @@ def resource_class_name(resource: str) -> str:
     """The class behind an extended resource. The hash keeps apart names that look alike without "gpu"."""
     words = re.sub(r"[^a-z0-9]+|gpu", " ", resource.rpartition("/")[2].lower())[:40].split()
     return "-".join(["fraction-slot", *words, hashlib.sha256(resource.encode()).hexdigest()[:8]])
+
+
+def write_reservation(tier: str, namespaces: Iterable[str]) -> str:
+    return json.dumps({"version": 1, "tier": tier, "namespaces": sorted(namespaces)})
+
+
+def read_reservations(annotations: Iterable[str | None]) -> dict[str, frozenset[str]]:
+    """The namespaces of each tier, from the classes' RESERVATION_ANNOTATION. A damaged one names none."""
+    reservations = {}
+    for text in filter(None, annotations):
+        try:
+            stored = json.loads(text)
+            if stored["version"] == 1:
+                reservations[str(stored["tier"])] = frozenset(map(str, stored["namespaces"]))
+        except (ValueError, KeyError, TypeError, RecursionError):
+            continue
+    return reservations

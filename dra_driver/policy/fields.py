@@ -16,6 +16,7 @@ Schema = dict[str, Any]
 
 HIGHEST_INDEX = 255
 MOST_PRODUCTS = 8
+MOST_NAMESPACES = 256
 LONGEST_ATTRIBUTE = 64  # the API's limit on a device's string attributes
 
 _DNS_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
@@ -23,6 +24,7 @@ _DOMAIN = rf"{_DNS_LABEL}(\.{_DNS_LABEL})*"
 _NAME = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _LABEL_KEY = f"({_DOMAIN}/)?{_NAME}"
 _TIER = f"(?=.{{1,{LONGEST_TIER}}}$){_DNS_LABEL}"
+_NAMESPACE = f"(?=.{{1,63}}$){_DNS_LABEL}"
 _PRODUCT = f"[!-~][ -~]{{0,{LONGEST_ATTRIBUTE - 1}}}"
 _RESERVED_DOMAIN = r"requests\.|.*kubernetes\.io/"
 UUID = "GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
@@ -107,6 +109,14 @@ def _tier(value: Value) -> str:
     return tier
 
 
+def _namespaces(value: Value) -> frozenset[str]:
+    wanted = "a namespace's exact name, like production; several go in a list like [production, staging]"
+    namespaces = value.one_or_more(lambda item: item.matching(_NAMESPACE, wanted, str.lower))
+    if len(namespaces) > MOST_NAMESPACES:
+        raise value.error(f"{value.name} has more than {MOST_NAMESPACES} namespaces: split the tier")
+    return namespaces
+
+
 def _mode(value: Value) -> Mode:
     return Mode(value.choice(list(Mode)))
 
@@ -166,6 +176,12 @@ SETTING_FIELDS = {
         _tier,
         text_schema(f"(?!.*gpu){_TIER}"),
         'Published as the tier attribute, with classes that ask for it. It cannot contain "gpu".',
+    ),
+    "reservedFor": Field(
+        "reserved_for",
+        _namespaces,
+        _one_or_more(text_schema(_NAMESPACE), maxItems=MOST_NAMESPACES),
+        "Keeps every GPU of this rule's tier for these namespaces. Needs tier in the same rule.",
     ),
     "modes": Field(
         "modes",

@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from dra_driver.documents import DocumentError
 from dra_driver.names import Mode
 from dra_driver.policy.matching import GpuFacts, Match
-from dra_driver.sharing import Sharing
+from dra_driver.sharing import DEFAULT_TIER, Sharing
 from dra_driver.sizes import format_size
 
 MOST_RULES = 256
@@ -20,7 +21,7 @@ class PolicyError(DocumentError):
 
 @dataclass(frozen=True)
 class Setting:
-    """One field of `Sharing`, as one rule sets it."""
+    """One field of `Sharing`, or a tier's `reserved_for`, as one rule sets it."""
 
     attribute: str
     value: Any
@@ -36,6 +37,8 @@ class Setting:
         """The value as a policy file has it."""
         if self.attribute == "modes":
             return [mode.value for mode in Mode if mode in self.value]
+        if self.attribute == "reserved_for":
+            return sorted(self.value)
         return format_size(self.value) if self.attribute == "headroom" else self.value
 
     def __str__(self) -> str:
@@ -87,8 +90,24 @@ class Policy:
 
     @property
     def tiers(self) -> frozenset[str]:
-        """The tiers that rules name."""
-        return frozenset(tier.value for rule in self.rules if (tier := rule.setting("tier")))
+        """The tiers that rules name. A reservation adds the default one, to ask for the common GPUs by."""
+        named = frozenset(tier.value for rule in self.rules if (tier := rule.setting("tier")))
+        return named | {DEFAULT_TIER} if self.reservations else named
+
+    @cached_property
+    def reservations(self) -> Mapping[str, frozenset[str]]:
+        """The namespaces for which each reserved tier is kept."""
+        found: dict[str, Setting] = {}
+        for rule in self.rules:
+            if (namespaces := rule.setting("reserved_for")) is None:
+                continue
+            tier = rule.setting("tier")
+            if tier is None or tier.value == DEFAULT_TIER:
+                problem = "reservedFor needs a tier of its own in the same rule: add, say, `tier: production`"
+                raise PolicyError(self.source, namespaces.line, problem)
+            if (earlier := found.setdefault(tier.value, namespaces)) != namespaces:
+                raise self._disagreement(earlier, namespaces, f"the tier {tier.value}", "keep one list")
+        return {tier: namespaces.value for tier, namespaces in found.items()}
 
     @property
     def resources(self) -> dict[str, Resource]:
@@ -113,7 +132,15 @@ class Policy:
                 if earlier != setting:
                     fix = "make them agree, or have the rules pick different GPUs"
                     raise self._disagreement(earlier, setting, subject, fix)
-        sharing = Sharing(**{attribute: setting.value for attribute, setting in settings.items()})
+        values = {
+            attribute: each.value for attribute, each in settings.items() if attribute != "reserved_for"
+        }
+        sharing = Sharing(**values, reserved=values.get("tier") in self.reservations)
+        if sharing.reserved and sharing.resource_name:
+            fix = (
+                "a resource is for every namespace, so remove resourceName or use a tier that is not reserved"
+            )
+            raise self._disagreement(settings["tier"], settings["resource_name"], subject, fix)
         replicas = sharing.replicas or 1
         if replicas > sharing.max_shares:
             fix = "each replica is a share, so remove maxShares"

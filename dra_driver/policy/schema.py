@@ -16,7 +16,7 @@ from dra_driver.policy.fields import (
 )
 from dra_driver.policy.own_format import HEADER, ONLY_ONE
 from dra_driver.policy.rules import MOST_RULES
-from dra_driver.sharing import MOST_SHARES
+from dra_driver.sharing import DEFAULT_TIER, MOST_SHARES
 
 _ONLY_ONE = {"type": "boolean", "description": "Refuses a container that asks for more than one slot."}
 
@@ -49,6 +49,7 @@ def _sharing_policy() -> Schema:
         "dependencies": {
             "resourceName": {"required": ["replicas", "modes"], "properties": {"modes": {"maxItems": 1}}},
             ONLY_ONE: ["resourceName"],
+            "reservedFor": {"required": ["tier"], "properties": {"tier": {"not": {"const": DEFAULT_TIER}}}},
         },
     }
     header = {key: {"const": value} for key, value in HEADER.items()}

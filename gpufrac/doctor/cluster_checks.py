@@ -12,6 +12,7 @@ from dra_driver.sizes import parse_quantity
 from gpufrac.doctor import versions
 from gpufrac.doctor.cluster_facts import LISTS_GATE, TAINTS_GATE, Answer, ClusterFacts, Node
 from gpufrac.doctor.findings import Finding, Status, Unreadable, count, some
+from gpufrac.doctor.quotas import check_quotas
 from gpufrac.doctor.schedulers import GATE, KAI, KUBE_SCHEDULER, VOLCANO, check_scheduler
 
 _REINSTALL = "Run `helm upgrade --install` for gpufrac again."
@@ -35,6 +36,7 @@ def check_cluster(facts: ClusterFacts) -> Iterator[Finding]:
     yield from _classes(facts.classes, facts.shipped_classes)
     yield from _registration(facts.validating, facts.mutating)
     yield _controller(facts.bad_claim)
+    yield from check_quotas(facts.quotas)
     if isinstance(facts.slices, Unreadable):
         yield from (_unread(check, facts.slices) for check in ("gpus", "kubelets", "allocators"))
         return

@@ -4,7 +4,7 @@ Whatever the user may not read becomes an `Unreadable`, so that the other checks
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import yaml
@@ -25,6 +25,7 @@ from dra_driver.kube import (
 )
 from dra_driver.names import CLASS_OF_MODE, MEMORY, Mode
 from gpufrac.doctor.findings import Unreadable
+from gpufrac.doctor.quotas import QuotaFacts, read_quotas
 from gpufrac.doctor.schedulers import GATE, Scheduler, find_schedulers
 
 T = TypeVar("T")
@@ -72,6 +73,7 @@ class ClusterFacts:
     # To a claim that only gpufrac's webhook would refuse.
     bad_claim: Answer
     schedulers: Sequence[Scheduler] | Unreadable
+    quotas: QuotaFacts | Unreadable = field(default_factory=QuotaFacts)
 
 
 def read_cluster(kube: Kube, namespace: str) -> ClusterFacts:
@@ -90,6 +92,7 @@ def read_cluster(kube: Kube, namespace: str) -> ClusterFacts:
         validating=_attempt(lambda: _webhooks(kube, _VALIDATING)),
         bad_claim=_send_bad_claim(kube, namespace),
         schedulers=_attempt(lambda: _schedulers(kube)),
+        quotas=_attempt(lambda: read_quotas(kube)),
     )
 
 

@@ -1,0 +1,1 @@
+"""Warnings at admission about model servers whose memory settings do not suit a fraction."""

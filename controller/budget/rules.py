@@ -1,0 +1,194 @@
+"""Whether a namespace has room, given its claims and the approvals that may not show among them yet.
+
+The ledger holds only approvals in flight, so its size does not depend on how many claims the namespace has.
+Whoever drops an entry, having seen its claim, records that claim's resourceVersion in `seen`. Nobody may
+count from a view of the claims that is older than that.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from controller.guard.rules import COMMIT_SECONDS
+from dra_driver.charges import Demand, Held, Tariff, read_demand
+from dra_driver.claims import ApiModel
+from dra_driver.errors import GpufracError
+from dra_driver.kube import Json
+
+FORMAT = 1
+# An entry takes at most 450 bytes, of the 256 KiB that an object's annotations may have.
+MOST_ENTRIES = 500
+
+_POD_CLAIM = "resource.kubernetes.io/pod-claim-name"
+
+
+@dataclass(frozen=True, slots=True)
+class ClaimState:
+    uid: str
+    # The same for every attempt to create it, so that retries replace one another's approvals.
+    key: str
+    version: int
+    demand: Demand
+
+
+def pod_claim_key(pod_uid: str, name: str) -> str:
+    return f"{pod_uid}/{name}"
+
+
+def owning_pod(claim: Json) -> Json | None:
+    """The reference to the pod for which `claim` was made from a template."""
+    metadata = claim["metadata"]
+    if _POD_CLAIM not in (metadata.get("annotations") or {}):
+        return None
+    return next((each for each in metadata.get("ownerReferences") or () if each["kind"] == "Pod"), None)
+
+
+def read_claim(claim: Json) -> ClaimState:
+    metadata, pod = claim["metadata"], owning_pod(claim)
+    key = (
+        pod_claim_key(pod["uid"][:36], metadata["annotations"][_POD_CLAIM][:63]) if pod else metadata["name"]
+    )
+    return ClaimState(metadata["uid"], key, int(metadata.get("resourceVersion") or 0), read_demand(claim))
+
+
+class Entry(ApiModel):
+    memory: int
+    time: float
+    # Empty for a claim that its pod is yet to be given.
+    uid: str = ""
+    # For an allocation, the claim's resourceVersion on top of which it would commit.
+    allocates: int = 0
+
+    def expired(self, now: float) -> bool:
+        # abs(), so that a writer whose clock ran ahead cannot hold the memory for long.
+        return abs(now - self.time) >= COMMIT_SECONDS
+
+
+class Ledger(ApiModel):
+    format: int = FORMAT
+    seen: int = 0
+    entries: dict[str, Entry] = {}  # noqa: RUF012 - pydantic copies defaults
+
+
+@dataclass
+class View:
+    """One namespace's claims at one moment."""
+
+    claims: dict[str, ClaimState] = field(default_factory=dict)
+    # The same claims by key, and counted by what they ask.
+    keys: dict[str, ClaimState] = field(default_factory=dict)
+    demands: Counter[Demand] = field(default_factory=Counter)
+    # The last versions of claims that went a short while ago, by UID and by key.
+    gone: dict[str, int] = field(default_factory=dict)
+
+    def add(self, claim: ClaimState) -> None:
+        self.claims[claim.uid] = self.keys[claim.key] = claim
+        self.demands[claim.demand] += 1
+
+    def remove(self, claim: ClaimState) -> None:
+        del self.claims[claim.uid]
+        if self.keys.get(claim.key) is claim:
+            del self.keys[claim.key]
+        self.demands[claim.demand] -= 1
+        if not self.demands[claim.demand]:
+            del self.demands[claim.demand]
+
+    def copy(self) -> "View":
+        return View(self.claims.copy(), self.keys.copy(), self.demands.copy(), self.gone.copy())
+
+    def outcome_at(self, key: str, entry: Entry) -> int | None:
+        """A version at which the approved write has either committed or lost its chance, if this has one."""
+        claim = self.claims.get(entry.uid) if entry.uid else self.keys.get(key)
+        if claim is None:
+            return self.gone.get(entry.uid or key)
+        return claim.version if claim.version > entry.allocates else None
+
+
+@dataclass(frozen=True)
+class Creation:
+    claim: ClaimState
+    # The pod's other claims, by key. Room is set aside for all at once, or pods that each got half of what
+    # they need could wait for one another for ever.
+    siblings: Mapping[str, Demand] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """`claim` has the version on top of which it would commit."""
+
+    claim: ClaimState
+
+
+Request = Creation | Allocation
+
+
+@dataclass(frozen=True)
+class Excess:
+    needed: int
+    used: int
+    budget: int
+
+
+class Draft:
+    """The next version of one namespace's ledger. Nothing it decides holds until that is stored by CAS.
+
+    `view` is no older than `ledger.seen`. If an entry has expired, it was read after the ledger.
+    """
+
+    def __init__(self, ledger: Ledger, view: View, tariff: Tariff, now: float) -> None:
+        self._view, self._tariff, self._now = view, tariff, now
+        self._seen = ledger.seen
+        self._entries: dict[str, Entry] = {}
+        for key, entry in ledger.entries.items():
+            if (version := view.outcome_at(key, entry)) is not None:
+                self._seen = max(self._seen, version)
+            elif not entry.expired(now):
+                self._entries[key] = entry
+        held: Counter[Demand] = Counter({d: n for d, n in view.demands.items() if isinstance(d, Held)})
+        self._charged, self._allocated = tariff.total(view.demands), tariff.total(held)
+
+    @property
+    def ledger(self) -> Ledger:
+        return Ledger(seen=self._seen, entries=self._entries)
+
+    @property
+    def used(self) -> int:
+        return self._charged + self._in_flight(allocations=False)
+
+    def holds(self, key: str) -> bool:
+        """Whether that claim is in `used` already."""
+        return key in self._view.keys or key in self._entries
+
+    def admit(self, request: Request, budget: int) -> Excess | None:
+        """Records `request`, or says why not. Raises GpufracError."""
+        claim = request.claim
+        memory = self._tariff.charge(claim.demand)
+        if isinstance(request, Allocation):
+            new = {
+                f"@{claim.uid}": Entry(memory=memory, time=self._now, uid=claim.uid, allocates=claim.version)
+            }
+            used = self._allocated + self._in_flight(allocations=True, but=[*new])
+        else:
+            new = {
+                key: Entry(memory=self._tariff.charge(demand), time=self._now)
+                for key, demand in request.siblings.items()
+                if not self.holds(key)
+            } | {claim.key: Entry(memory=memory, time=self._now, uid=claim.uid)}
+            used = self._charged + self._in_flight(allocations=False, but=[*new])
+        for key in new.keys() & self._entries.keys():  # Either attempt may be the one that commits.
+            earlier = self._entries[key]
+            greater = {"memory": max(earlier.memory, new[key].memory)}
+            new[key] = new[key].model_copy(
+                update=greater | {"allocates": max(earlier.allocates, new[key].allocates)}
+            )
+        needed = sum(entry.memory for entry in new.values())
+        if used + needed > budget:
+            return Excess(needed, used, budget)
+        if len(self._entries | new) > MOST_ENTRIES:
+            raise GpufracError(f"over {MOST_ENTRIES} claims are being admitted in this namespace: try again")
+        self._entries |= new
+        return None
+
+    def _in_flight(self, *, allocations: bool, but: Sequence[str] = ()) -> int:
+        entries = (entry for key, entry in self._entries.items() if key not in but)
+        return sum(entry.memory for entry in entries if bool(entry.allocates) is allocations)

@@ -1,0 +1,141 @@
+"""Budgets as a part of the controller: a webhook on a claim's creation, and one on its allocation.
+
+The first makes a pod wait, with an event. The second is the last line, for a claim that turns out to cost
+more than it was charged: its class was not seen to be ours, a larger GPU has joined, or it got a slot.
+"""
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+
+from prometheus_client import Counter, Gauge
+
+from controller.admission import Kind, Review, Rule, Verdict, Webhook, cel_literal
+from controller.budget.accounts import Accounts
+from controller.budget.ledgers import Ledgers
+from controller.budget.rules import Allocation, Creation, Excess, Request, owning_pod, read_claim
+from controller.budget.waking import Waker, missing_claims, template_reader
+from controller.claim_matching import GAINS_OUR_ALLOCATION, LiveClasses, names_class
+from controller.parts import Chore, Part, Shared
+from dra_driver.charges import BUDGET_ANNOTATION, Budget, Demand
+from dra_driver.errors import GpufracError
+from dra_driver.kube import PODS, Json, Kube
+from dra_driver.sizes import format_size
+
+log = logging.getLogger(__name__)
+
+# Their names must fit one CEL expression. Beyond this, the webhooks are called for every namespace.
+MOST_NAMED = 1000
+
+_BUDGET = Gauge("gpufrac_budget_memory_bytes", "A namespace's GPU memory budget.", ["namespace"])
+_USED = Gauge("gpufrac_budget_memory_used_bytes", "What its claims are charged against it.", ["namespace"])
+_VALID = Gauge("gpufrac_budget_valid", "0 while its budget cannot be read.", ["namespace"])
+_REFUSALS = Counter("gpufrac_budget_refusals", "Claims and allocations refused for a budget.", ["namespace"])
+
+
+class Budgets:
+    def __init__(self, kube: Kube, accounts: Accounts, ledgers: Ledgers, waker: Waker) -> None:
+        self._kube = kube
+        self._accounts = accounts
+        self._ledgers = ledgers
+        self._waker = waker
+
+    def creation_conditions(self) -> Mapping[str, str]:
+        return self._scope() | {"names-our-class": names_class(self._accounts.classes())}
+
+    def allocation_conditions(self) -> Mapping[str, str]:
+        return self._scope() | GAINS_OUR_ALLOCATION
+
+    def review(self, review: Review) -> Verdict:
+        namespace, old = review.namespace, review.old_object
+        budget = self._accounts.budgets.get(namespace)
+        # The old object's metadata, for the version on top of which an allocation would commit.
+        claim = read_claim(review.object | {"metadata": (old or review.object)["metadata"]})
+        if budget is None or not self._accounts.tariff().charge(claim.demand):
+            return Verdict()
+        request: Request = (
+            Allocation(claim) if old else Creation(claim, self._siblings(namespace, review.object))
+        )
+        if review.dry_run:
+            excess = self._ledgers.draft(namespace).admit(request, budget.memory)
+        elif excess := self._ledgers.approve(namespace, request, budget.memory):
+            _REFUSALS.labels(namespace).inc()
+            if not old and owning_pod(review.object):
+                self._waker.note_refusal(namespace, excess.needed)
+        return Verdict(refusal(namespace, budget, request, excess) if excess else None)
+
+    def tick(self) -> None:
+        """Raises GpufracError, after it has done all that it can."""
+        self._accounts.follow_if_needed()
+        budgets, failure = self._accounts.budgets.snapshot(), None
+        for namespace in budgets.keys() | self._waker.known():
+            try:
+                self._look_after(namespace, budgets.get(namespace))
+            except GpufracError as error:  # One namespace's trouble must not keep the others waiting.
+                failure = error
+        self._ledgers.sweep()
+        if failure:
+            raise failure
+
+    def _look_after(self, namespace: str, budget: Budget | None) -> None:
+        if budget is None:
+            for metric in (_BUDGET, _USED, _VALID, _REFUSALS):
+                with suppress(KeyError):
+                    metric.remove(namespace)
+            self._waker.release(namespace, self._ledgers.draft(namespace), self._accounts.tariff())
+            return
+        self._ledgers.tidy(namespace)
+        draft = self._ledgers.draft(namespace)
+        _BUDGET.labels(namespace).set(budget.memory)
+        _USED.labels(namespace).set(draft.used)
+        _VALID.labels(namespace).set(budget.problem is None)
+        _REFUSALS.labels(namespace)
+        self._waker.offer(namespace, budget.memory - draft.used, draft, self._accounts.tariff())
+
+    def _scope(self) -> dict[str, str]:
+        """A namespaceSelector cannot read an annotation, so the namespaces are named."""
+        names = sorted(self._accounts.budgets.snapshot())
+        test = f"request.namespace in {cel_literal(names)}" if names else "false"
+        return {"namespace-has-a-budget": test if len(names) <= MOST_NAMED else "true"}
+
+    def _siblings(self, namespace: str, claim: Json) -> dict[str, Demand]:
+        owner = owning_pod(claim)
+        pod = self._kube.find(PODS.path(namespace, owner["name"])) if owner else None
+        if not owner or not pod or pod["metadata"]["uid"] != owner["uid"]:
+            return {}
+        own_key, read = read_claim(claim).key, template_reader(self._kube, namespace)
+        others = {key: read(template) for key, template in missing_claims(pod).items() if key != own_key}
+        return {key: wanted for key, wanted in others.items() if wanted}
+
+
+def refusal(namespace: str, budget: Budget, request: Request, excess: Excess) -> str:
+    if budget.problem:
+        return budget.problem
+    several = isinstance(request, Creation) and request.siblings
+    subject = "this pod's claims need" if several else "this claim needs"
+    state = "allocated" if isinstance(request, Allocation) else "in use"
+    fix = "ask for less" if excess.needed > excess.budget else "wait for other claims to go"
+    return (
+        f"over the GPU memory budget of namespace {namespace} by "
+        f"{format_size(excess.used + excess.needed - excess.budget)}: {subject} "
+        f"{format_size(excess.needed)}, and {format_size(excess.used)} of {format_size(excess.budget)} "
+        f"is {state}: {fix}, or have the namespace's {BUDGET_ANNOTATION} raised"
+    )
+
+
+def budgets(shared: Shared) -> Part:
+    accounts = Accounts(shared.kube, shared.inventory, LiveClasses(shared.policy))
+    ledgers = Ledgers(shared.kube, shared.settings.namespace, accounts)
+    keeper = Budgets(shared.kube, accounts, ledgers, Waker(shared.kube))
+    webhooks = [
+        Webhook(name, Kind.VALIDATING, [rule], conditions, keeper.review, side_effects=True)
+        for name, rule, conditions in (
+            ("budget-claims", Rule("resource.k8s.io", ["resourceclaims"]), keeper.creation_conditions),
+            (
+                "budget-allocations",
+                Rule("resource.k8s.io", ["resourceclaims/status"], ["UPDATE"]),
+                keeper.allocation_conditions,
+            ),
+        )
+    ]
+    return Part(webhooks, [accounts.budgets, ledgers.leases], [Chore(keeper.tick, every_seconds=1)])

@@ -1,0 +1,1 @@
+"""Reserved tiers: GPUs that a node policy keeps for some namespaces."""

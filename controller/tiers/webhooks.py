@@ -1,0 +1,82 @@
+"""Reserved tiers as a part of the controller: a claim is steered when made, and checked when allocated."""
+
+from collections.abc import Mapping
+
+import jsonpatch
+
+from controller.admission import Kind, Review, Rule, Verdict, Webhook
+from controller.claim_matching import GAINS_OUR_ALLOCATION, LiveClasses, names_class
+from controller.parts import Part, Shared
+from controller.tiers.rules import Reservations, as_stored, check, steer
+from dra_driver.claims import Allocation
+
+_GROUP = "resource.k8s.io"
+
+
+class Tiers:
+    def __init__(self, shared: Shared) -> None:
+        self._policy = shared.policy
+        self._inventory = shared.inventory
+        self._classes = LiveClasses(shared.policy)
+
+    def claim_conditions(self) -> Mapping[str, str]:
+        # An update is only ever a second apply of a claim that was steered, even under an earlier policy.
+        created = "request.operation == 'CREATE'"
+        return {
+            "is-new-or-applied-again": f"{created} ? {self._in_force()} : object.spec != oldObject.spec",
+            "names-our-class": names_class(self._classes()),
+        }
+
+    def allocation_conditions(self) -> Mapping[str, str]:
+        return {"a-tier-is-reserved": self._in_force()} | GAINS_OUR_ALLOCATION
+
+    def review_claim(self, review: Review) -> Verdict:
+        spec, reservations = review.object.get("spec") or {}, self._reservations()
+        if review.kind.kind == "ResourceClaimTemplate":
+            check(spec.get("spec") or {}, review.namespace, reservations)
+            return Verdict()
+        if review.old_object:
+            steered = as_stored(spec, review.old_object["spec"])
+        else:
+            check(spec, review.namespace, reservations)
+            steered = steer(spec, review.namespace, reservations, self._classes())
+        return Verdict(patch=jsonpatch.make_patch({"spec": spec}, {"spec": steered}).patch)
+
+    def review_allocation(self, review: Review) -> Verdict:
+        """The last line, for a claim from before the reservation or of a class not seen to be ours."""
+        reservations = self._reservations()
+        own = reservations.of(review.namespace)
+        for result in Allocation.model_validate(review.object["status"]["allocation"]).our_results:
+            gpu = self._inventory.in_pool(result.pool)
+            if gpu and gpu.reserved and gpu.tier not in own and not result.admin_access:
+                return Verdict(f"{result.pool}: {reservations.keeps_out(review.namespace, gpu.tier)}")
+        return Verdict()
+
+    def _reservations(self) -> Reservations:
+        return Reservations(self._policy.reservations(), self._inventory.kinds)
+
+    def _in_force(self) -> str:
+        """GPUs count too: if the controller lacks the nodes' policy, they are kept from everyone."""
+        reserved = self._policy.reservations() or any(gpu.reserved for gpu in self._inventory.kinds)
+        return "true" if reserved else "false"
+
+
+def reserved_tiers(shared: Shared) -> Part:
+    tiers = Tiers(shared)
+    claims = [
+        Rule(_GROUP, ["resourceclaims"], ["CREATE", "UPDATE"]),
+        Rule(_GROUP, ["resourceclaimtemplates"]),
+    ]
+    allocations = [Rule(_GROUP, ["resourceclaims/status"], ["UPDATE"])]
+    return Part(
+        [
+            Webhook("tier-claims", Kind.MUTATING, claims, tiers.claim_conditions, tiers.review_claim),
+            Webhook(
+                "tier-allocations",
+                Kind.VALIDATING,
+                allocations,
+                tiers.allocation_conditions,
+                tiers.review_allocation,
+            ),
+        ]
+    )

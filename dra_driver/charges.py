@@ -1,0 +1,202 @@
+"""What a claim is charged against its namespace's GPU-memory budget. The controller and `status` both ask.
+
+Claims are read without pydantic, into small values that are equal for like claims, because there may be
+10,000 of them.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from dra_driver.devices import PublishedGpu
+from dra_driver.errors import GpufracError
+from dra_driver.names import CLASS_OF_MODE, DRIVER, MEMORY
+from dra_driver.selector_terms import allows, means_another_driver, terms_of
+from dra_driver.sizes import MIB, parse_quantity, round_up_to_mib
+
+BUDGET_ANNOTATION = f"{DRIVER}/memory-budget"
+
+_MOST_CACHED = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    """One that cannot be read is zero, with the reason in `problem`."""
+
+    memory: int
+    problem: str | None = None
+
+
+def read_budget(namespace: Mapping[str, Any]) -> Budget | None:
+    """The budget on a Namespace object, if it has one."""
+    metadata = namespace["metadata"]
+    text = (metadata.get("annotations") or {}).get(BUDGET_ANNOTATION)
+    if text is None:
+        return None
+    try:
+        return Budget(_parse_budget(text))
+    except GpufracError as error:
+        fix = f"kubectl annotate --overwrite namespace {metadata['name']} {BUDGET_ANNOTATION}=320Gi"
+        return Budget(
+            0, f"the GPU memory budget of namespace {metadata['name']} {error}: correct it, as in `{fix}`"
+        )
+
+
+def _parse_budget(text: str) -> int:
+    compact = "".join(text[:200].lstrip("\ufeff").split())
+    if compact.lower().endswith(("i", "ib")):
+        compact = compact.lower().removesuffix("b")
+        compact = compact[:-2] + compact[-2:].title()
+    try:
+        size = parse_quantity(compact)
+    except ValueError:
+        raise GpufracError(f"is {text[:64]!r}, which is not a size") from None
+    if size and size < MIB:
+        raise GpufracError(f"is {text[:64]!r}, which is neither 0 nor at least 1Mi")
+    return size // MIB * MIB
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    """A request's `exactly`, or one of its `firstAvailable`."""
+
+    device_class: str
+    selectors: tuple[str, ...]
+    memory: int | None
+    # None for allocationMode: All.
+    count: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    """A claim that is not allocated: the options of each request."""
+
+    requests: tuple[tuple[Option, ...], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    """An allocated claim."""
+
+    memory: int
+    # The pool of each fixed slot, whose size only the slice tells.
+    slots: tuple[str, ...] = ()
+
+
+Demand = Wanted | Held
+
+
+def read_demand(claim: Mapping[str, Any]) -> Demand:
+    """Admin access holds nothing, so it is left out."""
+    allocation = (claim.get("status") or {}).get("allocation")
+    if allocation is None:
+        return read_wanted(claim.get("spec") or {})
+    memory, slots = 0, []
+    for result in (allocation.get("devices") or {}).get("results") or ():
+        if result["driver"] == DRIVER and not result.get("adminAccess"):
+            if amount := _amount((result.get("consumedCapacity") or {}).get(MEMORY)):
+                memory += amount
+            else:
+                slots.append(result["pool"])
+    return Held(memory, tuple(slots))
+
+
+def read_wanted(spec: Mapping[str, Any]) -> Wanted:
+    """`spec` is a claim's, or a template's `spec.spec`."""
+    requests = (spec.get("devices") or {}).get("requests") or ()
+    return _shared(Wanted(tuple(tuple(map(_option, _chargeable(request))) for request in requests)))
+
+
+def options_of(request: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [request["exactly"]] if request.get("exactly") else request.get("firstAvailable") or []
+
+
+def selectors_of(holder: Mapping[str, Any]) -> tuple[str, ...]:
+    """Of a class's spec, or of a request's option."""
+    return tuple((each.get("cel") or {}).get("expression", "") for each in holder.get("selectors") or ())
+
+
+def _chargeable(request: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    return (option for option in options_of(request) if not option.get("adminAccess"))
+
+
+def _option(option: Mapping[str, Any]) -> Option:
+    return Option(
+        device_class=option.get("deviceClassName", ""),
+        selectors=selectors_of(option),
+        memory=_amount(((option.get("capacity") or {}).get("requests") or {}).get(MEMORY)),
+        count=None if option.get("allocationMode") == "All" else max(1, option.get("count") or 1),
+    )
+
+
+@lru_cache(_MOST_CACHED)
+def _shared(wanted: Wanted) -> Wanted:
+    return wanted
+
+
+@lru_cache(_MOST_CACHED)
+def _amount(text: object) -> int | None:
+    """As the scheduler rounds it. None, which costs a whole device, for what cannot be read."""
+    try:
+        return max(MIB, round_up_to_mib(parse_quantity(str(text))))
+    except ValueError:
+        return None
+
+
+def our_classes(specs: Mapping[str, Mapping[str, Any]]) -> dict[str, tuple[str, ...]]:
+    """The selectors of each DeviceClass, whatever its name, that is seen to reach this driver's GPUs.
+
+    Any other is charged when its claim is allocated: charging it sooner would take a NIC for a GPU.
+    """
+    found: dict[str, tuple[str, ...]] = {name: () for name in CLASS_OF_MODE.values() if name not in specs}
+    for name, spec in specs.items():
+        selectors = selectors_of(spec)
+        drivers = [(entry.get("opaque") or {}).get("driver") for entry in spec.get("config") or ()]
+        named = not selectors or DRIVER in drivers or any(DRIVER in each for each in selectors)
+        if named and not any(map(means_another_driver, terms_of(selectors))):
+            found[name] = selectors
+    return found
+
+
+class Tariff:
+    """Prices claims on one state of the cluster. `classes` is from `our_classes`."""
+
+    def __init__(self, gpus: Iterable[PublishedGpu], classes: Mapping[str, tuple[str, ...]]) -> None:
+        self._gpus = {gpu.pool: gpu for gpu in gpus}
+        self._classes = classes
+        self._largest_slot = max((gpu.slot_memory for gpu in self._gpus.values() if gpu.slots), default=0)
+        self._price = lru_cache(_MOST_CACHED)(self._work_out)
+
+    def charge(self, demand: Demand) -> int:
+        if isinstance(demand, Wanted):
+            return sum(max(map(self._price, options), default=0) for options in demand.requests)
+        return demand.memory + sum(
+            self._gpus[pool].slot_memory if pool in self._gpus else self._largest_slot
+            for pool in demand.slots
+        )
+
+    def total(self, demands: Counter[Demand]) -> int:
+        return sum(self.charge(demand) * count for demand, count in demands.items())
+
+    def _work_out(self, option: Option) -> int:
+        if option.device_class not in self._classes:
+            return 0
+        terms = terms_of([*self._classes[option.device_class], *option.selectors])
+        if any(map(means_another_driver, terms)):
+            return 0
+        gpus = [
+            gpu
+            for gpu in self._gpus.values()
+            if gpu.slot_memory >= (option.memory or 0) and all(allows(term, gpu) for term in terms)
+        ]
+        if option.count is None:
+            by_node: dict[str, int] = defaultdict(int)
+            for gpu in gpus:
+                by_node[gpu.node] += gpu.memory if gpu.slots else option.memory or gpu.memory
+            return max(by_node.values(), default=0)
+        # A slot rounds a request up, but one GPU with large slots must not raise the price of every claim.
+        if option.memory and not (gpus and all(gpu.slots for gpu in gpus)):
+            return option.memory * option.count
+        return max((gpu.slot_memory for gpu in gpus), default=0) * option.count

@@ -1,0 +1,84 @@
+"""Each namespace's use of its GPU-memory budget, and the reserved tiers, for `status` and `explain`."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from dra_driver.charges import Budget, Demand, Tariff, our_classes, read_budget, read_demand
+from dra_driver.devices import PublishedGpu
+from dra_driver.kube import Json
+from dra_driver.policy.classes import RESERVATION_ANNOTATION, read_reservations
+from gpufrac.insight.wording import short_size, some
+
+
+@dataclass(frozen=True)
+class Account:
+    budget: Budget
+    used: int
+
+
+@dataclass(frozen=True)
+class Teams:
+    # By namespace. None if no Namespace can be read.
+    accounts: Mapping[str, Account] | None = None
+    # The namespaces of each reserved tier.
+    reservations: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    tariff: Tariff | None = None
+
+
+class Demands:
+    """Counts claims as they are listed, so that budgets need no list of their own."""
+
+    def __init__(self) -> None:
+        self.by_namespace: dict[str, Counter[Demand]] = defaultdict(Counter)
+
+    def note(self, claim: Json) -> None:
+        self.by_namespace[claim["metadata"]["namespace"]][read_demand(claim)] += 1
+
+
+def assemble_teams(
+    namespaces: Iterable[Json] | None, classes: Iterable[Json], gpus: Iterable[PublishedGpu], demands: Demands
+) -> Teams:
+    """`namespaces` are those whose claims were seen."""
+    by_name = {each["metadata"]["name"]: each for each in classes}
+    tariff = Tariff(gpus, our_classes({name: each["spec"] for name, each in by_name.items()}))
+    budgets = {each["metadata"]["name"]: read_budget(each) for each in namespaces or ()}
+    accounts = {
+        name: Account(budget, tariff.total(demands.by_namespace[name]))
+        for name, budget in sorted(budgets.items())
+        if budget
+    }
+    notes = (each["metadata"].get("annotations", {}).get(RESERVATION_ANNOTATION) for each in by_name.values())
+    return Teams(None if namespaces is None else accounts, read_reservations(notes), tariff)
+
+
+def describe_teams(teams: Teams, namespace: str | None) -> Iterator[str]:
+    """With `namespace`, only its budget."""
+    for tier, namespaces in sorted(teams.reservations.items()):
+        yield f"Tier {tier} is reserved for {some(sorted(namespaces))}."
+    for name, account in _chosen(teams, namespace):
+        if account.budget.problem:
+            yield f"No new claims, because {account.budget.problem}."
+        else:
+            used, budget = short_size(account.used), short_size(account.budget.memory)
+            yield f"Budget of {name}: {used} of {budget} in use."
+
+
+def teams_json(teams: Teams, namespace: str | None) -> Json:
+    budgets = [
+        {
+            "namespace": name,
+            "budgetBytes": account.budget.memory,
+            "usedBytes": account.used,
+            "problem": account.budget.problem,
+        }
+        for name, account in _chosen(teams, namespace)
+    ]
+    return {
+        "budgets": None if teams.accounts is None else budgets,
+        "reservedTiers": {tier: sorted(names) for tier, names in sorted(teams.reservations.items())},
+    }
+
+
+def _chosen(teams: Teams, namespace: str | None) -> list[tuple[str, Account]]:
+    return [(name, account) for name, account in (teams.accounts or {}).items() if namespace in (None, name)]

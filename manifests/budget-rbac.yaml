@@ -1,0 +1,28 @@
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpufrac-budgets
+rules:
+# A budget is an annotation on its namespace.
+- apiGroups: [""]
+  resources: [namespaces]
+  verbs: [list, watch]
+# To find all of a pod's claims, and the pods that wait for room.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [get, list]
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaimtemplates]
+  verbs: [get]
+# An annotation, which has a waiting pod's claims tried again. This cannot change a pod's spec.
+- apiGroups: [""]
+  resources: [pods/status]
+  verbs: [patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpufrac-budgets
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpufrac-budgets}
+subjects:
+- {kind: ServiceAccount, name: gpufrac-controller, namespace: gpufrac}

@@ -1,0 +1,118 @@
+"""A tier reserved for one namespace, on a node that is already in use."""
+
+import json
+
+import pytest
+
+from dra_driver import assets
+from dra_driver.names import DRIVER
+from tests.cluster.harness import Cluster, claim_template, pod
+from tests.cluster.node import SM_SHARING, TIME_SLICING, on_gpus, published, seen_by
+from tests.cluster.teams import claim, explained, refusal_of, rehearse, wait_for_webhook
+
+HOLD = ["gpu-alloc", "--hold"]
+EXAMPLE = assets.folder("examples") / "policies" / "reserved.yaml"
+SHARED_FRACTION = {
+    "nvidia.com/container.main.gpu-memory.request": "4Gi",
+    "nvidia.com/container.main.gpu-compute.mode": "sm-sharing",
+}
+
+
+@pytest.fixture
+def reserve(cluster, tmp_path):
+    """Applies the example, with the test's own namespace as production. `cluster` undoes the arguments."""
+    path, before = tmp_path / "policy.yaml", published(cluster)
+
+    def apply():
+        path.write_text(EXAMPLE.read_text().replace("[production]", f"[{cluster.namespace}]"))
+        cluster.sandbox.reconfigure(args=dict.fromkeys(("plugin", "controller"), (f"--policy={path}",)))
+
+    arguments = cluster.sandbox.settings.args
+    yield apply
+    cluster.clear()
+    cluster.sandbox.reconfigure(args=arguments)
+    cluster.wait_for(lambda: published(cluster) == before, "the GPUs to take their usual shape")
+
+
+def class_of(stored):
+    return stored["spec"]["devices"]["requests"][0]["exactly"]["deviceClassName"]
+
+
+def mps_server(cluster, name):
+    """The MPS server behind a pod's one claim, from the node's record."""
+    [entry] = cluster.get("Pod", name)["status"]["resourceClaimStatuses"]
+    uid = cluster.get("ResourceClaim", entry["resourceClaimName"])["metadata"]["uid"]
+    [record] = cluster.path("/run/gpufrac/claims").glob(f"*{uid}*")
+    return json.loads(record.read_text())["shares"][0]["mps"]["directory"].partition("/")[0]
+
+
+def test_a_reserved_tier_serves_its_namespace_and_no_other(cluster, reserve):
+    own_class = {
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "DeviceClass",
+        "metadata": {"name": f"{cluster.namespace}-own"},
+        "spec": {"selectors": [{"cel": {"expression": f'device.driver == "{DRIVER}"'}}]},
+    }
+    with Cluster(cluster.sandbox) as other:
+        own = other.apply(own_class)[0]["metadata"]["name"]
+        other.apply(
+            claim_template("early", "4Gi", selector=on_gpus(1)), pod("early", HOLD, templates=["early"])
+        )
+        other.apply(claim("before", "4Gi", device_class=own, selector=on_gpus(0)))
+        other.wait_for_phase("early")
+        reserve()
+        cluster.wait_for(lambda: getattr(published(cluster).get(0), "tier", "") == "production", "the tier")
+        gpus = published(cluster)
+        # GPU 1 takes nobody new, and joins the tier when its tenant has left.
+        assert [(gpus[n].tier, gpus[n].reserved) for n in (1, 2)] == [("default", True), ("default", False)]
+
+        theirs = f"{SM_SHARING}-production"
+        refusal = wait_for_webhook(other, claim("named", "4Gi", device_class=theirs), "is reserved")
+        assert f"not for namespace {other.namespace}" in refusal
+        assert "is reserved" in refusal_of(other, claim_template("named", "4Gi", device_class=theirs))
+        cluster.wait_for(
+            lambda: class_of(rehearse(cluster, claim("c", "1Gi"))) == f"{TIME_SLICING}-production", "steering"
+        )
+        common = claim("c", "1Gi", device_class=f"{TIME_SLICING}-default")
+        assert class_of(rehearse(cluster, common)) == f"{TIME_SLICING}-default"
+
+        # Applying a hand-written claim again must not trip over what was done to it.
+        for each, manifest in (
+            (cluster, claim("mine", "1Gi")),
+            (other, claim("mine", "1Gi", device_class=own)),
+        ):
+            [first], [second] = each.apply(manifest), each.apply(manifest)
+            assert first["spec"] == second["spec"]
+            assert "reserved" in json.dumps(first["spec"]) or class_of(first).endswith("-production")
+
+        cluster.apply(pod("server", HOLD, annotations=SHARED_FRACTION))
+        other.apply(pod("plain", HOLD, annotations=SHARED_FRACTION))
+        other.apply(
+            claim_template(
+                "own", "4Gi", device_class=own, selector=on_gpus(0, 1, 7), computeMode="sm-sharing"
+            )
+        )
+        other.apply(pod("own", HOLD, templates=["own"]))
+        assert list(seen_by(cluster, "server")) == [gpus[0].uuid]
+        assert seen_by(other, "plain").keys().isdisjoint({gpus[0].uuid, gpus[1].uuid})
+        assert list(seen_by(other, "own")) == [gpus[7].uuid]
+        assert not [line for line in other.events() if "is reserved" in line]
+        assert mps_server(cluster, "server") != mps_server(other, "plain")
+        other.apply(claim_template("there", "4Gi", selector=on_gpus(1)), pod("there", templates=["there"]))
+        other.wait_for_event("there", "cannot allocate all claims")
+        assert explained(other, "there")[-1]["reason"] == "TierReserved"
+        assert (
+            f"Tier production is reserved for {cluster.namespace}." in cluster.run("gpufrac", "status").stdout
+        )
+
+        # A claim from before the reservation meets the last line.
+        other.apply(pod("late", resourceClaims=[{"name": "gpu", "resourceClaimName": "before"}]))
+        cluster.delete("Pod", "server")
+        other.wait_for_event("late", "the tier production is reserved")
+        assert "allocation" not in other.get("ResourceClaim", "before")["status"]
+        assert [each["reason"] for each in explained(other, "late")] == ["TierReserved"]
+        other.delete("Pod", "late", "early")
+        cluster.wait_for(
+            lambda: getattr(published(cluster).get(1), "tier", "") == "production", "GPU 1 to join"
+        )
+        other.api.delete("DeviceClass", own)
