@@ -28,6 +28,8 @@ class JsonFormatter(logging.Formatter):
             line |= {"claim_uid": claim_uid, "trace_id": trace.format_trace_id(claim_trace_id(claim_uid))}
         elif span.is_valid:
             line["trace_id"] = trace.format_trace_id(span.trace_id)
+        if span.is_valid:
+            line["span_id"] = trace.format_span_id(span.span_id)
         line |= {key: value for key, value in vars(record).items() if key not in _STANDARD_FIELDS}
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
@@ -38,5 +40,6 @@ def configure_logs(level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
+    logging.captureWarnings(True)
     # Its retries end in an error of ours, which says more.
     logging.getLogger("urllib3").setLevel(logging.ERROR)

@@ -27,13 +27,16 @@ class _ClaimIdGenerator(RandomIdGenerator):
 @contextmanager
 def export(service: str, attributes: Mapping[str, str]) -> Iterator[None]:
     ours = {"service.name": service, "service.version": metadata.version("gpufrac"), **attributes}
-    provider = TracerProvider(
-        resource=Resource.create(ours).merge(OTELResourceDetector().detect()),
-        id_generator=_ClaimIdGenerator(),
-        shutdown_on_exit=False,
-    )
-    # The batch processor's queue is bounded, and drops spans rather than block.
-    provider.add_span_processor(BatchSpanProcessor(_exporter()))
+    try:
+        provider = TracerProvider(
+            resource=Resource.create(ours).merge(OTELResourceDetector().detect()),
+            id_generator=_ClaimIdGenerator(),
+            shutdown_on_exit=False,
+        )
+        # The batch processor's queue is bounded, and drops spans rather than block.
+        provider.add_span_processor(BatchSpanProcessor(_exporter()))
+    except (OSError, ValueError) as error:
+        raise GpufracError(f"cannot export traces: {error}: check the OTEL_* variables") from error
     trace.set_tracer_provider(provider)
     try:
         yield

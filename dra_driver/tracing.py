@@ -42,7 +42,11 @@ def claim_span(
         ) as span:
             for traceparent in traceparents:
                 add_link(span, traceparent)
-            yield span
+            try:
+                yield span
+            except Exception as error:
+                span.set_attribute("error.type", type(error).__name__)
+                raise
     finally:
         current_claim.reset(token)
 
@@ -75,7 +79,9 @@ def exporting(service: str, resource: Mapping[str, str] | None = None) -> Iterat
 
 def _export_wanted() -> bool:
     exporters = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower()
-    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true" or exporters == "none":
+    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return False
+    if exporters:
+        return "otlp" in map(str.strip, exporters.split(","))
     endpoints = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
-    return "otlp" in exporters or any(os.environ.get(name) for name in endpoints)
+    return any(os.environ.get(name, "").strip() for name in endpoints)

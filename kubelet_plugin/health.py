@@ -28,7 +28,12 @@ class Fault(BaseModel):
     # Becomes the taint's value.
     code: str
     message: str
-    last_seen: float
+    last_seen: float = 0
+    # These name the GPU in metrics once the driver no longer can.
+    uuid: str = ""
+    index: int | None = None
+    # The UIDs of the pods that have had an event.
+    told: frozenset[str] = frozenset()
 
 
 class StoredFaults(Stored):
@@ -78,7 +83,8 @@ class Health:
         self._recovery_seconds = recovery_seconds
         self._wake = wake
         self._changed = threading.Condition()
-        self._subscribed: set[str] = set()
+        self._poll_due = threading.Event()
+        self._listeners: dict[str, threading.Thread] = {}
 
     def codes(self) -> dict[str, str]:
         return {gpu: fault.code for gpu, fault in self.faults.items()}
@@ -88,69 +94,100 @@ class Health:
             self._changed.wait_for(lambda: self.codes() != known, seconds)
 
     def run(self) -> None:
-        events = nvml.Events()
         while True:
-            self._poll(events)
-            deadline = time.monotonic() + min(_POLL_SECONDS, self._recovery_seconds)
-            while (left := deadline - time.monotonic()) > 0:
-                try:
-                    if event := events.wait(left):
-                        self._handle(event)
-                except nvml.NvmlError:  # A lost GPU fails the wait without being named; the poll finds it.
-                    time.sleep(min(left, 1))
-                    break
+            self._poll_due.clear()
+            self._poll()
+            self._poll_due.wait(min(_POLL_SECONDS, self._recovery_seconds))
 
-    def _poll(self, events: nvml.Events) -> None:
+    def _poll(self) -> None:
         if self._hardware.look_again():
             self._wake()
-        for gpu, device in self._hardware.devices.items():
+        devices = self._hardware.devices
+        for gpu in devices.keys() - self._listeners.keys():
+            self._listeners[gpu] = threading.Thread(
+                target=self._listen, args=(gpu, devices[gpu]), name=f"events {gpu}", daemon=True
+            )
+            self._listeners[gpu].start()
+        claimed = {gpu for record in self._bookings.records() for gpu in record.gpus}
+        # A GPU that was lost before this process started is known only from what its predecessor stored.
+        for gpu in (claimed | self.faults.keys()) - devices.keys():
+            self._fall_sick(gpu, "lost", "the NVIDIA driver no longer shows it")
+        for gpu, device in devices.items():
             if found := fault_in_state(device):
-                self._subscribed.discard(gpu)
                 self._fall_sick(gpu, *found)
-                continue
-            if gpu not in self._subscribed:
-                self._subscribe(events, gpu, device)
+            else:
+                self._recover_if_quiet(gpu)
+        for gpu in self.faults:
+            self._tell_pods(gpu)
+
+    def _listen(self, gpu: str, device: nvml.Device) -> None:
+        """An event set for each GPU, since a lost one fails every wait on its set, and a hung one blocks."""
+        events, subscribed = None, False
+        while True:
+            try:
+                events = events or nvml.Events()
+                if not subscribed or gpu in self.faults:  # A reset may end the subscription.
+                    events.add(device)
+                    subscribed = True
+                if event := events.wait(_POLL_SECONDS):
+                    self._handle(gpu, event)
+            except nvml.NvmlError as error:
+                if error.unsupported:
+                    log.warning("%s reports no events, so its health is only polled: %s", gpu, error)
+                    return
+                subscribed = False
+                self._poll_due.set()
+                time.sleep(min(_POLL_SECONDS, self._recovery_seconds))
+
+    def _handle(self, gpu: str, event: nvml.Event) -> None:
+        if found := fault_in_event(event):
+            self._fall_sick(gpu, *found)
+        else:
+            log.info("%s reported Xid %d, an application's fault", gpu, event.xid)
+            self.application_faults[gpu] = time.monotonic()
+
+    def _fall_sick(self, gpu: str, code: str, message: str) -> None:
+        with self._changed:
+            known = self.faults.get(gpu)
+            # The first cause stands: what follows is usually its consequence.
+            fault = known or self._new_fault(gpu, code, message)
+            self._store(self.faults | {gpu: fault.model_copy(update={"last_seen": time.time()})})
+            if not known:
+                self._reporter.tell_node("GpuUnhealthy", _announcement(gpu, fault))
+                self._tell_pods(gpu)
+
+    def _new_fault(self, gpu: str, code: str, message: str) -> Fault:
+        if present := self._hardware.machine.gpus.get(gpu):
+            return Fault(code=code, message=message, uuid=present.uuid, index=present.description.index)
+        shares = (share for record in self._bookings.records_on(gpu) for share in record.shares)
+        return Fault(code=code, message=message, uuid=next((s.uuid for s in shares if s.gpu == gpu), ""))
+
+    def _tell_pods(self, gpu: str) -> None:
+        """Each once, also one that was allocated before the fault and arrives after it."""
+        with self._changed:
+            pods = {pod.uid: pod for record in self._bookings.records_on(gpu) for pod in record.known_pods}
+            if (fault := self.faults.get(gpu)) and (untold := pods.keys() - fault.told):
+                for uid in untold:
+                    self._reporter.warn_pod(pods[uid], "GpuUnhealthy", _announcement(gpu, fault))
+                self._store(self.faults | {gpu: fault.model_copy(update={"told": frozenset(pods)})})
+
+    def _recover_if_quiet(self, gpu: str) -> None:
+        with self._changed:
             if (fault := self.faults.get(gpu)) and time.time() - fault.last_seen >= self._recovery_seconds:
                 self._store({name: each for name, each in self.faults.items() if name != gpu})
                 self._reporter.tell_node("GpuRecovered", f"{gpu} takes new shares again", warning=False)
 
-    def _subscribe(self, events: nvml.Events, gpu: str, device: nvml.Device) -> None:
-        try:
-            events.add(device)
-        except nvml.NvmlError as error:
-            log.warning("%s reports no events, so its health is only polled: %s", gpu, error)
-        self._subscribed.add(gpu)
-
-    def _handle(self, event: nvml.Event) -> None:
-        for gpu in self._hardware.machine.gpus.values():
-            if gpu.uuid != event.uuid:
-                continue
-            if found := fault_in_event(event):
-                self._fall_sick(gpu.name, *found)
-            else:
-                log.info("%s reported Xid %d, an application's fault", gpu.name, event.xid)
-                self.application_faults[gpu.name] = time.monotonic()
-
-    def _fall_sick(self, gpu: str, code: str, message: str) -> None:
-        known = self.faults.get(gpu)
-        # The first cause stands: what follows is usually its consequence.
-        fault = known or Fault(code=code, message=message, last_seen=0)
-        self._store(self.faults | {gpu: fault.model_copy(update={"last_seen": time.time()})})
-        if known:
-            return
-        text = f"{gpu} is unhealthy and takes no new shares: {message}"
-        self._reporter.tell_node("GpuUnhealthy", text)
-        for pod in {pod for record in self._bookings.records_on(gpu) for pod in record.known_pods}:
-            self._reporter.warn_pod(pod, "GpuUnhealthy", text)
-
     def _store(self, faults: dict[str, Fault]) -> None:
-        before = self.codes()
-        with self._changed:
-            self.faults = faults
-            self._changed.notify_all()
-        if self.codes() != before:
-            self._wake()
+        """The caller holds `_changed`. The file comes first, so that a successor knows all that was told."""
         try:
             StoredFaults(faults=faults).save(self._path)
         except GpufracError as error:
             log.error("%s", error)
+        before, self.faults = self.codes(), faults
+        if self.codes() != before:
+            self._changed.notify_all()
+            self._wake()
+
+
+def _announcement(gpu: str, fault: Fault) -> str:
+    return f"{gpu} is unhealthy and takes no new shares: {fault.message}"

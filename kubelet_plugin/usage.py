@@ -101,7 +101,11 @@ class Usage(Collector):
         info = GaugeMetricFamily(
             "gpufrac_gpu_info", "Always 1.", labels=(*_GPU_LABELS, "device", "product", "tier", "enforcement")
         )
-        for name, offer in self.inventory.offers.items():
+        offers, faults = self.inventory.offers, self.health.faults
+        for name in faults.keys() - offers.keys():
+            index = "" if faults[name].index is None else str(faults[name].index)
+            _add(of_gpus, [self.node, index, faults[name].uuid], {"healthy": 0})
+        for name, offer in offers.items():
             labels = [self.node, str(offer.gpu.description.index), offer.gpu.uuid]
             shares = self.bookings.shares_on(name)
             values = {
@@ -109,7 +113,7 @@ class Usage(Collector):
                 "memory_allocated_bytes": sum(share.memory for share in shares),
                 "memory_used_bytes": self._used.get(name),
                 "shares": len(shares),
-                "healthy": int(name not in self.health.faults),
+                "healthy": int(name not in faults),
             }
             _add(of_gpus, labels, values)
             current = self.inventory.mode_of(name) or IDLE

@@ -1,0 +1,226 @@
+"""What the plugin and the controllers serve, and what a real Prometheus and the dashboard make of it."""
+
+import json
+import math
+import re
+import subprocess
+from urllib.parse import urlencode
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from dra_driver import assets
+from dra_driver.charges import BUDGET_ANNOTATION
+from dra_driver.sizes import GIB
+from sandbox.settings import CONTROLLER_PORT, NODE_ADDRESS, PLUGIN_PORT
+from tests.cluster.harness import PLUGIN_URL, claim_template, pod
+from tests.cluster.node import SM_SHARING, driver, on_gpus, published, seen_by
+from tests.observability.monitoring import (
+    ALERTS,
+    DASHBOARD,
+    QUERIES,
+    RULES,
+    documented_metrics,
+    program,
+)
+
+PROMETHEUS = "127.0.0.1:9090"
+GPU_LABELS = {"node", "gpu", "UUID"}
+CONTAINER_LABELS = GPU_LABELS | {"namespace", "pod", "uid", "container"}
+
+
+def families(cluster, url=PLUGIN_URL):
+    served = text_string_to_metric_families(cluster.http_get(f"{url}/metrics").text)
+    # The client library adds a _created series to each counter and histogram of the controller.
+    return [family for family in served if re.fullmatch(r"gpufrac_\w+(?<!_created)", family.name)]
+
+
+def read(cluster, prefix, **labels):
+    """The values of the series with these labels, by the rest of their names."""
+    return {
+        sample.name.removeprefix(prefix): sample.value
+        for family in families(cluster)
+        for sample in family.samples
+        if sample.name.startswith(prefix) and sample.labels.items() >= labels.items()
+    }
+
+
+def of_pod(cluster, name):
+    return read(cluster, "gpufrac_container_", namespace=cluster.namespace, pod=name)
+
+
+def held_on(cluster, gpu):
+    """What the simulated driver itself says that the GPU's one CUDA process holds."""
+    [held] = [
+        each["memory"][gpu.uuid]
+        for each in driver(cluster).state()["processes"]
+        if gpu.uuid in each["memory"]
+    ]
+    return held
+
+
+@pytest.fixture
+def prometheus(cluster, tmp_path):
+    """Calls the API of a Prometheus that scrapes the sandbox and has the alert rules."""
+    controllers = [
+        f"{address}:{CONTROLLER_PORT}" for address in cluster.sandbox.settings.controllers.values()
+    ]
+    jobs = {"gpufrac-plugin": [f"{NODE_ADDRESS}:{PLUGIN_PORT}"], "gpufrac-controller": controllers}
+    config = {
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "rule_files": [str(ALERTS)],
+        "scrape_configs": [
+            {"job_name": job, "honor_labels": True, "static_configs": [{"targets": targets}]}
+            for job, targets in jobs.items()
+        ],
+    }
+    (tmp_path / "prometheus.yaml").write_text(json.dumps(config))
+
+    def ask(path, **parameters):
+        reply = cluster.http_get(f"http://{PROMETHEUS}/api/v1/{path}?{urlencode(parameters)}")
+        if reply.status == 503:
+            raise ConnectionError("Prometheus is starting")
+        assert reply.status == 200, f"{parameters}: {reply.text}"
+        return json.loads(reply.text)["data"]
+
+    command = [
+        program("prometheus"),
+        f"--config.file={tmp_path}/prometheus.yaml",
+        f"--storage.tsdb.path={tmp_path}/data",
+        f"--web.listen-address={PROMETHEUS}",
+        "--scrape.discovery-reload-interval=100ms",
+    ]
+    with cluster.sandbox.popen(command, stdin=subprocess.DEVNULL) as server:
+        try:
+            # A rate needs a sample from before the pods.
+            cluster.wait_for(
+                lambda: len(ask("query", query="up == 1")["result"]) == 1 + len(controllers),
+                "the first scrapes",
+            )
+            yield ask
+        finally:
+            server.terminate()
+
+
+def test_metrics_follow_containers_and_feed_the_dashboard(cluster, prometheus):
+    gpus = published(cluster)
+    cluster.apply(
+        claim_template("plain", "20000Mi", selector=on_gpus(0)),
+        claim_template(
+            "burst", "4Gi", device_class=SM_SHARING, selector=on_gpus(1), memoryLimit="8Gi", computePercent=25
+        ),
+        pod("plain", "gpu-alloc --hold 2Gi & echo $! >/tmp/pid; exec sleep 1000", templates=["plain"]),
+        pod("burst", "exec gpu-alloc --hold 6Gi", templates=["burst"]),
+        pod("idle", templates=["plain"]),
+    )
+    check_readings(cluster, gpus)
+    check_the_reference(cluster)
+    check_peaks_and_unknowns(cluster, gpus)
+
+    cluster.delete("Pod", "idle")
+    assert of_pod(cluster, "idle") == {}
+    check_the_dashboard(cluster, prometheus)
+    check_disruptions(cluster)
+    cluster.clear()
+    assert read(cluster, "gpufrac_container_") == {}
+    assert read(cluster, "gpufrac_gpu_", gpu="0")["memory_allocated_bytes"] == 0
+
+
+def check_readings(cluster, gpus):
+    for name in ("plain", "burst"):
+        seen_by(cluster, name)
+    plain, burst = held_on(cluster, gpus[0]), held_on(cluster, gpus[1])
+    assert (plain // GIB, burst // GIB) == (2, 6)
+    expected = {
+        # The simulator counts a process that holds memory as 60% busy, within its computePercent.
+        "plain": (20000 << 20, 20000 << 20, plain, plain, 0, 0.6, 2.4),
+        "burst": (4 * GIB, 8 * GIB, burst, burst, burst - 4 * GIB, 0.25, 1),
+        "idle": (20000 << 20, 20000 << 20, 0, 0, 0, 0, 0),
+    }
+    names = [f"memory_{each}_bytes" for each in ("request", "limit", "used", "peak", "borrowed")]
+    names += ["sm_utilization_ratio", "sm_fraction_utilization_ratio"]
+    for name, values in expected.items():
+        wanted = pytest.approx(dict(zip(names, values, strict=True)))
+        cluster.wait_for(
+            lambda name=name, wanted=wanted: of_pod(cluster, name) == wanted, f"{name}: {wanted}"
+        )
+
+    uid = cluster.get("Pod", "burst")["metadata"]["uid"]
+    assert read(cluster, "gpufrac_container_", uid=uid, container="main", UUID=gpus[1].uuid, gpu="1")
+    assert read(cluster, "gpufrac_gpu_", node="node-a", UUID=gpus[0].uuid, mode="time-slicing") == {"mode": 1}
+    assert read(cluster, "gpufrac_gpu_", gpu="0", mode="idle") == {"mode": 0}
+    used = driver(cluster).state()["gpus"][0]["used"]
+    of_gpu = {
+        "memory_capacity_bytes": gpus[0].memory,
+        "memory_allocated_bytes": 40000 << 20,
+        "memory_used_bytes": used,
+        "shares": 2,
+        "healthy": 1,
+    }
+    cluster.wait_for(lambda: read(cluster, "gpufrac_gpu_", gpu="0").items() >= of_gpu.items(), f"{of_gpu}")
+
+
+def check_the_reference(cluster):
+    controller = next(iter(cluster.sandbox.settings.controllers.values()))
+    budget = {"metadata": {"annotations": {BUDGET_ANNOTATION: "1Ti"}}}
+    cluster.api.patch("Namespace", cluster.namespace, budget)
+    page = f"http://{controller}:{CONTROLLER_PORT}/metrics"
+    cluster.wait_for(lambda: "gpufrac_budget_refusals_total{" in cluster.http_get(page).text, "a budget")
+    served = {}
+    for family in families(cluster) + families(cluster, f"http://{controller}:{CONTROLLER_PORT}"):
+        labels = {label for sample in family.samples for label in sample.labels} - {"le"}
+        common = {"container": CONTAINER_LABELS, "gpu": GPU_LABELS}.get(family.name.split("_")[1], set())
+        assert labels >= common, family.name
+        served[family.name + "_total" * (family.type == "counter")] = labels - common
+    assert served == documented_metrics()
+
+
+def check_peaks_and_unknowns(cluster, gpus):
+    peak = of_pod(cluster, "plain")["memory_peak_bytes"]
+    cluster.exec("plain", "kill $(cat /tmp/pid)")
+    driver(cluster).fail_limits(gpus[1].uuid)
+    try:
+        cluster.wait_for(lambda: of_pod(cluster, "plain")["memory_used_bytes"] == 0, "the memory to be freed")
+        cluster.wait_for(lambda: "memory_used_bytes" not in of_pod(cluster, "burst"), "the reading to go")
+        unknown = of_pod(cluster, "burst")
+    finally:
+        driver(cluster).fail_limits(gpus[1].uuid, 0)
+    assert of_pod(cluster, "plain")["memory_peak_bytes"] == peak
+    assert "memory_borrowed_bytes" not in unknown
+    assert unknown["memory_limit_bytes"] == 8 * GIB
+
+
+def check_the_dashboard(cluster, prometheus):
+    def has_data(query):
+        results = prometheus("query", query=query)["result"]
+        return any(math.isfinite(float(result["value"][1])) for result in results)
+
+    variables = {"node": "node-a", "namespace": cluster.namespace, "__rate_interval": "10m"}
+    for variable in DASHBOARD["templating"]["list"]:
+        if variable["type"] == "query":
+            metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
+            assert variables[variable["name"]] in prometheus(f"label/{label}/values", **{"match[]": metric})
+    assert QUERIES
+    for query in QUERIES:
+        filled = re.sub(r"\$(\w+)", lambda variable: variables[variable[1]], query)
+        cluster.wait_for(lambda filled=filled: has_data(filled), f"data for {filled}")
+    [group] = prometheus("rules")["groups"]
+    assert {rule["name"]: rule["health"] for rule in group["rules"]} == {
+        rule["alert"]: "ok" for rule in RULES
+    }
+
+
+def check_disruptions(cluster):
+    def counts():
+        evictions = [
+            read(cluster, "gpufrac_evictions", reason=each)["_total"] for each in ("reclaimed", "mps_lost")
+        ]
+        return [*evictions, read(cluster, "gpufrac_mps_restarts")["_total"]]
+
+    reclaimed, lost, restarts = counts()
+    cluster.apply(assets.folder("examples") / "burst.yaml")
+    seen_by(cluster, "borrower")
+    cluster.apply(assets.folder("examples") / "burst-neighbour.yaml")
+    cluster.wait_for(lambda: counts() == [reclaimed + 1, lost, restarts], "the eviction to be counted")
+    cluster.restart("mps")
+    cluster.wait_for(lambda: counts()[1] > lost and counts()[2] == restarts + 1, "the restart to be counted")

@@ -1,0 +1,58 @@
+"""The alert rules and the dashboard, as far as they can be checked without a cluster."""
+
+import itertools
+import re
+import subprocess
+
+import pytest
+import yaml
+
+from tests.observability.monitoring import (
+    ALERTS,
+    DASHBOARD,
+    DOCS,
+    QUERIES,
+    RULES,
+    documented_metrics,
+    program,
+)
+
+UNIT_TESTS = ALERTS.with_name("alerts_test.yaml")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [("check", "rules", "--lint-fatal", ALERTS), ("test", "rules", UNIT_TESTS)],
+    ids=["check", "test"],
+)
+def test_promtool_accepts_the_rules(arguments):
+    done = subprocess.run([program("promtool"), *arguments], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_each_alert_is_documented_and_is_tested_both_firing_and_quiet():
+    alerts = {rule["alert"] for rule in RULES}
+    checks = [
+        each for test in yaml.safe_load(UNIT_TESTS.read_text())["tests"] for each in test["alert_rule_test"]
+    ]
+    tested = {(check["alertname"], "exp_alerts" in check) for check in checks}
+    assert tested == set(itertools.product(alerts, (True, False)))
+    documented = re.findall(r"^\| `(Gpufrac\w+)` \| (\w+) \|", DOCS, re.MULTILINE)
+    assert dict(documented) == {rule["alert"]: rule["labels"]["severity"] for rule in RULES}
+
+
+def test_alerts_and_panels_use_only_metrics_of_the_reference():
+    expressions = " ".join([*QUERIES, *(rule["expr"] for rule in RULES)])
+    used = {name.removesuffix("_bucket") for name in re.findall(r"gpufrac_\w+", expressions)}
+    assert used
+    assert used <= documented_metrics().keys()
+
+
+def test_no_panels_overlap():
+    cells = [
+        (x, y)
+        for place in (panel["gridPos"] for panel in DASHBOARD["panels"])
+        for x in range(place["x"], place["x"] + place["w"])
+        for y in range(place["y"], place["y"] + place["h"])
+    ]
+    assert len(set(cells)) == len(cells) > 0
