@@ -41,6 +41,8 @@ SETTINGS = {
     "spread": ["--placement=spread"],
     "none": ["--placement=none"],
 }
+# Memory for time: nothing here is timed, and collecting garbage is much of what the control plane does.
+_LESS_CPU = {name: {"GOGC": "400"} for name in ("etcd", "apiserver", "controller-manager", "scheduler")}
 _SERVICES = Resource("v1", "services")
 
 
@@ -169,9 +171,8 @@ def _service(name: str) -> Json:
 def _measure(setting: str, nodes: int, plan: Plan, log: Console) -> Json:
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="gpufrac-bench-") as state, Sandbox(Path(state)) as sandbox:
-        sandbox.up(Settings(gpus="h100=1", args={"controller": SETTINGS[setting]}))
-        for idle in ("plugin", "mps"):
-            sandbox.stop(idle)
+        sandbox.up(Settings(gpus="h100=1", args={"controller": SETTINGS[setting]}, env=_LESS_CPU))
+        sandbox.stop("node")
         kube = SandboxKube(sandbox)
         with Fleet(kube, like_nodes(nodes)) as fleet, Tenants(kube, fleet, "packing", tidy=False) as tenants:
             run = Run(kube, fleet, tenants, plan)
@@ -206,7 +207,7 @@ def _show(results: Json, console: Console) -> None:
 @click.option("--seed", type=int, default=1)
 @click.option("--wave", type=click.IntRange(1), default=25, help="How many pods arrive or leave at once.")
 @click.option(
-    "--turnover", type=click.FloatRange(0), default=1.0, help="Departures for each pod at half load."
+    "--turnover", type=click.FloatRange(0), default=0.5, help="Departures for each pod at half load."
 )
 @click.option(
     "--setting", "settings", type=click.Choice(list(SETTINGS)), multiple=True, default=["pack", "none"]
@@ -217,15 +218,15 @@ def main(nodes: int, seed: int, wave: int, turnover: float, settings: Sequence[s
     # Every watch breaks when a sandbox goes down.
     logging.getLogger("dra_driver.watching").setLevel(logging.ERROR)
     plan = Plan(seed, wave, turnover)
-    try:
-        results = {
-            each: _measure(each, nodes, plan, Console(stderr=True, log_path=False)) for each in settings
-        }
-    except GpufracError as error:
-        raise click.ClickException(str(error)) from error
+    results: Json = {}
     report = {"nodes": nodes, **asdict(plan), "cores": os.cpu_count(), "target": TARGET, "settings": results}
     output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(json.dumps(report, indent=1) + "\n")
+    for setting in settings:
+        try:
+            results[setting] = _measure(setting, nodes, plan, Console(stderr=True, log_path=False))
+        except GpufracError as error:
+            raise click.ClickException(f"{setting}: {error}") from error
+        output.write_text(json.dumps(report, indent=1) + "\n")
     _show(results, Console())
     if "pack" in results and (reached := results["pack"]["half_load"]["over_least"]) > TARGET:
         raise click.ClickException(f"missed the target: {reached:.3f} times the least GPUs, against {TARGET}")

@@ -51,7 +51,7 @@ class Packing:
 
 
 def place_at_admission(translation: Translation, packing: Packing, old: Json | None = None) -> Translation:
-    """Only pods are placed. A workload's pod template stays plain, for Kueue to read and GitOps to compare."""
+    """Only pods are placed. A workload's template stays plain, for Kueue to read and GitOps to compare."""
     if not is_pod(translation.manifest):
         return translation
     if old is None:
@@ -88,7 +88,7 @@ def place(translation: Translation, packing: Packing) -> Translation:
 
 
 def ranked(template: Template, placement: Placement) -> Template:
-    """The same claim with its GPUs in order of preference, or `template` itself if there is no room for that."""
+    """The same claim with its GPUs put in order of preference, or `template` itself if it cannot be."""
     if placement is Placement.NONE or not _is_rankable(template.claim_spec):
         return template
     devices = template.claim_spec["devices"]
@@ -127,7 +127,7 @@ def _is_rankable(claim_spec: Json) -> bool:
 
 
 def _may_rank(site: Site, templates: Sequence[Template]) -> bool:
-    """Kueue refuses `firstAvailable`, and Volcano's quota skips it. Of other schedulers nothing is assumed."""
+    """Kueue refuses `firstAvailable`, and Volcano's quota skips it. Other schedulers may do either."""
     record = read_record(site.annotations)
     holders = [site.template, *site.holders.values()]
     marks = (
