@@ -41,8 +41,9 @@ def values(settings: Settings, telemetry: dict[str, str]) -> dict[str, Any]:
     """The chart's values for a sandbox with these settings."""
     chosen: dict[str, Any] = {
         "image": {"repository": image.REPOSITORY, "tag": image.TAG, "pullPolicy": "Never"},
-        # The simulated toolkit is in the driver root.
         "nodes": {
+            "drainOnDriverUpgrade": True,
+            # The simulated toolkit is in the driver root.
             "nvidiaCtk": f"{DRIVER_ROOT}/usr/bin/nvidia-ctk",
             "nvidiaCdiHook": f"{DRIVER_ROOT}/usr/bin/nvidia-cdi-hook",
         },

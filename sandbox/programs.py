@@ -17,11 +17,12 @@ from dra_driver.errors import GpufracError
 from sandbox import apt
 from sandbox.control import Progress
 
+HELM = "kubernetes-helm==4.2.0"
 _CONDA_PACKAGES = (
     "cni-plugins==1.3.0",
     "etcd==3.4.16",
     "kubernetes-client==1.34.3",
-    "kubernetes-helm==4.2.0",
+    HELM,
     "kubernetes-server==1.34.3",
     "runc==1.4.1",
 )

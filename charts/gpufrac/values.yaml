@@ -40,12 +40,14 @@ plugin:
   cgroupBackend: ""
   maxSurge: 10%
   resources:
-    requests: {cpu: 50m, memory: 128Mi}
+    requests: {cpu: 25m, memory: 96Mi}
   podAnnotations: {}
   extraArgs: []
   extraEnv: []
 
 mps:
+  # Keeps the MPS DaemonSet as it is through upgrades. Empty means image.tag.
+  imageTag: ""
   resources:
     requests: {cpu: 10m, memory: 64Mi}
   podAnnotations: {}
@@ -57,13 +59,17 @@ controller:
   gpuMemory: []
   tolerate: [nvidia.com/gpu]
   translateNamespaces: ""
+  translateHami: false
+  translateWholeGpus: false
+  placement: pack
+  plainClaims: false
   templateGraceSeconds: 600
   nodeSelector: {}
   affinity: {}
   tolerations: []
   priorityClassName: system-cluster-critical
   resources:
-    requests: {cpu: 50m, memory: 128Mi}
+    requests: {cpu: 25m, memory: 96Mi}
   podAnnotations: {}
   extraArgs: []
   extraEnv: []

@@ -50,7 +50,7 @@ imagePullSecrets:
 {{- $own := get $.Values (last .) -}}
 {{- $repository := required "Set image.repository to where you pushed the result of `make image`." $.Values.image.repository -}}
 name: {{ last . }}
-image: {{ printf "%s:%s" $repository ($.Values.image.tag | default $.Chart.AppVersion) | quote }}
+image: {{ printf "%s:%s" $repository ($own.imageTag | default $.Values.image.tag | default $.Chart.AppVersion | toString) | quote }}
 imagePullPolicy: {{ $.Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 resources:

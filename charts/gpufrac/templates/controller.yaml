@@ -2,9 +2,14 @@
 {{- $args := list "controller"
   (print "--namespace=" .Release.Namespace)
   (print "--log-level=" .Values.logLevel)
+  "--policy=/etc/gpufrac/policy.yaml"
   (print "--translate-namespaces=" $controller.translateNamespaces)
-  (print "--template-grace-seconds=" $controller.templateGraceSeconds)
+  (print "--placement=" $controller.placement)
+  (print "--template-grace-seconds=" (toJson $controller.templateGraceSeconds))
 }}
+{{- range $switch := list "translateHami" "translateWholeGpus" "plainClaims" }}
+{{- if get $controller $switch }}{{ $args = append $args (print "--" (kebabcase $switch)) }}{{ end }}
+{{- end }}
 {{- range $controller.gpuMemory }}{{ $args = append $args (print "--gpu-memory=" .) }}{{ end }}
 {{- range $controller.tolerate | default (list "") }}{{ $args = append $args (print "--tolerate=" .) }}{{ end }}
 {{- if .Values.certManager.enabled }}

@@ -1,6 +1,5 @@
 {{- $nodes := include "gpufrac.nodes" . | fromYaml }}
 {{- $args := list "mps"
-  (print "--log-level=" .Values.logLevel)
   (print "--driver-root=" (include "gpufrac.underHost" $nodes.driverRoot))
 }}
 apiVersion: v1

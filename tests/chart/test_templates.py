@@ -1,0 +1,242 @@
+"""What the chart renders, and that its values, its documentation and the commands agree."""
+
+import json
+import re
+from importlib import import_module, metadata
+from pathlib import Path
+
+import click
+import pytest
+import yaml
+
+from dra_driver import assets
+from dra_driver.policy import load_policy
+from sandbox import chart
+
+REPOSITORY = Path(__file__).parents[2]
+WORKLOADS = {
+    "plugin": "DaemonSet/gpufrac-plugin",
+    "mps": "DaemonSet/gpufrac-mps",
+    "controller": "Deployment/gpufrac-controller",
+}
+EVERYTHING = {
+    "nodes": {"drainOnDriverUpgrade": True},
+    "plugin": {"allowUnenforced": True, "cgroupBackend": "misc"},
+    "controller": {
+        "gpuMemory": ["80Gi,pool=a"],
+        "translateHami": True,
+        "translateWholeGpus": True,
+        "plainClaims": True,
+    },
+    "certManager": {"enabled": True},
+    "tracing": {"endpoint": "http://collector:4318"},
+    "monitoring": {"podMonitor": True, "alerts": True, "dashboard": True, "labels": {"release": "stack"}},
+}
+# Options that have no value, because the chart depends on their defaults or they mean nothing in a pod.
+FIXED = {
+    "plugin": {"--kubeconfig", "--node-name", "--state-dir", "--status-address", "--status-port"},
+    "mps": {"--check", "--log-level", "--state-dir"},
+    "controller": {
+        "--bind-address",
+        "--drain-seconds",
+        "--kubeconfig",
+        "--port",
+        "--service",
+        "--status-port",
+    },
+}
+
+
+def pod(objects, component):
+    return objects[WORKLOADS[component]]["spec"]["template"]["spec"]
+
+
+def container(objects, component):
+    return pod(objects, component)["containers"][0]
+
+
+def command(component):
+    return import_module(f"gpufrac.commands.{component}").command
+
+
+def parsed(component, arguments):
+    """As the command reads them, but for its checks that files exist."""
+    context = click.Context(command(component))
+    given, left_over, _ = command(component).make_parser(context).parse_args(list(arguments))
+    assert left_over == []
+    return given
+
+
+def leaves(schema, values, path=""):
+    for key, value in values.items():
+        if "properties" in (part := schema["properties"][key]):
+            yield from leaves(part, value, f"{path}{key}.")
+        else:
+            yield f"{path}{key}", value
+
+
+def test_the_chart_passes_lint_and_has_the_packages_version(helm):
+    values = json.dumps(EVERYTHING | {"image": {"repository": "a"}})
+    helm("lint", "--strict", "--kube-version=1.34.3", "--values=-", chart.folder(), stdin=values)
+    about = yaml.safe_load((chart.folder() / "Chart.yaml").read_text())
+    assert about["version"] == about["appVersion"] == metadata.version("gpufrac")
+
+
+def test_the_shared_files_are_installed_as_they_are_but_in_the_releases_namespace(render):
+    objects = render()
+    paths = [path for name in ("manifests", "deviceclasses") for path in assets.folder(name).glob("*.yaml")]
+    texts = [path.read_text().replace("namespace: gpufrac", "namespace: elsewhere") for path in paths]
+    for source in (
+        each for text in texts for each in yaml.safe_load_all(text) if each["kind"] != "Namespace"
+    ):
+        rendered = objects[f"{source['kind']}/{source['metadata']['name']}"]
+        if source["kind"] == "Service":
+            selector = rendered["spec"].pop("selector")
+            assert selector == objects[WORKLOADS["controller"]]["spec"]["template"]["metadata"]["labels"]
+        source["metadata"]["labels"] = rendered["metadata"]["labels"] | source["metadata"].get("labels", {})
+        assert rendered == source
+
+
+def test_rendering_repeats_exactly_and_leaves_the_certificates_to_the_controller(render):
+    objects = render(namespace="123")
+    assert objects == render(namespace="123")
+    assert {each["metadata"].get("namespace") for each in objects.values()} == {None, "123"}
+    assert "data" not in objects["Secret/gpufrac-controller-tls"]
+    assert "webhooks" not in objects["MutatingWebhookConfiguration/fractions-gpufrac"]
+
+
+@pytest.mark.parametrize("component", WORKLOADS)
+def test_every_option_has_a_value(render, component):
+    name, *arguments = container(render(EVERYTHING), component)["args"]
+    assert name == component
+    given = {argument.partition("=")[0] for argument in arguments}
+    parsed(component, arguments)
+    unset = {
+        each.opts[0] for each in command(component).params if not given & {*each.opts, *each.secondary_opts}
+    }
+    assert unset == FIXED[component], "give each new option a value in charts/gpufrac, and in docs/values.md"
+
+
+@pytest.mark.parametrize("component", ["plugin", "controller"])
+def test_the_default_values_are_the_commands_own(render, component):
+    arguments = container(render(namespace="gpufrac"), component)["args"][1:]
+    required = ["--node-name=a"] if component == "plugin" else []
+    paths = re.compile(r"--[\w-]+=/(?!var/)")
+    ours = [argument for argument in arguments if not paths.match(argument)]
+    read = command(component).make_context
+    assert read(component, required + ours).params == read(component, required).params
+
+
+def test_users_text_stays_text(render):
+    text = 'a: "b" $(NODE_NAME) {{ c }}\n- d'
+    objects = render({"controller": {"extraArgs": [text], "tolerate": []}, "policy": text})
+    arguments = container(objects, "controller")["args"]
+    assert arguments[-1] == text.replace("$", "$$")
+    assert parsed("controller", arguments[1:-1])["tolerate"] == [""]
+    assert objects["ConfigMap/gpufrac-policy"]["data"]["policy.yaml"] == text
+
+
+@pytest.mark.parametrize("example", [None, "tiers.yaml", "device-plugin.yaml"])
+def test_an_inline_policy_is_read_like_its_file_and_restarts_nothing(render, tmp_path, example):
+    source = assets.folder("examples") / "policies" / (example or "")
+    objects = render({"policy": yaml.safe_load(source.read_text())} if example else {})
+    (tmp_path / "policy.yaml").write_text(objects["ConfigMap/gpufrac-policy"]["data"]["policy.yaml"])
+    expected = len(load_policy(source).rules) if example else 0
+    assert len(load_policy(tmp_path / "policy.yaml").rules) == expected
+    plain = render()
+    assert all(objects[name] == plain[name] for name in WORKLOADS.values())
+
+
+@pytest.mark.parametrize(
+    ("values", "root", "toolkit", "label"),
+    [
+        ({}, "/run/nvidia/driver", "/usr/local/nvidia/toolkit", "nvidia.com/gpu.deploy.client"),
+        ({"platform": "host"}, "/", "/usr/bin", "nvidia.com/gpu.present"),
+        (
+            {"platform": "gke"},
+            "/home/kubernetes/bin/nvidia",
+            "/home/kubernetes/bin/nvidia/toolkit",
+            "cloud.google.com/gke-gpu",
+        ),
+        ({"nodes": {"driverRoot": "/", "selector": {"pool": "a"}}}, "/", "/usr/local/nvidia/toolkit", "pool"),
+    ],
+)
+def test_platforms(render, values, root, toolkit, label):
+    objects = render(values)
+    plugin = parsed("plugin", container(objects, "plugin")["args"][1:])
+    assert (plugin["host_driver_root"], plugin["nvidia_cdi_hook"]) == (root, f"{toolkit}/nvidia-cdi-hook")
+    assert plugin["nvidia_ctk"].startswith(f"/host{toolkit}/nvidia-ctk")
+    for component in ("plugin", "mps"):
+        assert f"--driver-root=/host{root.rstrip('/')}" in container(objects, component)["args"]
+        assert list(pod(objects, component)["nodeSelector"]) == [label]
+    assert ("ResourceQuota/gpufrac-critical-pods" in objects) == (values.get("platform") == "gke")
+
+
+def test_a_pinned_mps_daemonset_is_the_same_after_an_upgrade(render):
+    def mps(tag, **values):
+        image = {"repository": "a", "tag": tag}
+        return render({"image": image, "mps": {"imageTag": "1"}, **values})[WORKLOADS["mps"]]["spec"]
+
+    assert mps("1") == mps("2", logLevel="debug", tracing=EVERYTHING["tracing"])
+
+
+def test_nothing_may_evict_pods_unless_asked(render):
+    assert "pods/eviction" not in json.dumps(render())
+    assert pod(render(), "mps")["automountServiceAccountToken"] is False
+
+
+def test_cert_manager_issues_what_the_controller_mounts(render):
+    objects = render(EVERYTHING)
+    certificate = objects["Certificate/gpufrac-controller"]["spec"]
+    assert certificate["dnsNames"] == ["gpufrac-controller.elsewhere.svc"]
+    assert f"Issuer/{certificate['issuerRef']['name']}" in objects
+    assert {"name": "tls", "secret": {"secretName": certificate["secretName"]}} in pod(objects, "controller")[
+        "volumes"
+    ]
+    for kind in ("Validating", "Mutating"):
+        annotations = objects[f"{kind}WebhookConfiguration/fractions-gpufrac"]["metadata"]["annotations"]
+        assert annotations == {"cert-manager.io/inject-ca-from": "elsewhere/gpufrac-controller"}
+    own = render({"certManager": {"enabled": True, "issuerRef": {"kind": "ClusterIssuer", "name": "mine"}}})
+    assert [name for name in own if name.startswith(("Issuer/", "Certificate/"))] == [
+        "Certificate/gpufrac-controller"
+    ]
+
+
+def test_monitoring_comes_from_its_folder(render):
+    objects, folder = render(EVERYTHING), chart.folder() / "monitoring"
+    rule = objects["PrometheusRule/gpufrac-alerts"]
+    assert rule["spec"] == yaml.safe_load((folder / "alerts.yaml").read_text())
+    assert rule["metadata"]["labels"]["release"] == "stack"
+    assert (
+        objects["ConfigMap/gpufrac-dashboard"]["data"]["gpufrac.json"]
+        == (folder / "dashboard.json").read_text()
+    )
+    (endpoint,) = objects["PodMonitor/gpufrac-metrics"]["spec"]["podMetricsEndpoints"]
+    for component in ("plugin", "controller"):
+        assert endpoint["port"] in [port["name"] for port in container(objects, component)["ports"]]
+        exported = {"name": "OTEL_EXPORTER_OTLP_ENDPOINT", "value": "http://collector:4318"}
+        assert exported in container(objects, component)["env"]
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"image": {}}, "Set image.repository"),
+        ({"platform": "eks"}, "'gpu-operator', 'host', 'gke'"),
+        ({"plugin": {"timeslicedBurst": True}}, "timeslicedBurst"),
+        ({"plugin": {"maxSurge": 0}}, "maxSurge"),
+        ({"nodes": {"driverRoot": "run/nvidia"}}, "driverRoot"),
+    ],
+)
+def test_a_bad_value_is_named(render, values, message):
+    with pytest.raises(ValueError, match=message):
+        render(values)
+
+
+def test_the_reference_lists_every_value_with_its_default():
+    schema = json.loads((chart.folder() / "values.schema.json").read_text())
+    values = yaml.safe_load((chart.folder() / "values.yaml").read_text())
+    rows = re.findall(
+        r"^\| `([\w.]+)` \| `(.+?)` \|", (REPOSITORY / "docs/values.md").read_text(), re.MULTILINE
+    )
+    assert {name: yaml.safe_load(default) for name, default in rows} == dict(leaves(schema, values))
