@@ -107,6 +107,9 @@ async def serve(kube: Kube, settings: Settings) -> None:
             if stopping.is_set():
                 return
             await asyncio.sleep(_POLL_SECONDS)
+        # The webhooks' conditions depend on it. If this fails, the chore tries again and says why.
+        with contextlib.suppress(GpufracError):
+            await asyncio.to_thread(gate.probe)
         admission = admission_app(webhooks, stopping.is_set)
         async with _listen(admission, settings.bind_address, settings.port, doorway.tls.context):
             listening = True

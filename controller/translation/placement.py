@@ -16,6 +16,11 @@ _LABEL = re.compile(r"\s*([\w./-]+)\s*=\s*([\w.-]*)\s*", re.ASCII)
 _INTEGER = re.compile(r"-?[0-9]{1,19}")
 
 
+def is_for_anyone(gpu: GpuKind) -> bool:
+    """Whether the standard classes, which are those that a fraction gets, can select it."""
+    return gpu.resource_name is None and not gpu.reserved
+
+
 @dataclass(frozen=True)
 class GpuNode:
     name: str
@@ -27,7 +32,7 @@ class GpuNode:
     def sizes(self) -> Mapping[Mode, Sequence[int]]:
         """For each mode, the memory of each GPU that hands it out in any amount."""
         gpus = Counter(self.gpus).elements()
-        divisible = [gpu for gpu in gpus if gpu.slots is None and gpu.resource_name is None]
+        divisible = [gpu for gpu in gpus if gpu.slots is None and is_for_anyone(gpu)]
         return {mode: [gpu.memory for gpu in divisible if mode in gpu.offers] for mode in Mode}
 
 
@@ -65,7 +70,7 @@ class Fleet:
     @cached_property
     def slotted(self) -> Mapping[Mode, Sequence[GpuKind]]:
         """For each mode, the kinds of GPU that hand it out in slots, to any claim."""
-        kinds = {gpu for node in self.nodes for gpu in node.gpus if gpu.slots and not gpu.resource_name}
+        kinds = {gpu for node in self.nodes for gpu in node.gpus if gpu.slots and is_for_anyone(gpu)}
         if not self.consumable_capacity:
             slots, offers = self.fallback_slots, frozenset(Mode) - {Mode.WHOLE}
             kinds |= {GpuKind(each.memory, offers=offers, slots=slots) for each in self.declared}

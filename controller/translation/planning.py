@@ -16,7 +16,7 @@ from controller.translation.model import (
     TranslationError,
     UnknownSizeError,
 )
-from controller.translation.slots import IS_NO_SLOT, covered_by
+from controller.translation.slots import IS_NO_SLOT, could_be_free, covered_by
 from dra_driver.kube import Json
 from dra_driver.names import CLASS_OF_MODE, CONFIG_API_VERSION, CONFIG_KIND, DRIVER, MEMORY, Mode
 from dra_driver.policy import resource_class_name
@@ -81,7 +81,7 @@ def _with_slots(
     }
     slots = {
         f"slots-{count}": _devices(CLASS_OF_MODE[mode], count)
-        | {"selectors": [_selector(covered_by(amount, count))]}
+        | {"selectors": [_selector(covered_by(amount, count)), _selector(could_be_free(count))]}
         for count in counts[: MOST_BANDS - len(shares)]
     }
     devices: Json = {"requests": [{"name": "gpu", **_one_of(shares | slots)}]}

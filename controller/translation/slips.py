@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from controller.translation import keys
 from controller.translation.model import GpuFraction, Size, Slots
-from controller.translation.placement import DeclaredSize, Fleet, GpuNode
+from controller.translation.placement import DeclaredSize, Fleet, GpuNode, is_for_anyone
 from controller.translation.workloads import Site, metadata_map
 from dra_driver.names import Mode
 from dra_driver.sizes import MIB, format_size
@@ -97,6 +97,6 @@ def _holds(node: GpuNode, fraction: GpuFraction, needed: int, in_slots: bool) ->
     return fraction.devices <= sum(
         count
         for gpu, count in node.gpus.items()
-        if mode in gpu.offers and gpu.memory >= needed and not gpu.resource_name
+        if mode in gpu.offers and gpu.memory >= needed and is_for_anyone(gpu)
         if in_slots or gpu.fallback or gpu.slots in (None, 1)
     )

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from controller.inventory import GpuKind
 from controller.translation.model import Portion, Size
-from dra_driver.names import DRIVER, MEMORY
+from dra_driver.names import DRIVER, IDLE, MEMORY
 from dra_driver.sizes import MIB, format_size
 
 _SLOTS = f'device.attributes["{DRIVER}"].slots'
@@ -39,6 +39,11 @@ def covered_by(amount: Size | Portion, count: int) -> str:
         most, too_few = (min(math.floor(each / amount.request), 1 << 16) for each in (count, count - 1))
         terms += [f"{_SLOTS} > {too_few}", f"{_SLOTS} <= {most}"]
     return " && ".join(terms)
+
+
+def could_be_free(count: int) -> str:
+    """CEL that passes over a GPU in use if all of its slots are needed: the costliest search to fail."""
+    return f'{_SLOTS} > {count} || device.attributes["{DRIVER}"].computeMode == "{IDLE}"'
 
 
 def _compared(size: int, count: int) -> str:

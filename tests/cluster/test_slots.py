@@ -39,7 +39,11 @@ def test_annotated_pods_run_on_slots_until_the_gate_is_turned_on(cluster):
     rivals = {"sliced": {}, "spatial": SM_SHARING}
     cluster.apply(*(annotated(name, {"gpu-memory": "1000"} | mode) for name, mode in rivals.items()))
     assert {uuid for name in rivals for uuid in seen_by(cluster, name)} == {h100, l40s}
+    cluster.apply(annotated("all", {"gpu-memory": "80000"}))
+    cluster.wait_for_event("all", "cannot allocate all claims")
     cluster.delete("Pod", *rivals)
+    assert seen_by(cluster, "all") == {h100: 80000}
+    cluster.delete("Pod", "all")
 
     # Only the H100 can hold the first, so the other mode must go to the L40S.
     cluster.apply(annotated("big", {"gpu-memory": "45000", "gpu-memory.limit": "70Gi"}))

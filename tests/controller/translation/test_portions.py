@@ -48,7 +48,12 @@ def test_the_closest_sizes_merge_when_there_are_more_than_eight():
 
 @pytest.mark.parametrize(
     "kind",
-    [{"slots": 4}, {"resource_name": "nvidia.com/gpu-light"}, {"offers": frozenset({Mode.SM_SHARING})}],
+    [
+        {"slots": 4},
+        {"reserved": True},
+        {"resource_name": "nvidia.com/gpu-light"},
+        {"offers": frozenset({Mode.SM_SHARING})},
+    ],
 )
 def test_a_gpu_that_would_not_take_the_claim_is_no_size(kind):
     assert amounts(admit(pod(QUARTER), Fleet([H100, node("other", 44000, **kind)]))) == ["20000Mi"]

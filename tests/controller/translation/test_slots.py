@@ -151,6 +151,7 @@ def test_a_policys_slots_serve_where_there_is_nothing_else():
 def test_a_whole_gpu_is_all_of_its_slots():
     translated = resources.admit(resources.asking({"nvidia.com/gpu": "1"}), fleet=gate_off((80000, 8)))
     assert (slots_taken(devices(translated), 80000, 8), translated.warnings) == ([8], ())
+    assert 'computeMode == "idle"' in choices(devices(translated))[0]["selectors"][1]["cel"]["expression"]
 
 
 def test_the_command_translates_for_slots():
