@@ -17,6 +17,7 @@ from sandbox.api import ApiError
 from sandbox.settings import NODE_ADDRESS
 from tests.cluster.harness import claim_template, container, pod
 from tests.controller.translation.samples import RECORD, long
+from tests.controller.translation.test_command import items
 
 EXAMPLES = assets.folder("examples") / "kai"
 
@@ -148,10 +149,12 @@ def test_mistakes_and_slips_show_at_apply_and_dry_runs_make_nothing(cluster):
 
 def test_a_users_template_under_our_name_is_not_trusted(cluster):
     manifest = pod("victim", annotations={"gpu-memory": "4096"})
-    printed = cluster.run("gpufrac", "translate", "-ojson", "-", input=json.dumps(manifest)).stdout
-    genuine, _ = json.loads(printed)["items"]
+    (packed, _), (genuine, _) = (
+        items(json.dumps(manifest), f"--placement={each}") for each in ("pack", "none")
+    )
     name = genuine["metadata"]["name"]
-    cluster.apply(claim_template(name, "70Gi"))
+    # Where only the packed template's name is taken, a pod falls back on the plain one.
+    cluster.apply(claim_template(packed["metadata"]["name"], "70Gi"), claim_template(name, "70Gi"))
     with pytest.raises(ApiError, match=f"{name} .* was not made by gpufrac"):
         cluster.apply(manifest)
 
