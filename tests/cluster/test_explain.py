@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from dra_driver.devices import read_slice
 from dra_driver.names import Mode
 from tests.cli.insight_samples import gpu_slice
@@ -132,8 +134,25 @@ def test_failures_on_the_node_and_an_eviction(cluster):
     assert (owner["node"], got["memoryEnforcement"], owner["findings"]) == ("node-a", "cgroup", [])
 
 
+@pytest.fixture
+def quick_recovery_and_no_burst(cluster):
+    def change(args, *, burst):
+        cluster.sandbox.reconfigure(args=args, time_sliced_burst=burst)
+        # Only an idle GPU takes the new shape, and it is withdrawn meanwhile.
+        cluster.wait_for(
+            lambda: [gpu.burst == "all" for gpu in published(cluster).values()] == [burst] * 8,
+            "the new shape",
+        )
+
+    before = cluster.sandbox.settings
+    change({"plugin": ["--health-recovery-seconds=1"]}, burst=False)
+    yield
+    cluster.clear()
+    change(before.args, burst=before.time_sliced_burst)
+
+
+@pytest.mark.usefixtures("quick_recovery_and_no_burst")
 def test_a_sick_gpu_and_a_capped_burst(cluster):
-    cluster.sandbox.reconfigure(args={"plugin": ["--health-recovery-seconds=1"]}, time_sliced_burst=False)
     start(cluster, "capped", "10Gi", selector=on_gpus(3), memoryLimit="20Gi")
     cluster.wait_for_event("capped", "BurstUnavailable")
     cluster.wait_for_phase("capped")
@@ -167,7 +186,7 @@ def test_the_gate_is_off(cluster):
         template["spec"]["spec"]["devices"]["requests"][0]["exactly"]["count"] = published(cluster)[0].slots
         cluster.apply(template, pod("first", templates=["slots"]))
         wait_for_nodes(cluster, "first")
-        start(cluster, "small", "100Mi", selector=on_gpus(0))
+        start(cluster, "small", selector=on_gpus(0))
         expect_refused(cluster, "small", "GateOff", "DRAConsumableCapacity", "Too few of them are free")
     finally:
         cluster.clear()
