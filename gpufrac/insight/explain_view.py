@@ -56,7 +56,8 @@ def _heading(outcome: Outcome) -> tuple[str, str, str]:
     users = (
         f"Container {some(need.containers)}" if need.containers else f"Claim {need.claim}, in no container"
     )
-    return need.claim, users, "; or else ".join(map(_asked, need.options))
+    # Packing's options differ only in which GPUs they prefer.
+    return need.claim, users, "; or else ".join(dict.fromkeys(map(_asked, need.options)))
 
 
 def _asked(ask: Ask) -> str:

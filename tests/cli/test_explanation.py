@@ -50,3 +50,11 @@ def test_other_drivers_claims_are_not_ours_to_explain():
     classes = {"nic": {"spec": {"selectors": [{"cel": {"expression": 'device.driver == "nic.example"'}}]}}}
     explanation = explained(CLUSTER, claim_template("c", device_class="nic"), classes=classes)
     assert text(draw_explanation(explanation, 80)).endswith("It asks for nothing from gpufrac.")
+
+
+def test_options_that_ask_for_the_same_are_shown_once():
+    template = claim_template("c", "1Gi")
+    (request,) = template["spec"]["spec"]["devices"]["requests"]
+    exactly = request.pop("exactly")
+    request["firstAvailable"] = [{"name": name, **exactly} for name in ("busy", "idle")]
+    assert text(draw_explanation(explained(CLUSTER, template), 200)).count("1Gi, class") == 1
