@@ -34,16 +34,8 @@ def claimed(cluster):
     }
 
 
-def wait_for_a_long_back_off(cluster, name):
-    """After 11 failures the claim controller leaves a pod alone for 5 s, and then for 10."""
-
-    def failures():
-        events = cluster.items(
-            "Event", fields=f"involvedObject.name={name},reason=FailedResourceClaimCreation"
-        )
-        return sum(event["count"] for event in events)
-
-    cluster.wait_for(lambda: failures() >= 11, f"{name} to be refused 11 times")
+def woken(cluster, name):
+    return f"{DRIVER}/budget-retry" in cluster.get("Pod", name)["metadata"].get("annotations", {})
 
 
 def test_a_pod_over_the_budget_waits_with_the_reason_and_starts_when_there_is_room(cluster):
@@ -51,21 +43,23 @@ def test_a_pod_over_the_budget_waits_with_the_reason_and_starts_when_there_is_ro
     size = "nvidia.com/container.main.gpu-memory.request"
     cluster.apply(pod("first", annotations={size: "10Gi", "gpu-fraction-num-devices": "2"}))
     cluster.wait_for(lambda: claimed(cluster) == {"first"}, "the first claim")
-    cluster.apply(claim_template("more", "16Gi"), pod("second", templates=["more"]))
+    cluster.apply(claim_template("more", "12Gi"), pod("second", templates=["more"]))
+    # The claim controller's own retry can serve "second" before it is woken, but never this one.
+    cluster.apply(pod("stuck", templates=["absent", "more"]))
 
     event = cluster.wait_for_event("second", "FailedResourceClaimCreation")
-    assert "by 6Gi: this claim needs 16Gi, and 20Gi of 30Gi is in use" in event
+    assert "by 2Gi: this claim needs 12Gi, and 20Gi of 30Gi is in use" in event
     used = f'gpufrac_budget_memory_used_bytes{{namespace="{cluster.namespace}"}}'
     cluster.wait_for(lambda: replica_metrics(cluster, used) == [20 << 30] * 2, "the metrics to agree")
     assert f"Budget of {cluster.namespace}: 20Gi of 30Gi in use." in cluster.run("gpufrac", "status").stdout
     [finding] = explained(cluster, "second")
     assert finding["reason"] == "OverBudget"
-    assert "It is 6Gi over" in finding["message"]
-    wait_for_a_long_back_off(cluster, "second")
+    assert "It is 2Gi over" in finding["message"]
+    assert not woken(cluster, "stuck")
 
     cluster.delete("Pod", "first", wait=False)
     cluster.wait_for_phase("second")
-    assert f"{DRIVER}/budget-retry" in cluster.get("Pod", "second")["metadata"]["annotations"]
+    cluster.wait_for(lambda: woken(cluster, "stuck"), "the waiting pods to be woken")
 
     # A mistake shuts the namespace, and removing the budget lets everyone in.
     set_budget(cluster, "lots")
