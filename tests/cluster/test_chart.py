@@ -16,17 +16,34 @@ from sandbox.api import ApiError
 from sandbox.nvidia.root import LIBRARY_DIRECTORY
 from sandbox.settings import CONFIG, DRIVER_ROOT, NAMESPACE, NODE_NAME, default_cache
 from tests.cluster.harness import Cluster, claim_template, pod
-from tests.cluster.node import SM_SHARING, allocates, driver, limits, on_gpus, restarts, seen_by, slices
+from tests.cluster.node import (
+    SM_SHARING,
+    allocates,
+    driver,
+    limits,
+    on_gpus,
+    published,
+    restarts,
+    seen_by,
+    slices,
+)
 
 GPUS = "h100=6"
 HOLD = ["gpu-alloc", "--info", "--hold", "2Gi"]
 TAINT = {"key": "nvidia.com/gpu", "value": "present", "effect": "NoSchedule"}
 CLIENT_LABEL = "nvidia.com/gpu.deploy.client"
+POLICY = (
+    f"{{apiVersion: {DRIVER}/v1alpha1, kind: SharingPolicy, rules: [{{match: {{index: 5}}, tier: batch}}]}}"
+)
 
 
 @pytest.fixture(scope="module")
-def sandbox(start_sandbox):
-    started = start_sandbox(from_chart=True, gpus=GPUS, controller_replicas=2)
+def sandbox(start_sandbox, tmp_path_factory):
+    policy = tmp_path_factory.mktemp("policy") / "policy.yaml"
+    policy.write_text(POLICY)
+    started = start_sandbox(
+        from_chart=True, gpus=GPUS, controller_replicas=2, args={"plugin": [f"--policy={policy}"]}
+    )
     started.api.patch("Node", NODE_NAME, {"spec": {"taints": [TAINT]}})
     return started
 
@@ -114,10 +131,19 @@ def test_the_pods_enforce_translate_and_pass_the_selftest(cluster):
     report = cluster.run("gpufrac", "selftest", f"--namespace={cluster.namespace}", "-o", "json", timeout=240)
     assert f"{image.REPOSITORY}:{image.TAG}" in report.stdout
 
+    assert published(cluster)[5].tier == "batch"
+    cluster.api.get("DeviceClass", "fraction-sm-sharing-batch")
+    controller = cluster.api.get("Deployment", "gpufrac-controller", NAMESPACE)["spec"]["template"]["spec"]
+    as_restricted = {
+        "metadata": {"name": "controller"},
+        "spec": controller | {"serviceAccountName": "default"},
+    }
+    cluster.api.request("POST", f"/api/v1/namespaces/{cluster.namespace}/pods?dryRun=All", as_restricted)
+
     (plugin,) = pods_of(cluster, "plugin")
     inside = ["kubectl", f"--namespace={NAMESPACE}", "exec", plugin, "--", "sh", "-ec"]
-    contents = "gpufrac --help; ! command -v cc; ! python3 -c 'import sandbox'"
-    assert "sandbox" not in cluster.run(*inside, contents).stdout
+    contents = "gpufrac --help; command -v cc || python3 -c 'import sandbox' || echo lean"
+    assert cluster.run(*inside, contents).stdout.endswith("\nlean\n")
     for component in chart.COMPONENTS:
         for name, found in pods_of(cluster, component).items():
             assert found["status"]["containerStatuses"][0]["restartCount"] == 0
@@ -279,6 +305,8 @@ def test_a_driver_upgrade_drains_the_node_and_is_followed(cluster):
 
 def test_uninstall_leaves_nothing_that_blocks_a_pod(cluster):
     helm(cluster, "uninstall", chart.RELEASE, "--wait")
+    assert all(each["metadata"]["name"].endswith("-batch") for each in cluster.api.items("DeviceClass"))
+    cluster.kubectl("delete", "deviceclasses", "--selector=app.kubernetes.io/name=gpufrac")
     for kind in (
         "ValidatingWebhookConfiguration",
         "MutatingWebhookConfiguration",

@@ -14,7 +14,7 @@ def tools(tmp_path, monkeypatch):
     folder = tmp_path / "bin"
     folder.mkdir()
     monkeypatch.setenv("PATH", str(folder))
-    monkeypatch.setattr(programs, "_conda_prefix", lambda cache, progress: cache)
+    monkeypatch.setattr(programs, "conda_prefix", lambda cache, *_: cache)
 
     def make(**scripts):
         for name, script in scripts.items():
