@@ -14,7 +14,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import click
@@ -77,6 +77,8 @@ class Run:
         self._arrivals = arrivals(plan.seed)
         self._departures = random.Random(f"departures {plan.seed}")
         self._present: list[Demand] = []
+        # How many pods the scheduler put on a GPU that had no room for them.
+        self.over_booked = 0
         offers = [offer for node in fleet.offers.values() for offer in node.values()]
         self._gpus = len(offers)
         (self._capacity,) = {offer.capacity for offer in offers}
@@ -126,9 +128,21 @@ class Run:
             self._tenants.add_all([_pod(each) for each in coming[start : start + self._plan.wave]])
         self._present += coming
 
+    def _replace(self, names: set[str]) -> None:
+        """Before 1.34.4 the scheduler can book memory twice. Such a pod is made again, and counted."""
+        self.over_booked += len(names)
+        self._tenants.remove(names)
+        for index, each in enumerate(self._present):
+            if each.name in names:
+                self._present[index] = replace(each, name=f"{each.name}-again")
+                self._tenants.add_all([_pod(self._present[index])])
+
     def _sample(self) -> Sample:
         """From the claims' allocations, not from what was asked for."""
         shares = self._tenants.settled_shares()
+        while refused := self._tenants.over_booked():
+            self._replace(refused)
+            shares = self._tenants.settled_shares()
         memory, in_use = sum(each.memory for each in shares), len({(each.node, each.gpu) for each in shares})
         return Sample(
             pods=len({each.pod for each in shares}),
@@ -177,12 +191,15 @@ def _measure(setting: str, nodes: int, plan: Plan, log: Console) -> Json:
         with Fleet(kube, like_nodes(nodes)) as fleet, Tenants(kube, fleet, "packing", tidy=False) as tenants:
             run = Run(kube, fleet, tenants, plan)
             samples = run.half_load(
-                lambda now: log.log(f"{setting}: {now.gpus_in_use} GPUs in use, {now.gpus_needed} needed")
+                lambda now: log.log(
+                    f"{setting}: {now.gpus_in_use} GPUs for {now.gpus_needed}, {now.nodes_free} nodes free"
+                )
             )
             result = {"kubernetes": kube.get("/version")["gitVersion"], "half_load": summarise(samples)}
             if setting == "pack":
                 log.log(f"{setting}: filling the fleet")
                 result["full_load"] = run.full_load()
+            result["over_booked_pods"] = run.over_booked
     return result | {"seconds": round(time.monotonic() - started)}
 
 
@@ -194,6 +211,11 @@ def _show(results: Json, console: Console) -> None:
         ratios = [f"{mean[name] - 1:+.1%}" for name in ("over_least", "worst_over_least")]
         half.add_row(setting, *counts, *ratios, f"{mean['gpus_free']:.0f}", f"{mean['nodes_free']:.1f}")
     console.print(half)
+    for setting, result in results.items():
+        if count := result["over_booked_pods"]:
+            console.print(
+                f"{setting}: the scheduler over-booked a GPU for {count} pods, which were made again"
+            )
     if "pack" in results:
         pods = results["pack"]["full_load"]["pods"]
         full = Table("At full load", "Pods", "gpufrac holds")

@@ -8,7 +8,6 @@ from typing import Self
 
 from benchmarks.fleet import Fleet, in_parallel, wait_until
 from dra_driver.claims import Allocation
-from dra_driver.errors import GpufracError
 from dra_driver.kube import CLAIMS, NAMESPACES, PODS, ApiError, Json, Kube, Resource
 from dra_driver.names import MEMORY
 from dra_driver.sizes import parse_quantity
@@ -87,7 +86,7 @@ class Tenants:
         return bool((pod := self._pod(name)) and pod.bound)
 
     def settled_shares(self) -> list[Share]:
-        """Once the claims, the pods and the slices agree. Raises GpufracError if a GPU is over-booked."""
+        """Once the claims, the pods and the slices agree."""
 
         def agree() -> bool:
             shares = self._shares()
@@ -96,13 +95,20 @@ class Tenants:
             return {share.pod for share in shares} == bound and gpus == self._fleet.modes().keys()
 
         wait_until(agree, "the slices to show which GPUs are in use")
-        shares, booked = self._shares(), Counter[tuple[str, str]]()
-        for share in shares:
-            booked[share.node, share.gpu] += share.memory
-        for (node, gpu), memory in booked.items():
-            if memory > self._fleet.offers[node][gpu].capacity:
-                raise GpufracError(f"the scheduler over-booked {node}/{gpu}")
-        return shares
+        return self._shares()
+
+    def over_booked(self) -> set[str]:
+        """The pods that a plugin would refuse to prepare, because their GPU is full without them."""
+        booked, refused = Counter[tuple[str, str]](), set()
+        for share in self._shares():
+            if (
+                booked[share.node, share.gpu] + share.memory
+                > self._fleet.offers[share.node][share.gpu].capacity
+            ):
+                refused.add(share.pod)
+            else:
+                booked[share.node, share.gpu] += share.memory
+        return refused
 
     def _create(self, pod: Json) -> None:
         """Tries again, as a workload's controller would: on a busy machine a webhook can time out."""

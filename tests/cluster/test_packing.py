@@ -36,6 +36,7 @@ def fraction(name, mib, mode="time-slicing", devices=1, **spec):
 def touched(tenants):
     """How many nodes, and how many GPUs."""
     shares = tenants.settled_shares()
+    assert not tenants.over_booked()
     return len({each.node for each in shares}), len({each.gpu for each in shares})
 
 
