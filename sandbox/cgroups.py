@@ -65,7 +65,8 @@ def parents(hierarchies: Sequence[Hierarchy]) -> list[Path]:
 
 
 def _is_pure_v2(hierarchies: Sequence[Hierarchy]) -> bool:
-    return all(not each.controllers or each.controllers.startswith("name=") for each in hierarchies)
+    """A v1 hierarchy that the kubelet does not need, such as a VPN client's net_cls, changes nothing."""
+    return not any(name in _KUBELET_NEEDS for each in hierarchies for name in each.controllers.split(","))
 
 
 def find(names: Collection[str]) -> list[Path]:
@@ -105,8 +106,7 @@ def mount_private(hierarchies: Sequence[Hierarchy]) -> None:
             if "," in controllers:
                 for alias in controllers.split(","):
                     (ROOT / alias).symlink_to(point.name)
-    for name in ("init", "exec"):
-        of_component(name).mkdir(parents=True)
+    of_component("init").mkdir(parents=True)
     join(of_component("init"))
     root = unified_root()
     for controller in (root / "cgroup.controllers").read_text().split():

@@ -17,7 +17,9 @@ _SENT_BY_KERNEL = 0x80
 
 def enter(pid: int, command: list[str], environment: dict[str, str]) -> NoReturn:
     cwd, cwd_handle = Path.cwd(), os.open(".", os.O_PATH)
-    cgroups.join(cgroups.of_component("exec", Path(f"/proc/{pid}/root")))
+    cgroup = cgroups.of_component("exec", Path(f"/proc/{pid}/root"))
+    cgroup.mkdir(exist_ok=True)  # Each time, since systemd removes a user's empty cgroups at logout.
+    cgroups.join(cgroup)
     linux.enter_namespaces(pid, *linux.NAMESPACES)
     try:
         os.chdir(cwd)

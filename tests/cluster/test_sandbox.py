@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from sandbox.cgroups import destroy, of_component
 from sandbox.client import Sandbox
 from sandbox.settings import NAMESPACE
 from tests.cluster.harness import PLUGIN_URL, Cluster, pod
@@ -77,6 +78,11 @@ class TestBare:
             process.stdout.readline()
             process.terminate()
             assert process.wait(60) == 9
+
+    def test_exec_works_after_systemd_removed_its_empty_cgroup(self, bare):
+        assert bare.run(["true"]).returncode == 0
+        destroy([of_component("exec", bare.path("/"))])
+        assert "0::/system/exec\n" in bare.run(["cat", "/proc/self/cgroup"]).stdout
 
     def test_a_running_sandbox_survives_mistakes(self, bare):
         assert "already up" in gpufrac("up", bare, "--bare").stderr

@@ -42,6 +42,12 @@ def test_on_pure_v2_the_cgroup_goes_under_the_nearest_ancestor_that_hands_down_e
     assert cgroups.parents(pure_v2(tmp_path, tree)) == [tmp_path / "a"]
 
 
+@pytest.mark.parametrize("controllers", ["name=systemd", "net_cls", "net_cls,net_prio"])
+def test_a_stray_v1_hierarchy_does_not_make_a_v2_host_hybrid(tmp_path, controllers):
+    stray = cgroups.Hierarchy(controllers, Path("/stray"), Path("/stray"))
+    assert cgroups.parents([stray, *pure_v2(tmp_path, {".": "cpu memory pids", "session": ""})]) == [tmp_path]
+
+
 def test_pure_v2_without_the_controllers_says_how_to_enable_them(tmp_path):
     with pytest.raises(GpufracError, match=r"echo \+cpu \+memory \+pids"):
         cgroups.parents(pure_v2(tmp_path, {".": "memory pids", "session": ""}))
