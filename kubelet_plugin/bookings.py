@@ -10,9 +10,10 @@ from dra_driver.errors import GpufracError
 from dra_driver.names import Mode
 from kubelet_plugin.offers import Offer
 from kubelet_plugin.planning import Conflict, find_conflict
-from kubelet_plugin.records import Container, Record, Share
+from kubelet_plugin.records import Container, PodRef, Record, Share
 
 _UID = re.compile(r"[0-9A-Za-z][0-9A-Za-z-]{0,63}")
+_MOST_PODS = 256  # as in a claim's reservedFor
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,11 @@ class Bookings:
         with self._changed:
             if record := self._records.get(uid):
                 self._store(record.model_copy(update={"holders": record.holders | {index: container}}))
+
+    def add_pod(self, uid: str, pod: PodRef) -> None:
+        with self._changed:
+            if (record := self._records.get(uid)) and pod not in record.pods:
+                self._store(record.model_copy(update={"pods": (*record.pods, pod)[-_MOST_PODS:]}))
 
     def amend(self, container_id: str, **changes: object) -> None:
         """Changes fields of a container wherever it still holds a share."""

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from dra_driver.errors import GpufracError
 from dra_driver.kube import Json
-from dra_driver.names import DRIVER, Enforcement
+from dra_driver.names import DRIVER, Enforcement, Mode
 from dra_driver.sizes import MIB
 from kubelet_plugin.discovery import Gpu
 from kubelet_plugin.driver_root import DriverRoot
@@ -93,13 +93,13 @@ def claim_spec(record: Record, edits: DriverEdits, settings: Settings) -> Json:
         }
         merged = dict(edits.by_uuid[share.uuid])
         ours: Json = {"hooks": [hook], "mounts": [marker]}
-        for more in (ours, _mps_edits(record, share, Layout.under(settings.state_dir))):
+        for more in (ours, _mps_edits(record, share, settings)):
             merged |= {key: [*merged.get(key, []), *values] for key, values in more.items()}
         devices.append({"name": f"{record.uid}-{index}", "containerEdits": merged})
     return {"cdiVersion": edits.version, "kind": SHARE_KIND, "devices": devices}
 
 
-def _mps_edits(record: Record, share: Share, layout: Layout) -> Json:
+def _mps_edits(record: Record, share: Share, settings: Settings) -> Json:
     if share.mps is None:
         return {}
     environment = [f"CUDA_MPS_PIPE_DIRECTORY={CONTAINER_PIPE}"]
@@ -111,12 +111,19 @@ def _mps_edits(record: Record, share: Share, layout: Layout) -> Json:
             f"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT={','.join(f'{u}={n // MIB}M' for u, n in limits.items())}",
             f"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={share.mps.compute_percent or 100}",
         ]
-    mount = {
-        "hostPath": str(layout.pipe / share.mps.directory),
-        "containerPath": CONTAINER_PIPE,
-        "options": ["rw", "nosuid", "nodev", "noexec", "bind"],
+    mounts = {CONTAINER_PIPE: Layout.under(settings.state_dir).pipe / share.mps.directory}
+    if share.mode is Mode.SM_SHARING and not share.mps.directory:
+        mounts["/dev/shm"] = (
+            settings.mps_shm_dir
+        )  # The legacy protocol's clients reach their server through it.
+    options = ["rw", "nosuid", "nodev", "noexec", "bind"]
+    return {
+        "env": environment,
+        "mounts": [
+            {"hostPath": str(host), "containerPath": path, "options": options}
+            for path, host in mounts.items()
+        ],
     }
-    return {"env": environment, "mounts": [mount]}
 
 
 def _adapt(edits: Json, root: DriverRoot) -> Json:

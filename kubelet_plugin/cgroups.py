@@ -39,6 +39,11 @@ class Hierarchy:
             raise GpufracError(f"process {pid} is outside the plugin's cgroup namespace: run it privileged")
         return self.mount / relative
 
+    def own_container(self) -> Path | None:
+        """This process's cgroup, if it runs in a pod."""
+        own = self.of_process(os.getpid())
+        return own if any(_POD_CGROUP.search(step) for step in own.parts) else None
+
     def running_pods(self) -> dict[str, Path]:
         """The cgroup of each pod that has a process, by UID, under the cgroupfs or the systemd driver."""
         pods = {}
@@ -55,6 +60,11 @@ class Hierarchy:
             raise GpufracError(
                 f"the container's cgroup lacks the {self.backend} controller, so a limit would not hold: "
                 f"enable it in cgroup.subtree_control down to {cgroup.parent}"
+                + (
+                    ', or use misc with NVreg_RegistryDwords="RmMemacctMode=1"'
+                    if self.backend == "dmem"
+                    else ""
+                )
             )
 
 

@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -50,7 +50,10 @@ class Machine:
 
 
 def wait_for_driver(
-    path: Path | None, host_path: Path | None, stop: threading.Event
+    path: Path | None,
+    host_path: Path | None,
+    stop: threading.Event,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> tuple[DriverRoot, Nvml] | None:
     """None if `stop` is set first."""
     said = ""
@@ -61,6 +64,7 @@ def wait_for_driver(
         except (DriverNotReadyError, NvmlError) as error:
             if str(error) != said:
                 log.warning("waiting for the NVIDIA driver: %s", said := str(error))
+        meanwhile()
         stop.wait(_RETRY_SECONDS)
     return None
 
@@ -135,13 +139,17 @@ def probe_limits(device: Device, hierarchy: Hierarchy) -> str | None:
         return "the kernel's cgroup v2 hierarchy has neither the misc nor the dmem controller"
     try:
         with scratch_cgroup(hierarchy) as cgroup:
-            hierarchy.require_controller(cgroup)
+            # Our own container shows what the runtime enables for the others: crun leaves out dmem.
+            for each in filter(None, (cgroup, hierarchy.own_container())):
+                hierarchy.require_controller(each)
             device.set_limits(cgroup, _PROBE_LIMITS)
             try:
                 read = device.read_limits(cgroup).limits
             finally:
                 device.set_limits(cgroup, Limits(0, NO_LIMIT))
     except NvmlError as error:
+        if error.may_pass:
+            raise
         return f"it takes driver r615 or later, with memory accounting on ({error})"
     except (GpufracError, OSError) as error:
         return str(error)

@@ -21,8 +21,8 @@ from kubelet_plugin.reporting import Reporter
 
 log = logging.getLogger(__name__)
 
-# Enough for the supervisor to replace a daemon that has just died.
-_MPS_WAIT_SECONDS = 5
+# Enough to replace a daemon that has just died, or to clear a faulted server.
+_MPS_WAIT_SECONDS = 12
 
 
 def why_not_together(record: Record, share: Share, holding: Holding) -> str | None:
@@ -70,6 +70,8 @@ class Enforcer:
                 span.set_attributes(share.span_attributes)
                 if share.is_fraction:
                     self._admit(request, pod, record, share)
+                elif pod.uid:
+                    self._bookings.add_pod(record.uid, pod)
             except GpufracError as error:
                 self._reporter.warn_pod(
                     pod, "ContainerRefused", f"Container {request.container_name}: {error}"
@@ -84,7 +86,7 @@ class Enforcer:
             if holding is None or gpu not in holding.gpus:
                 return None
             container = holding.container
-            wanted = self._limits(holding, gpu)
+            wanted, reading = self._limits(holding, gpu), None
             try:
                 reading = self._hardware.device(gpu).read_limits(container.cgroup)
                 if reading.limits == wanted:
@@ -93,7 +95,7 @@ class Enforcer:
                 if error.code not in (NOT_SUPPORTED, NOT_FOUND):  # These mean that there is no limit.
                     raise
             if cgroups.is_populated(container.cgroup):
-                self._restore(container, gpu, wanted)
+                self._restore(container, gpu, wanted, was_absent=reading is None)
             return None
 
     def clear(self, record: Record) -> None:
@@ -138,11 +140,14 @@ class Enforcer:
             )
             container = container.model_copy(update={"mps_instance": instance or container.mps_instance})
             self._bookings.hold(record.uid, request.share_index, container)
+            gpus = {share.gpu}
             if share.limit > share.memory and not container.capped and self._has_orphans(share.gpu):
                 self._cap(container, share)
+                gpus |= holding.gpus if holding else set()
             if share.enforcement is Enforcement.CGROUP:
                 self._hardware.hierarchy.require_controller(cgroup)
-                self._limit(request.container_id, share.gpu)
+                for gpu in gpus:
+                    self._limit(request.container_id, gpu)
 
     def _limit(self, container_id: str, gpu: str) -> None:
         holding = self._bookings.holding(container_id)
@@ -200,9 +205,16 @@ class Enforcer:
                 f"but reads back as {read.soft}/{read.hard}"
             )
 
-    def _restore(self, container: Container, gpu: str, limits: Limits) -> None:
+    def _uses_gpu(self, container: Container, gpu: str) -> bool:
+        return not cgroups.processes(container.cgroup).isdisjoint(self._hardware.device(gpu).processes())
+
+    def _restore(self, container: Container, gpu: str, limits: Limits, *, was_absent: bool) -> None:
         lost = f"Container {container.name} had lost its memory limit on {gpu}"
+        on_misc = self._hardware.machine.backend == "misc"
+        uncounted = was_absent and on_misc and self._uses_gpu(container, gpu)
         try:
+            if uncounted:
+                raise GpufracError("a new limit would not count the memory that it holds")
             self._set(container, gpu, limits)
         except GpufracError as error:
             if cgroups.is_populated(container.cgroup):

@@ -141,8 +141,12 @@ class Evictions:
         container, share = holding.container, next(share for share in holding.shares if share.mps)
         instance = self._state.instance_for(share) if self._state else None
         server = self._state.server_for(share) if self._state else None
-        if instance == container.mps_instance and not (server and server.faulted):
+        hit = server is not None and self._is_hit_by_fault(holding, server.pid)
+        if instance == container.mps_instance and not hit:
             return True
+        if instance and not (server and server.faulted):
+            # Its next CUDA process would silently run without MPS if the server or namespace stayed gone.
+            instance = self._mps.provide(share, lambda: 0)
 
         alive = cgroups.processes(container.cgroup)
         lost = {pid for pid in alive if _uses_cuda(pid)}
@@ -152,10 +156,10 @@ class Evictions:
             # It has its own context and carries on; only reclaim no longer works for it.
             self._bookings.amend(container.id, orphaned=container.orphaned or bool(lost))
             lost = set()
-        elif share.mode is Mode.SM_SHARING and not (server and self._is_hit_by_fault(holding, server.pid)):
+        elif share.mode is Mode.SM_SHARING and not hit:
             lost -= {pid for gpu in holding.gpus for pid in self._hardware.device(gpu).mps_clients()}
 
-        what = "server faulted" if server and server.faulted else "daemon or server stopped"
+        what = "server faulted" if hit else "daemon or server stopped"
         if self._lose(holding, lost, "MpsLost", f"lost its connection to MPS when the {what}"):
             instruments.MPS_LOST.inc()
         if instance and not (lost and self._restart):

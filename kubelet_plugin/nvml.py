@@ -25,6 +25,7 @@ TIMEOUT = 10
 FUNCTION_NOT_FOUND = 13
 GPU_IS_LOST = 15
 RESET_REQUIRED = 16
+UNKNOWN = 999
 
 NO_LIMIT = 2**64 - 1
 EXCLUSIVE_PROCESS = 3
@@ -53,6 +54,11 @@ class NvmlError(GpufracError):
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether it tells of the GPU's state just now, rather than of what the driver can do."""
+        return self.code in (TIMEOUT, GPU_IS_LOST, RESET_REQUIRED, UNKNOWN)
 
     @property
     def unsupported(self) -> bool:

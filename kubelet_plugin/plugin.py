@@ -9,6 +9,8 @@ import logging
 import os
 import threading
 from concurrent.futures import Future
+from contextlib import ExitStack
+from pathlib import Path
 
 from prometheus_client import REGISTRY
 
@@ -17,6 +19,7 @@ from dra_driver.kube import Kube
 from kubelet_plugin.cgroups import Hierarchy
 from kubelet_plugin.discovery import Hardware, wait_for_driver
 from kubelet_plugin.node import Node
+from kubelet_plugin.publisher import withdraw_slices
 from kubelet_plugin.rpc.server import Endpoints
 from kubelet_plugin.rpc.service import DraService
 from kubelet_plugin.settings import Settings
@@ -25,59 +28,96 @@ from kubelet_plugin.status_server import serving_status
 log = logging.getLogger(__name__)
 
 
-def run_plugin(settings: Settings, kube: Kube, stop: threading.Event) -> None:
-    node: Future[Node] = Future()
-    endpoints = Endpoints(settings, DraService(node))
-    serving = threading.Event()
-    failures: list[BaseException] = []
+class Plugin:
+    def __init__(self, settings: Settings, kube: Kube, stop: threading.Event) -> None:
+        self._settings = settings
+        self._kube = kube
+        self._stop = stop
+        self._node: Future[Node] = Future()
+        self._service = DraService(self._node)
+        self._endpoints = Endpoints(settings, self._service)
+        self._lock = _NodeLock(settings.state_dir)
+        self._running = ExitStack()
+        self._serving = self._ready = False
+        self._failure: BaseException | None = None
 
-    def ready() -> None:
-        if not serving.is_set():
+    def run(self) -> None:
+        """Returns when `stop` is set, or raises what the plugin could not go on without."""
+        settings = self._settings
+        checks = {"/readyz": self._require_ready, "/healthz": self._require_alive}
+        with serving_status(settings.status_address, settings.status_port, checks), self._running:
+            try:
+                roots = settings.driver_root, settings.host_driver_root
+                if driver := wait_for_driver(*roots, self._stop, self._without_driver):
+                    self._own(Hardware(*driver, Hierarchy.find(settings.cgroup_backend)))
+            finally:
+                if not self._node.done():
+                    self._node.set_exception(GpufracError("the plugin is stopping"))
+        if self._failure:
+            raise self._failure
+
+    def _own(self, hardware: Hardware) -> None:
+        log.info("found %d GPUs under driver %s", len(hardware.devices), hardware.machine.driver_version)
+        self._service.driver_missing = False
+        self._serve()
+        self._ready = True
+        if self._lock.wait(self._stop):
+            node = Node(self._settings, self._kube, hardware)
+            node.start(self._fail)
+            REGISTRY.register(node.usage)
+            self._node.set_result(node)
+            self._stop.wait()
+
+    def _without_driver(self) -> None:
+        """Pods must still be able to end, or the drain before the reboot that mends the driver would hang."""
+        if self._lock.try_to_take():
+            self._service.driver_missing = True
+            self._serve()
+            withdraw_slices(self._kube, self._settings.node_name)
+
+    def _serve(self) -> None:
+        if not self._serving:
+            self._running.enter_context(self._endpoints.serving())
+            self._serving = True
+
+    def _fail(self, error: BaseException) -> None:
+        self._failure = self._failure or error
+        self._stop.set()
+
+    def _require_ready(self) -> None:
+        if not self._ready:
             raise GpufracError("waiting for the NVIDIA driver")
 
-    def alive() -> None:
-        if serving.is_set():
-            endpoints.check()
-        if node.done() and not settings.hook_socket.is_socket():
-            raise GpufracError(f"{settings.hook_socket} is gone")
-
-    def fail(error: BaseException) -> None:
-        failures.append(error)
-        stop.set()
-
-    with serving_status(settings.status_address, settings.status_port, {"/readyz": ready, "/healthz": alive}):
-        if (driver := wait_for_driver(settings.driver_root, settings.host_driver_root, stop)) is None:
-            return
-        hardware = Hardware(*driver, Hierarchy.find(settings.cgroup_backend))
-        log.info("found %d GPUs under driver %s", len(hardware.devices), hardware.machine.driver_version)
-        with endpoints.serving():
-            serving.set()
-            if _take_node(settings, stop):
-                owned = Node(settings, kube, hardware)
-                owned.start(fail)
-                REGISTRY.register(owned.usage)
-                node.set_result(owned)
-                stop.wait()
-            else:
-                node.set_exception(GpufracError("the plugin is stopping"))
-    if failures:
-        raise failures[0]
+    def _require_alive(self) -> None:
+        if self._serving:
+            self._endpoints.check()
+        if self._node.done() and not self._settings.hook_socket.is_socket():
+            raise GpufracError(f"{self._settings.hook_socket} is gone")
 
 
-def _take_node(settings: Settings, stop: threading.Event) -> bool:
-    """The lock lasts until the process ends, and so outlasts every thread that might still write."""
-    settings.state_dir.mkdir(parents=True, exist_ok=True)
-    settings.state_dir.chmod(0o700)
-    lock = os.open(settings.state_dir / "plugin.lock", os.O_CREAT | os.O_RDWR, 0o600)
-    announced = False
-    while not stop.is_set():
+class _NodeLock:
+    """Once taken it lasts until the process ends, and so outlasts every thread that might still write."""
+
+    def __init__(self, state_dir: Path) -> None:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            state_dir.mkdir(parents=True, exist_ok=True)
+            state_dir.chmod(0o700)
+            self._descriptor = os.open(state_dir / "plugin.lock", os.O_CREAT | os.O_RDWR, 0o600)
+        except OSError as error:
+            raise GpufracError(f"cannot use {state_dir}: {error.strerror}: the plugin needs root") from error
+
+    def try_to_take(self) -> bool:
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            if not announced:
-                log.info("waiting for the plugin that owns this node to stop")
-            announced = True
-            stop.wait(0.05)
-        else:
-            return True
-    return False
+            return False
+        return True
+
+    def wait(self, stop: threading.Event) -> bool:
+        """False if `stop` is set first."""
+        if not self.try_to_take():
+            log.info("waiting for the plugin that owns this node to stop")
+        while not self.try_to_take():
+            if stop.wait(0.05):
+                return False
+        return True

@@ -88,7 +88,11 @@ class Preparer:
             claim_span("unprepare", call.uid, call.span_attributes, [call.traceparent]),
             self.locks.holding(call.uid, call.patience()),
         ):
-            self._release(call.uid)
+            # Kubelets up to 1.36 can unprepare a claim that another pod still uses. It goes when abandoned.
+            if (record := self.bookings.get(call.uid)) and _is_held(record):
+                log.warning("keeping claim %s, on which a container still runs", record.title)
+            else:
+                self._release(call.uid)
 
     def adopt(
         self, call: Call, find_holders: Callable[[Record], dict[int, Container] | None]
@@ -150,7 +154,7 @@ class Preparer:
             self._set_up(call, record)
             return record
         if record:
-            if any(cgroups.is_populated(holder.cgroup) for holder in record.holders.values()):
+            if _is_held(record):
                 raise GpufracError(
                     "the claim was allocated again while a container still runs on its old share"
                 )
@@ -234,6 +238,10 @@ class Preparer:
             except GpufracError as error:  # A sick GPU must not keep the pod; upkeep tries again.
                 log.warning("cannot restore the settings of %s yet: %s", gpu, error)
         log.info("unprepared claim %s", record.title)
+
+
+def _is_held(record: Record) -> bool:
+    return any(cgroups.is_populated(holder.cgroup) for holder in record.holders.values())
 
 
 def _describe(record: Record) -> dict[str, Any]:

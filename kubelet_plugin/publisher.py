@@ -37,7 +37,7 @@ class Publisher:
             lambda resource_slice: resource_slice,
             lambda key, old, new: wake(),
             on_list=reconnected,
-            fieldSelector=f"spec.driver={DRIVER},spec.nodeName={node}",
+            fieldSelector=_of_node(node),
         )
 
     def probe_features(self) -> Features:
@@ -84,6 +84,19 @@ class Publisher:
             if error.status not in (404, 409):  # The watch is about to show what got there first.
                 raise
         log.debug("wrote ResourceSlice %s", name)
+
+
+def withdraw_slices(kube: Kube, node: str) -> None:
+    """For a plugin that can offer nothing. The kubelet does this only while none is registered."""
+    try:
+        for stored in list(kube.items(SLICES.path(), fieldSelector=_of_node(node))):
+            kube.delete(SLICES.path(name=stored["metadata"]["name"]))
+    except ApiError as error:
+        log.warning("cannot withdraw the node's GPUs: %s", error)
+
+
+def _of_node(node: str) -> str:
+    return f"spec.driver={DRIVER},spec.nodeName={node}"
 
 
 def _slice(name: str, spec: Json, owners: list[Json]) -> Json:

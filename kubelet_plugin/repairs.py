@@ -60,7 +60,8 @@ class Repairs:
 
     def release_abandoned(self) -> None:
         """Asks the API server only about claims whose pods were not running at the last look either."""
-        records = self._preparer.bookings.records()
+        approved = self._preparer.inventory.approved_claims()
+        records = [each for each in self._preparer.bookings.records() if each.uid not in approved]
         running = self._preparer.hardware.hierarchy.running_pods() if records else {}
         stopped = {each.uid for each in records if not any(pod.uid in running for pod in each.known_pods)}
         _each(self._preparer.release_if_abandoned, stopped & self._stopped)

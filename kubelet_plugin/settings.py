@@ -21,6 +21,7 @@ class Settings:
     kubelet_dir: Path = Path("/var/lib/kubelet")
     cdi_dir: Path = Path("/var/run/cdi")
     state_dir: Path = STATE_DIR
+    mps_shm_dir: Path = Path("/dev/shm")
     cgroup_backend: str | None = None
     policy: Path | None = None
     time_sliced_burst: bool = False

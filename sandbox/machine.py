@@ -12,6 +12,7 @@ from sandbox.settings import CONFIG, NODE_ADDRESS, NODE_NAME
 from sandbox.state import State
 
 _RUN, _LIB, _LOG = Path("/run"), Path("/var/lib"), Path("/var/log")
+_PRIVATE = (_RUN, _LIB, _LOG, Path("/dev/shm"))
 
 # The kubelet sets these for the whole machine unless they already hold its values.
 _KUBELET_SYSCTLS = {
@@ -33,7 +34,7 @@ def folders_to_carry(paths: Iterable[Path]) -> set[Path]:
     """The host's folders to mount again, so that `paths` show through the private ones."""
     carried = set()
     for path in paths:
-        for private in (_RUN, _LIB, _LOG):
+        for private in _PRIVATE:
             if private in path.parents:
                 top = private / path.relative_to(private).parts[0]
                 carried.add(path if top in _OWN_FOLDERS else top)
@@ -56,7 +57,7 @@ class Machine:
         linux.mount("sysfs", "/sys", "sysfs")
         cgroups.mount_private(hierarchies)
         # In memory, where etcd's, containerd's and the kubelet's many fsyncs cost nothing.
-        for folder in (_RUN, _LIB, _LOG):
+        for folder in _PRIVATE:
             self._mount_empty(folder)
         self._shadow_sysctls()
         linux.mount("", "/", flags=linux.MS_REC | linux.MS_SHARED)

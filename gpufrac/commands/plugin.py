@@ -52,6 +52,12 @@ from kubelet_plugin.settings import Settings
 @click.option("--kubelet-dir", type=PATH, default=Settings.kubelet_dir, help="The kubelet's root directory.")
 @click.option("--cdi-dir", type=PATH, default=Settings.cdi_dir, help="Where the runtime reads CDI specs.")
 @state_dir_option
+@click.option(
+    "--mps-shm-dir",
+    type=PATH,
+    default=Settings.mps_shm_dir,
+    help="The host directory that `gpufrac mps` has as /dev/shm. Before r615, MPS clients get it as theirs.",
+)
 @click.option("--status-address", default="", help="The address for --status-port.  [default: all]")
 @click.option(
     "--status-port",
@@ -67,10 +73,10 @@ def command(kubeconfig: str | None, log_level: str, **options: Any) -> None:
     """
     from dra_driver import logs, tracing
     from dra_driver.kube import Kube
-    from kubelet_plugin.plugin import run_plugin
+    from kubelet_plugin.plugin import Plugin
 
     stop = stop_on_signals()
     logs.configure_logs(log_level)
     settings = Settings(**options)
     with tracing.exporting("gpufrac-plugin", {"k8s.node.name": settings.node_name}):
-        run_plugin(settings, Kube.connect(kubeconfig), stop)
+        Plugin(settings, Kube.connect(kubeconfig), stop).run()

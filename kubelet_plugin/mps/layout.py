@@ -23,6 +23,10 @@ class MpsDownError(GpufracError):
     pass
 
 
+class MpsSilentError(MpsDownError):
+    """Nothing new can rely on MPS, but what runs under it may be well."""
+
+
 @dataclass(frozen=True)
 class Layout:
     directory: Path
@@ -60,12 +64,17 @@ class Layout:
                 connection.settimeout(2)
                 connection.connect(str(self.ready_socket))
                 return str(json.loads(connection.recv(4096))["generation"])
+        except (TimeoutError, BlockingIOError):
+            raise MpsSilentError("MPS is not ready: its supervisor does not answer") from None
         except (OSError, ValueError):
             try:
                 reason = self.failure.read_text()
             except OSError:
                 reason = "its supervisor, `gpufrac mps`, is not running on this node"
             raise MpsDownError(f"MPS is not ready: {reason}") from None
+
+    def node_has_claims(self) -> bool:
+        return any(self.directory.parent.glob("claims/*.json"))
 
     @contextmanager
     def locked(self) -> Iterator[None]:

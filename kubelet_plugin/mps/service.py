@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from dra_driver.errors import GpufracError
 from dra_driver.names import Mode
 from kubelet_plugin.mps.control import Control, Server, server_of
-from kubelet_plugin.mps.layout import Layout, MpsDownError
+from kubelet_plugin.mps.layout import Layout, MpsDownError, MpsSilentError
 from kubelet_plugin.records import MpsAccess, Share
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class MpsService:
             time.sleep(0.2)
 
     def withdraw(self, access: MpsAccess) -> None:
-        """Succeeds while MPS is down too, since the next daemon starts without the namespace."""
+        """Succeeds whatever state MPS is in, which must not keep a pod from ending."""
         if not access.directory:
             return
         with self.layout.locked():
@@ -54,14 +54,16 @@ class MpsService:
             try:
                 self.layout.generation()
                 self._control.remove_namespace(access)
-            except MpsDownError:
-                pass
+            except GpufracError as error:
+                log.warning("MPS namespace %s stays until the daemon restarts: %s", access.directory, error)
             shutil.rmtree(self.layout.pipe / access.directory, ignore_errors=True)
 
     def state(self, *, with_servers: bool) -> MpsState | None:
-        """None while MPS is down."""
+        """None while MPS is down. Raises GpufracError if that cannot be told."""
         try:
             return MpsState(self.layout.generation(), self._control.servers() if with_servers else {})
+        except MpsSilentError:
+            raise
         except MpsDownError:
             return None
 

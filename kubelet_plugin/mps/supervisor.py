@@ -7,7 +7,6 @@ import fcntl
 import json
 import logging
 import os
-import select
 import signal
 import socket
 import subprocess
@@ -34,6 +33,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 _STEADY_SECONDS = 60
 _CHECK_SECONDS = 10
 _CHECKS_MISSED = 3
+_SHARED_MEMORY = Path("/dev/shm")
 
 
 def supervise(driver_root: Path | None, state_dir: Path, stop: threading.Event) -> None:
@@ -75,6 +75,9 @@ def _run_daemon(root: DriverRoot, control: Control, layout: Layout, stop: thread
     layout.make_pipe_directory()
     layout.logs.mkdir(exist_ok=True)
     _remove_stale_sockets(layout.pipe)
+    with suppress(OSError):  # Legacy clients of every user share it, and a kubelet makes it root's alone.
+        if _SHARED_MEMORY.stat().st_mode & 0o7777 == 0o755:
+            _SHARED_MEMORY.chmod(0o1777)
     with _Daemon(root, control) as daemon:
         _wait_until_it_answers(daemon, control, stop)
         with layout.locked():
@@ -83,10 +86,10 @@ def _run_daemon(root: DriverRoot, control: Control, layout: Layout, stop: thread
                     control.ensure(access)
                 except GpufracError as error:
                     log.error("cannot restore MPS namespace %s: %s", access.directory, error)
-        with _listening(layout.ready_socket) as listener:
+        with _announcing(layout.ready_socket, daemon):
             layout.failure.unlink(missing_ok=True)
             log.info("the MPS daemon is ready", extra={"pid": daemon.pid})
-            _answer_while_well(listener, daemon, control, root, stop)
+            _watch(daemon, control, root, layout, stop)
 
 
 class _Daemon:
@@ -125,6 +128,9 @@ class _Daemon:
             os.killpg(self.pid, signal.SIGKILL)
         self._process.wait()
 
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
     def require_alive(self) -> None:
         if (status := self._process.poll()) is None:
             return
@@ -162,38 +168,49 @@ def _wait_until_it_answers(daemon: _Daemon, control: Control, stop: threading.Ev
 
 
 @contextmanager
-def _listening(path: Path) -> Iterator[socket.socket]:
+def _announcing(path: Path, daemon: _Daemon) -> Iterator[None]:
+    """On a thread of its own: a slow command must not make a daemon that is well look dead."""
+    answer = json.dumps({"generation": uuid.uuid4().hex}).encode()
+
+    def announce() -> None:
+        while True:
+            try:
+                connection, _ = listener.accept()
+            except OSError:
+                return
+            with suppress(OSError), connection:
+                connection.sendall(answer if daemon.is_alive() else b"")
+
     path.unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(path))
         listener.listen(128)
+        threading.Thread(target=announce, daemon=True).start()
         try:
-            yield listener
+            yield
         finally:
             path.unlink(missing_ok=True)
+            listener.shutdown(socket.SHUT_RDWR)
 
 
-def _answer_while_well(
-    listener: socket.socket, daemon: _Daemon, control: Control, root: DriverRoot, stop: threading.Event
+def _watch(
+    daemon: _Daemon, control: Control, root: DriverRoot, layout: Layout, stop: threading.Event
 ) -> None:
-    answer = json.dumps({"generation": uuid.uuid4().hex}).encode()
     next_check, missed = time.monotonic() + _CHECK_SECONDS, 0
-    while not stop.is_set():
-        asked, _, _ = select.select([listener], [], [], 0.25)
+    while not stop.wait(0.25):
         daemon.require_alive()
-        if asked:
-            with suppress(OSError), listener.accept()[0] as connection:
-                connection.sendall(answer)
         if time.monotonic() < next_check:
             continue
-        if not root.is_current():
+        if not layout.ready_socket.exists():
+            raise GpufracError("the supervisor's socket was removed")
+        if root.is_current():
+            try:
+                control.servers()
+                missed = 0
+            except GpufracError as error:
+                if (missed := missed + 1) == _CHECKS_MISSED:
+                    raise GpufracError(f"the MPS daemon stopped answering: {error}") from error
+        # A package upgrade replaces the files, and leaves the loaded driver and its clients running.
+        elif not layout.node_has_claims():
             raise GpufracError("the NVIDIA driver's files are gone")
-        try:
-            control.servers()
-            if not Path(listener.getsockname()).exists():
-                raise GpufracError("the supervisor's socket was removed")
-            missed = 0
-        except GpufracError as error:
-            if (missed := missed + 1) == _CHECKS_MISSED:
-                raise GpufracError(f"the MPS daemon stopped answering: {error}") from error
         next_check = time.monotonic() + _CHECK_SECONDS

@@ -30,6 +30,7 @@ class DraService:
     def __init__(self, node: Future[Node]) -> None:
         self._node = node
         self._streaming = True
+        self.driver_missing = False
 
     def end_streams(self) -> None:
         """A stream never ends by itself, and would hold up a graceful stop."""
@@ -54,6 +55,8 @@ class DraService:
         response = dra_pb2.NodeUnprepareResourcesResponse()
         for claim in request.claims:
             entry = response.claims[claim.uid]
+            if self.driver_missing:
+                continue  # Once the driver is back, the claim is released as abandoned.
             try:
                 call = _call(claim, context)
                 self._owned(call).preparer.unprepare(call)
@@ -70,6 +73,8 @@ class DraService:
             if not self._node.done():
                 time.sleep(0.2)
                 continue
+            if self._node.exception():
+                return
             node = self._node.result()
             if (codes := node.health.codes()) != sent or time.monotonic() >= due:
                 sent, due = codes, time.monotonic() + _HEALTH_SECONDS
@@ -80,6 +85,8 @@ class DraService:
         try:
             return self._node.result(max(0, call.patience()))
         except TimeoutError:
+            if self.driver_missing:
+                raise GpufracError("the NVIDIA driver is not ready: the plugin's log says why") from None
             raise GpufracError("another gpufrac plugin still owns this node") from None
 
 

@@ -154,18 +154,21 @@ def test_a_container_does_not_start_while_the_driver_refuses_its_limit(cluster):
         control.fail_limits(5, 0)
     assert list(seen_by(cluster, "one").values()) == [4096]
 
-    (limit,) = limits(cluster)
-    cgroup = f"{cgroup2_mount(cluster.run('cat', '/proc/self/mountinfo').stdout)}{limit['cgroup']}"
-    clear = ["--soft-limit", "0", "--hard-limit", "max"]
-    cluster.run(
-        "/run/nvidia/driver/usr/bin/nvidia-smi",
-        "memory-limits",
-        "--set",
-        "-i",
-        "5",
-        "-n",
-        cgroup,
-        *clear,
+
+def test_a_lost_limit_is_set_again_unless_it_would_not_count_what_is_held(cluster):
+    cluster.apply(claim_template("small", "4Gi", selector=on_gpus(5)))
+    cluster.apply(pod("busy", HOLD, templates=["small"]), pod("quiet", templates=["small"]))
+    seen_by(cluster, "busy")
+    cluster.wait_for_phase("quiet")
+
+    mount = cgroup2_mount(cluster.run("cat", "/proc/self/mountinfo").stdout)
+    clear = (
+        "/run/nvidia/driver/usr/bin/nvidia-smi memory-limits --set -i 5 --soft-limit 0 --hard-limit max -n"
     )
-    cluster.wait_for_event("one", "LimitRestored")
-    assert not allocates(cluster, "one", "4Gi")
+    for limit in limits(cluster):
+        cluster.run(*clear.split(), f"{mount}{limit['cgroup']}")
+    cluster.wait_for_event("quiet", "LimitRestored")
+    assert not allocates(cluster, "quiet", "4Gi")
+    cluster.wait_for_event("busy", "LimitLost")
+    cluster.wait_for(lambda: restarts(cluster, "busy") == 1, "a restart")
+    assert list(seen_by(cluster, "busy").values()) == [4096]

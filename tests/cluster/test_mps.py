@@ -153,10 +153,18 @@ def test_clients_outlive_the_plugin_and_come_back_after_the_daemon(cluster):
     assert "sms=66 mps=on" in cluster.exec("quiet", "gpu-alloc --info").stdout
     assert restarts(cluster, "quiet") == restarts(cluster, "sliced") == 0
 
-    cluster.apply(claim_template("burst", "4Gi", selector=on_gpus(1), memoryLimit="8Gi"))
+    cluster.delete("Pod", "a", "b")
+    (server,) = daemon(cluster)["servers"]
+    cluster.run("kill", "-9", str(server["pid"]))
+    cluster.wait_for(
+        lambda: "sms=66 mps=on" in cluster.exec("quiet", "gpu-alloc --info", check=False).stdout,
+        "a new server for the container that is still running",
+    )
+
+    cluster.apply(claim_template("burst", "4Gi", "4Gi", selector=on_gpus(1, 2), memoryLimit="8Gi"))
     cluster.apply(pod("c", HOLD, templates=["half"]), pod("burst", HOLD, templates=["burst"]))
     assert sms(cluster, "c") == [66]
-    assert list(seen_by(cluster, "burst").values()) == [4096]
+    assert list(seen_by(cluster, "burst").values()) == [4096, 4096]
     assert "predates the MPS daemon" in cluster.wait_for_event("burst", "BurstUnavailable")
 
 
@@ -164,6 +172,12 @@ def test_a_fault_restarts_its_gpus_clients_and_nothing_starts_without_mps(cluste
     for index, name in enumerate(("hit", "spared")):
         cluster.apply(shared(name, "4Gi", selector=on_gpus(index)), pod(name, HOLD, templates=[name]))
     assert sms(cluster, "hit") == sms(cluster, "spared") == [H100_SMS]
+
+    supervisor = str(cluster.sandbox.pids()["mps"])
+    cluster.run("kill", "-STOP", supervisor)
+    cluster.wait_for(lambda: "supervisor does not answer" in cluster.component_log("plugin"), "a timeout")
+    cluster.run("kill", "-CONT", supervisor)
+    assert not [event for event in cluster.events() if "MpsLost" in event]
 
     driver(cluster).fault_server("shared", gpu=0)
     assert "server faulted" in cluster.wait_for_event("hit", "MpsLost")

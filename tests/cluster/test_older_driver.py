@@ -37,6 +37,8 @@ def test_sm_sharing_has_per_process_limits_and_the_gpu_is_put_back(cluster):
     (process,) = [each for each in driver(cluster).state()["processes"] if each["uid"] == 4321]
     assert sorted(process["pinned_limits"].values()) == [4 << 30, 8 << 30]
     assert allocates(cluster, "two", "3Gi")
+    cluster.exec("two", "touch /dev/shm/as-the-daemon-sees-it")
+    assert cluster.path("/dev/shm/as-the-daemon-sees-it").exists()
     assert not allocates(cluster, "two", "5Gi")
     assert "driver r615" in cluster.wait_for_event("two", "BurstUnavailable")
     assert "two sm-sharing claims" in cluster.wait_for_event("two-claims", "ContainerRefused")

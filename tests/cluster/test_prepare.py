@@ -164,6 +164,37 @@ def test_a_gpu_that_hangs_holds_up_no_other(cluster):
     cluster.wait_for(lambda: (gpu := published(cluster).get(4)) and not gpu.fault, "the GPU to recover")
 
 
+def test_a_claim_is_kept_while_a_container_runs_on_it_whatever_the_kubelet_says(cluster, kubelet):
+    cluster.apply(
+        claim_template("small", "4Gi", device_class=SM_SHARING), pod("one", HOLD, templates=["small"])
+    )
+    seen_by(cluster, "one")
+    before = leftovers(cluster)
+    (claim,) = (each["metadata"] for each in cluster.items("ResourceClaim"))
+    (answer,) = kubelet.unprepare(dra_pb2.Claim(**{key: claim[key] for key in ("namespace", "name", "uid")}))
+    assert (answer.error, leftovers(cluster)) == ("", before)
+    assert "mps=on" in cluster.exec("one", "gpu-alloc --info").stdout
+
+
+def test_pods_end_while_the_driver_is_broken_and_their_shares_are_free_afterwards(cluster):
+    cluster.apply(claim_template("most", "60Gi", selector=on_gpus(0)), pod("old", HOLD, templates=["most"]))
+    seen_by(cluster, "old")
+    (library,) = cluster.path("/run/nvidia/driver").glob("usr/lib/*/libnvidia-ml.so.1")
+    cluster.stop("plugin")
+    library.rename(library.with_name("hidden"))
+    with ThreadPoolExecutor(1) as pool:
+        starting = pool.submit(cluster.start, "plugin")
+        try:
+            cluster.wait_for(lambda: not published(cluster), "the GPUs to be withdrawn")
+            cluster.delete("Pod", "old")
+        finally:
+            library.with_name("hidden").rename(library)
+        starting.result()
+
+    cluster.apply(pod("new", HOLD, templates=["most"]))
+    assert list(seen_by(cluster, "new").values()) == [61440]
+
+
 def test_a_force_deleted_pods_share_is_given_out_only_once_it_has_stopped(cluster):
     cluster.apply(claim_template("most", "60Gi", selector=on_gpus(6)))
     lingering = "trap 'sleep 5; exit' TERM; gpu-alloc --hold 59Gi & wait"

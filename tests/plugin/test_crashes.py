@@ -198,6 +198,17 @@ def test_a_crash_at_each_write_in_turn(bench, uid, retried):
                 break
 
 
+@pytest.mark.parametrize("bench", [615], indirect=True)
+def test_a_probe_that_fails_for_a_moment_is_no_verdict(bench):
+    root = bench.hardware.root
+    bench.rig.control.fail_limits(1)
+    hardware = Hardware(root, Nvml(root.library), bench.hardware.hierarchy)
+    bench.rig.control.fail_limits(1, 0)
+    assert list(hardware.machine.left_out) == [1]
+    assert hardware.look_again()
+    assert [gpu.limits_problem for gpu in hardware.machine.gpus.values()] == [None, None]
+
+
 def test_any_order_of_calls_and_crashes(bench):
     claims, crashes = st.sampled_from(list(CLAIMS)), st.none() | st.integers(0, 12)
 

@@ -41,6 +41,6 @@ spec:
         - {name: shm, mountPath: /dev/shm}
       volumes:
       {{- include "gpufrac.nodeVolumes" . | nindent 6 }}
-      # The runtime's own is 64 MiB, and its size bounds MPS's page-locked memory.
+      # Its size bounds MPS's page-locked memory, and before r615 the clients must have the same one.
       - name: shm
-        emptyDir: {medium: Memory}
+        hostPath: {path: /dev/shm/gpufrac-mps, type: DirectoryOrCreate}

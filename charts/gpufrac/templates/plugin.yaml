@@ -10,6 +10,7 @@
   (print "--nvidia-cdi-hook=" $nodes.nvidiaCdiHook)
   (print "--kubelet-dir=" $nodes.kubeletDir)
   (print "--cdi-dir=" $nodes.cdiDir)
+  "--mps-shm-dir=/dev/shm/gpufrac-mps"
   (print "--fallback-slots=" $plugin.fallbackSlots)
   (print "--health-recovery-seconds=" $plugin.healthRecoverySeconds)
   (ternary "--time-sliced-burst" "--no-time-sliced-burst" $plugin.timeSlicedBurst)
