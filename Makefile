@@ -6,13 +6,23 @@ INSTALLED := .venv/.installed
 SUDO := $(if $(filter 0,$(shell id -u)),,$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(shell command -v sudo)))
 AS_ROOT := $(if $(SUDO),echo "The sandbox needs root for its namespaces and cgroups: using sudo." && $(SUDO) --preserve-env=CI,NO_COLOR PYTHONDONTWRITEBYTECODE=1)
 
-.PHONY: bench-packing demo test lint image lock protos
+.PHONY: bench bench-packing demo soak test lint image lock protos
 
 demo: $(INSTALLED)
 	@$(AS_ROOT) $(BIN)/gpufrac demo
 
+# Cluster tests mostly wait, so several sandboxes share even two cores well.
+WORKERS ?= 3
+
 test: $(INSTALLED)
-	@$(AS_ROOT) $(BIN)/pytest $(if $(SUDO),-p no:cacheprovider) $(ARGS)
+	@$(AS_ROOT) $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(if $(SUDO),-p no:cacheprovider) $(ARGS)
+
+soak: $(INSTALLED)
+	@$(AS_ROOT) $(BIN)/python -m tests.soak $(ARGS)
+
+bench: $(INSTALLED)
+	@mkdir -p build
+	@$(AS_ROOT) $(BIN)/python -m benchmarks.speed $(ARGS)
 
 bench-packing: $(INSTALLED)
 	@mkdir -p build

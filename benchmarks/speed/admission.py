@@ -1,0 +1,65 @@
+"""What the webhooks add to creating a pod and to allocating a claim, as an API client sees it."""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from benchmarks.speed.figures import Figure, milliseconds, p50, p99
+from benchmarks.speed.stage import NAMESPACE, Stage, pod
+from dra_driver.kube import CLAIMS, LEASES, PODS
+from dra_driver.names import DRIVER
+
+_CALLS = 400
+_PAUSE = 0.01
+
+
+def measure(stage: Stage) -> Iterator[Figure]:
+    annotated, plain = pod_creations(stage, _CALLS)
+    baseline = (
+        f"{p99(annotated):.1f} ms against {p99(plain):.1f} ms; p50 adds {p50(annotated) - p50(plain):.1f}"
+    )
+    yield Figure(
+        "translation_added", "Annotated pod, added p99", p99(annotated) - p99(plain), "ms", 10, baseline
+    )
+
+    guarded, foreign, leases = _allocations(stage)
+    added = p99(guarded) - p99(foreign) - p99(leases)
+    baseline = f"{p99(guarded):.1f} ms against {p99(foreign):.1f} unguarded and {p99(leases):.1f} for a Lease"
+    yield Figure("guard_added", "Guard p99 beyond its Lease write", added, "ms", 10, baseline)
+
+
+def pod_creations(stage: Stage, calls: int) -> tuple[list[float], list[float]]:
+    """Milliseconds for annotated and plain pods, in turn. A gate keeps them from the scheduler."""
+    annotated: list[float] = []
+    plain: list[float] = []
+    for _ in range(calls + 1):
+        for samples, annotations in ((annotated, {"gpu-fraction": "0.25"}), (plain, {})):
+            name = stage.name("pod")
+            body = pod(name, annotations=annotations, schedulingGates=[{"name": "gpufrac.invalid/bench"}])
+            time.sleep(_PAUSE)
+            samples.append(milliseconds(partial(stage.kube.create, PODS.path(NAMESPACE), body)))
+            time.sleep(_PAUSE)
+            stage.kube.delete(PODS.path(NAMESPACE, name))
+            time.sleep(_PAUSE)
+    return annotated[1:], plain[1:]  # The first makes the template.
+
+
+def _allocations(stage: Stage) -> tuple[list[float], list[float], list[float]]:
+    guarded: list[float] = []
+    foreign: list[float] = []
+    leases: list[float] = []
+    stage.allocate(stage.gpus)
+    lease = stage.kube.create(LEASES.path(NAMESPACE), {"metadata": {"name": stage.name("lease")}})
+    path = LEASES.path(NAMESPACE, lease["metadata"]["name"])
+    for _ in range(_CALLS):
+        for samples, driver in ((guarded, DRIVER), (foreign, "other.example.com")):
+            claim = stage.unallocated(stage.gpus[0], driver=driver)
+            time.sleep(_PAUSE)
+            samples.append(milliseconds(partial(stage.commit, claim)))
+            stage.kube.delete(CLAIMS.path(NAMESPACE, claim["metadata"]["name"]))
+        lease = stage.kube.get(path)
+        lease["metadata"]["annotations"] = {"ledger": stage.name("x" * 2048)}
+        time.sleep(_PAUSE)
+        leases.append(milliseconds(partial(stage.kube.replace, path, lease)))
+    stage.delete_claims()
+    return guarded, foreign, leases

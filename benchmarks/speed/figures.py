@@ -1,0 +1,39 @@
+"""A measurement with its baseline and its target, and the statistics that go into one."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Figure:
+    key: str
+    title: str
+    value: float
+    unit: str
+    # None for a figure that is only reported.
+    at_most: float | None
+    baseline: str
+
+    @property
+    def verdict(self) -> str:
+        return "" if self.at_most is None else "met" if self.value <= self.at_most else "MISSED"
+
+
+def milliseconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return (time.perf_counter() - started) * 1000
+
+
+def percentile(samples: Sequence[float], percent: float) -> float:
+    return sorted(samples)[math.ceil(len(samples) * percent / 100) - 1]
+
+
+def p50(samples: Sequence[float]) -> float:
+    return percentile(samples, 50)
+
+
+def p99(samples: Sequence[float]) -> float:
+    return percentile(samples, 99)

@@ -1,0 +1,83 @@
+"""What the plugin costs a node: time to start, CPU and API writes when idle, and memory."""
+
+import itertools
+import re
+import time
+from collections.abc import Iterator
+
+from benchmarks.fleet import in_parallel, wait_until
+from benchmarks.speed.figures import Figure, p50
+from benchmarks.speed.stage import NAMESPACE, Stage
+from dra_driver.devices import PublishedGpu
+from dra_driver.kube import CLAIMS, SLICES
+from dra_driver.watching import Watcher
+
+_STARTS = 5
+_IDLE_SECONDS = 30
+_CHURNED = 10_000
+_WRITE = re.compile(
+    r'^apiserver_request_total\{.*resource="(?:resourceslices|resourceclaims|events)".*'
+    r'verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*\} (\S+)$',
+    re.MULTILINE,
+)
+
+
+def measure(stage: Stage) -> Iterator[Figure]:
+    starts = [_start(stage) for _ in range(_STARTS)]
+    stage.connect()
+    yield Figure("plugin_start", "Plugin start to slices visible", p50(starts), "s", 1.5, f"p50 of {_STARTS}")
+    empty = stage.resident_mib("plugin")
+
+    claims = stage.allocate(list(itertools.islice(itertools.cycle(stage.gpus), 380)))
+    for claim in claims:
+        stage.prepare(claim)
+    yield from _idle(stage)
+    full = stage.resident_mib("plugin")
+    yield Figure(
+        "plugin_memory/380", "Plugin memory with 380 shares", full, "MiB", 80, f"{empty:.1f} MiB empty"
+    )
+    stage.unprepare(*claims)
+    stage.delete_claims()
+
+    def come_and_go(gpu: PublishedGpu) -> None:
+        claim = stage.commit(stage.unallocated(gpu))
+        stage.prepare(claim)
+        stage.unprepare(claim)
+        stage.kube.delete(CLAIMS.path(NAMESPACE, claim.name))
+
+    # One claim stays on each GPU, or every other would change the GPU's mode and slice.
+    stage.allocate(stage.gpus)
+    readings = []
+    for _ in range(2):
+        in_parallel(come_and_go, stage.gpus * (_CHURNED // 2 // len(stage.gpus)))
+        readings.append(stage.resident_mib("plugin"))
+    stage.delete_claims()
+    title = f"Plugin memory after {_CHURNED:,} claims"
+    yield Figure("plugin_memory/churned", title, readings[1], "MiB", 80, f"{readings[0]:.1f} MiB half-way")
+
+
+def _start(stage: Stage) -> float:
+    stage.sandbox.stop("plugin")
+    stage.kube.delete(SLICES.path())
+    seen: list[float] = []
+    watcher = Watcher(stage.kube, SLICES.path(), lambda _: True, lambda *_: seen.append(time.monotonic()))
+    watcher.start()
+    watcher.synced.wait()
+    started = time.monotonic()
+    stage.sandbox.start("plugin")
+    wait_until(lambda: len(seen) == len(stage.gpus), "the slices")
+    watcher.stop()
+    return seen[-1] - started
+
+
+def _idle(stage: Stage) -> Iterator[Figure]:
+    def writes() -> float:
+        return sum(map(float, _WRITE.findall(stage.kube.read("/metrics").decode())))
+
+    time.sleep(15)  # For the claims' statuses to be written.
+    cpu, written = stage.cpu_seconds("plugin"), writes()
+    time.sleep(_IDLE_SECONDS)
+    percent = (stage.cpu_seconds("plugin") - cpu) / _IDLE_SECONDS * 100
+    baseline = f"380 shares, {_IDLE_SECONDS} s"
+    yield Figure("idle_cpu", "Plugin idle CPU, of one core", percent, "%", 0.5, baseline)
+    yield Figure("idle_writes", "API writes when idle", writes() - written, "", 0, f"{written:.0f} before")

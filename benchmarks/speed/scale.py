@@ -1,0 +1,107 @@
+"""The controller, `gpufrac status` and the real scheduler on nodes that have slices but no kubelet."""
+
+import time
+from collections.abc import Iterator
+
+from benchmarks.fleet import LABEL, Fleet, in_parallel, like_nodes, wait_until
+from benchmarks.speed.admission import pod_creations
+from benchmarks.speed.figures import Figure, milliseconds, p50
+from benchmarks.speed.stage import NAMESPACE, Stage, pod
+from controller.admission import Kind
+from controller.registration import CONFIGURATION
+from dra_driver.kube import PODS, Json, Resource
+from dra_driver.watching import Watcher
+
+_NODES = (50, 500)
+_CLAIMS_A_NODE = 20
+_CALLS = 100
+_SCHEDULED = 300
+_VALIDATING = Resource("admissionregistration.k8s.io/v1", Kind.VALIDATING.value)
+
+
+def measure(stage: Stage) -> Iterator[Figure]:
+    """Leaves the cluster full, so it comes last."""
+    small, empty = p50(pod_creations(stage, _CALLS)[0]), stage.resident_mib("controller-0")
+    nodes = like_nodes(max(_NODES))
+    with Fleet(stage.kube, nodes[: _NODES[0]]):
+        yield _scheduling(stage)
+        yield from _at_size(stage, {node.name for node in nodes[: _NODES[0]]}, _NODES[0], small, empty)
+        # Never left: removing thousands of objects would take longer than the sandbox's end.
+        Fleet(stage.kube, nodes[_NODES[0] :]).__enter__()
+        yield from _at_size(stage, {node.name for node in nodes[_NODES[0] :]}, _NODES[1], small, empty)
+
+
+def _at_size(stage: Stage, added: set[str], size: int, small: float, empty: float) -> Iterator[Figure]:
+    gpus = [gpu for gpu in stage.published() if gpu.node in added]
+    stage.allocate((gpus * _CLAIMS_A_NODE)[: len(added) * _CLAIMS_A_NODE])
+    _wait_until_quiet(stage)
+    where = f"{size} nodes, {size * _CLAIMS_A_NODE:,} claims"
+    admission = p50(pod_creations(stage, _CALLS)[0])
+    baseline = f"{admission:.1f} ms over {small:.1f} ms on one node"
+    yield Figure(f"scale_admission/{size}", f"Admission p50, {where}", admission / small, "x", 2, baseline)
+    memory = stage.resident_mib("controller-0")
+    yield Figure(
+        f"scale_memory/{size}", f"Controller memory, {where}", memory, "MiB", 300, f"{empty:.0f} MiB on one"
+    )
+
+    def run(*arguments: str) -> float:
+        return milliseconds(lambda: stage.sandbox.run(["gpufrac", *arguments], check=True)) / 1000
+
+    baseline = f"{run('--version'):.2f} s for --version"
+    yield Figure(f"scale_status/{size}", f"gpufrac status, {where}", run("status"), "s", 5, baseline)
+
+
+def _wait_until_quiet(stage: Stage) -> None:
+    def is_quiet() -> bool:
+        before = stage.cpu_seconds("apiserver")
+        time.sleep(2)
+        return stage.cpu_seconds("apiserver") - before < 0.5
+
+    wait_until(is_quiet, "the API server to catch up", timeout=600)
+
+
+def _scheduling(stage: Stage) -> Figure:
+    path = _VALIDATING.path(name=CONFIGURATION)
+    rates: dict[bool, list[float]] = {True: [], False: []}
+    for guarded in (True, False, False, True):
+        # The controller leaves another writer's edit alone for a minute, which is longer than a round.
+        configuration = stage.kube.get(path)
+        for webhook in configuration["webhooks"]:
+            if webhook["name"].startswith("guard."):
+                webhook["objectSelector"] = {} if guarded else {"matchLabels": {LABEL: "never"}}
+        stage.kube.replace(path, configuration)
+        time.sleep(1)
+        rates[guarded].append(_pods_a_second(stage))
+        if not guarded and stage.kube.get(path)["webhooks"] != configuration["webhooks"]:
+            rates[guarded].pop()
+    with_guard, without = (sum(rates[key]) / len(rates[key]) for key in (True, False))
+    baseline = f"{with_guard:.0f} pods/s against {without:.0f}, {_NODES[0]} nodes"
+    return Figure(
+        "guard_cost", "Scheduling rate lost to the guard", 100 * (1 - with_guard / without), "%", 20, baseline
+    )
+
+
+def _pods_a_second(stage: Stage) -> float:
+    """The pods and their claims exist before the scheduler starts, so that only it is timed."""
+    bound: list[float] = []
+    watcher = Watcher(
+        stage.kube,
+        PODS.path(NAMESPACE),
+        lambda each: each["spec"].get("nodeName"),
+        lambda key, old, new: bound.append(time.monotonic()) if new else None,
+    )
+    watcher.start()
+    stage.sandbox.stop("scheduler")
+    spec: Json = {"nodeSelector": {LABEL: "true"}, "tolerations": [{"key": LABEL, "operator": "Exists"}]}
+    pods = [
+        pod(stage.name("pod"), claims=True, terminationGracePeriodSeconds=0, **spec)
+        for _ in range(_SCHEDULED)
+    ]
+    in_parallel(lambda body: stage.kube.create(PODS.path(NAMESPACE), body), pods)
+    _wait_until_quiet(stage)
+    stage.sandbox.start("scheduler")
+    wait_until(lambda: len(bound) == _SCHEDULED, "the pods to be bound")
+    watcher.stop()
+    stage.kube.delete(PODS.path(NAMESPACE))
+    _wait_until_quiet(stage)
+    return (_SCHEDULED - 1) / (bound[-1] - bound[0])

@@ -1,0 +1,122 @@
+"""The sandbox as the benchmarks use it: claims allocated by hand, the plugin's socket, and its processes."""
+
+import itertools
+import os
+import uuid
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import grpc
+
+from benchmarks.connection import SandboxKube
+from benchmarks.fleet import in_parallel
+from dra_driver.devices import PublishedGpu, read_slice
+from dra_driver.errors import GpufracError
+from dra_driver.kube import CLAIM_TEMPLATES, CLAIMS, SLICES, Json
+from dra_driver.names import CLASS_OF_MODE, CONFIG_API_VERSION, CONFIG_KIND, DRIVER, Mode
+from kubelet_plugin.rpc import dra_pb2
+from sandbox.client import Sandbox
+from sandbox.workload import IMAGE
+
+NAMESPACE = "default"
+TEMPLATE = "small"
+
+
+def claim_spec(device_class: str) -> Json:
+    exactly = {"deviceClassName": device_class, "capacity": {"requests": {"memory": "1Gi"}}}
+    return {"devices": {"requests": [{"name": "gpu", "exactly": exactly}]}}
+
+
+def pod(name: str, *, claims: bool = False, annotations: Json | None = None, **spec: Any) -> Json:
+    container: Json = {"name": "main", "image": IMAGE, "imagePullPolicy": "Never"}
+    if claims:
+        container["resources"] = {"claims": [{"name": "gpu"}]}
+        spec["resourceClaims"] = [{"name": "gpu", "resourceClaimTemplateName": TEMPLATE}]
+    defaults = {"terminationGracePeriodSeconds": 1, "automountServiceAccountToken": False}
+    return {
+        "metadata": {"name": name, "annotations": annotations or {}},
+        "spec": {"containers": [container], **defaults, **spec},
+    }
+
+
+class Stage:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = sandbox
+        self.kube = SandboxKube(sandbox)
+        self.gpus = self.published()
+        self._numbers = itertools.count()
+        spec = {"spec": claim_spec(CLASS_OF_MODE[Mode.TIME_SLICING])}
+        self.kube.create(CLAIM_TEMPLATES.path(NAMESPACE), {"metadata": {"name": TEMPLATE}, "spec": spec})
+        self.connect()
+
+    def published(self) -> list[PublishedGpu]:
+        return sorted(filter(None, map(read_slice, self.kube.items(SLICES.path()))), key=lambda gpu: gpu.pool)
+
+    def name(self, stem: str) -> str:
+        return f"{stem}-{next(self._numbers)}"
+
+    def connect(self) -> None:
+        """Again after each start of the plugin, which then has a new socket."""
+        (path,) = self.sandbox.path(f"/var/lib/kubelet/plugins/{DRIVER}").glob("dra-*.sock")
+        self._channel = grpc.insecure_channel(f"unix:{path}")
+        self._prepare = self._method("NodePrepareResources", dra_pb2.NodePrepareResourcesResponse)
+        self._unprepare = self._method("NodeUnprepareResources", dra_pb2.NodeUnprepareResourcesResponse)
+
+    def unallocated(self, gpu: PublishedGpu, mode: Mode = Mode.TIME_SLICING, driver: str = DRIVER) -> Json:
+        """A stored claim, with the status that a scheduler would be about to write."""
+        body = {"metadata": {"name": self.name("claim")}, "spec": claim_spec(CLASS_OF_MODE[mode])}
+        claim = self.kube.create(CLAIMS.path(NAMESPACE), body)
+        parameters = {"apiVersion": CONFIG_API_VERSION, "kind": CONFIG_KIND, "computeMode": mode}
+        result = {"request": "gpu", "driver": driver, "pool": gpu.pool, "device": gpu.name}
+        result |= {"shareID": str(uuid.uuid4())}
+        devices = {
+            "results": [result | {"consumedCapacity": {"memory": "1Gi", "shares": "1"}}],
+            "config": [{"source": "FromClass", "opaque": {"driver": driver, "parameters": parameters}}],
+        }
+        on_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [gpu.node]}]}
+        return claim | {
+            "status": {"allocation": {"devices": devices, "nodeSelector": {"nodeSelectorTerms": [on_node]}}}
+        }
+
+    def commit(self, claim: Json) -> dra_pb2.Claim:
+        name = claim["metadata"]["name"]
+        self.kube.replace(CLAIMS.path(NAMESPACE, name, "status"), claim)
+        return dra_pb2.Claim(namespace=NAMESPACE, name=name, uid=claim["metadata"]["uid"])
+
+    def allocate(self, gpus: Iterable[PublishedGpu], mode: Mode = Mode.TIME_SLICING) -> list[dra_pb2.Claim]:
+        claims: list[dra_pb2.Claim] = []
+        in_parallel(lambda gpu: claims.append(self.commit(self.unallocated(gpu, mode))), gpus)
+        return claims
+
+    def prepare(self, *claims: dra_pb2.Claim) -> None:
+        _require_success(self._prepare(dra_pb2.NodePrepareResourcesRequest(claims=claims)))
+
+    def unprepare(self, *claims: dra_pb2.Claim) -> None:
+        _require_success(self._unprepare(dra_pb2.NodeUnprepareResourcesRequest(claims=claims)))
+
+    def delete_claims(self) -> None:
+        names = [claim["metadata"]["name"] for claim in self.kube.items(CLAIMS.path(NAMESPACE))]
+        in_parallel(lambda name: self.kube.delete(CLAIMS.path(NAMESPACE, name)), names)
+
+    def resident_mib(self, component: str) -> float:
+        status = self._proc(component, "status")
+        return int(status.partition("VmRSS:")[2].split()[0]) / 1024
+
+    def cpu_seconds(self, component: str) -> float:
+        """With that of the programs that it ran."""
+        fields = self._proc(component, "stat").rpartition(")")[2].split()
+        return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+
+    def _proc(self, component: str, name: str) -> str:
+        return self.sandbox.path(f"/proc/{self.sandbox.pids()[component]}/{name}").read_text()
+
+    def _method(self, name: str, response: Any) -> Callable[[Any], Any]:
+        path = f"/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin/{name}"
+        return self._channel.unary_unary(
+            path, lambda request: request.SerializeToString(), response.FromString
+        )
+
+
+def _require_success(response: Any) -> None:
+    if errors := [entry.error for entry in response.claims.values() if entry.error]:
+        raise GpufracError(f"the plugin refused: {errors[0]}")
