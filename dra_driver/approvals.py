@@ -29,6 +29,8 @@ class Approval(ApiModel):
     time: float
     # The claim's resourceVersion when it was approved. The allocation can commit only on top of that one.
     version: str = ""
+    # The bytes that it consumes of each GPU.
+    memory: dict[str, int] = {}  # noqa: RUF012 - pydantic copies defaults
 
 
 class _Versioned(ApiModel):

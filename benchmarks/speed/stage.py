@@ -70,7 +70,7 @@ class Stage:
         result = {"request": "gpu", "driver": driver, "pool": gpu.pool, "device": gpu.name}
         result |= {"shareID": str(uuid.uuid4())}
         devices = {
-            "results": [result | {"consumedCapacity": {"memory": "1Gi", "shares": "1"}}],
+            "results": [result | {"consumedCapacity": {"memory": "100Mi", "shares": "1"}}],
             "config": [{"source": "FromClass", "opaque": {"driver": driver, "parameters": parameters}}],
         }
         on_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [gpu.node]}]}

@@ -42,7 +42,9 @@ class Ledgers:
         namespace: str,
         has_gpus: Callable[[str], bool],
         clock: Callable[[], float] = time.time,
+        capacity: Callable[[str], int | None] = lambda pool: None,
     ) -> None:
+        self._capacity = capacity
         self.claims = Watcher(kube, CLAIMS.path(), _allocated, self._claim_changed)
         self.leases = Watcher(kube, LEASES.path(namespace), _ours, self._lease_changed)
         self.work_due = threading.Event()
@@ -134,7 +136,7 @@ class Ledgers:
     def _draft(self, name: str, ledger: Ledger) -> Draft:
         with self._lock:
             watched = dict(self._nodes[name].watched) if name in self._nodes else {}
-        return Draft(name, ledger.claims, watched, self._look_up, self._clock())
+        return Draft(name, ledger.claims, watched, self._look_up, self._clock(), self._capacity)
 
     def _look_up(self, namespace: str, name: str) -> ClaimState | None:
         claim = self._kube.find(CLAIMS.path(namespace, name))

@@ -11,7 +11,8 @@ from dra_driver.approvals import Approval
 from dra_driver.claims import Allocation
 from dra_driver.fraction_config import ConfigError
 from dra_driver.kube import Json
-from dra_driver.names import Mode, pool_name
+from dra_driver.names import MEMORY, Mode, pool_name
+from dra_driver.sizes import format_size, parse_quantity
 
 # The API server's default request timeout. An approval that has not committed by then never will.
 COMMIT_SECONDS = 60.0
@@ -31,16 +32,23 @@ class ClaimState:
     # A GPU to which it gives two.
     mixes: str | None = None
     lacks_finalizer: bool = False
+    memory: Mapping[str, int] = field(default_factory=dict)
 
     def approval(self, now: float) -> Approval:
         return Approval(
-            namespace=self.namespace, name=self.name, gpus=dict(self.gpus), time=now, version=self.version
+            namespace=self.namespace,
+            name=self.name,
+            gpus=dict(self.gpus),
+            time=now,
+            version=self.version,
+            memory=dict(self.memory),
         )
 
 
 def read_claim(claim: Json) -> ClaimState:
     node, mixes = "", None
     gpus: dict[str, Mode] = {}
+    memory: dict[str, int] = {}
     if raw := (claim.get("status") or {}).get("allocation"):
         allocation = Allocation.model_validate(raw)
         for result in allocation.our_results:
@@ -55,9 +63,11 @@ def read_claim(claim: Json) -> ClaimState:
             node = str(allocation.node) if named else result.pool.partition("/")[0]
             if gpus.setdefault(result.gpu, mode) is not mode:
                 mixes = result.gpu
+            if consumed := result.consumed_capacity.get(MEMORY):
+                memory[result.gpu] = memory.get(result.gpu, 0) + max(0, parse_quantity(consumed))
     meta = claim["metadata"]
     identity = meta["uid"], meta["namespace"], meta["name"], meta["resourceVersion"]
-    return ClaimState(*identity, node, gpus, mixes, lacks_finalizer(claim))
+    return ClaimState(*identity, node, gpus, mixes, lacks_finalizer(claim), memory)
 
 
 def lacks_finalizer(claim: Json) -> bool:
@@ -70,8 +80,8 @@ def lacks_finalizer(claim: Json) -> bool:
 @dataclass(frozen=True)
 class Conflict:
     gpu: str
-    runs: Mode
-    wanted: Mode
+    # Follows the GPU's name in a sentence.
+    reason: str
 
 
 LookUp = Callable[[str, str], ClaimState | None]
@@ -87,8 +97,10 @@ class Draft:
         watched: Mapping[str, ClaimState],
         look_up: LookUp,
         now: float,
+        capacity: Callable[[str], int | None],
     ) -> None:
-        """`watched` is what the watch shows allocated on the node, by UID."""
+        """`watched` is what the watch shows allocated on the node, by UID. `capacity` is that of a pool."""
+        self._capacity = capacity
         self.entries = dict(entries)
         self._node = node
         self._watched = watched
@@ -128,7 +140,9 @@ class Draft:
         approval = claim.approval(self._now)
         if earlier := self.entries.get(claim.uid):
             # Either of two requests on one version may be the one that commits.
-            approval = approval.model_copy(update={"gpus": earlier.gpus | approval.gpus})
+            approval = approval.model_copy(
+                update={"gpus": earlier.gpus | approval.gpus, "memory": earlier.memory | approval.memory}
+            )
         self.entries[claim.uid] = approval
         return None
 
@@ -141,13 +155,35 @@ class Draft:
                 self.settle([uid])
                 if uid in self.entries and (conflict := _clash(self.entries[uid].gpus, claim.gpus)):
                     return conflict
+        return next(filter(None, (self._overbooking(claim, gpu) for gpu in claim.memory)), None)
+
+    def _overbooking(self, claim: ClaimState, gpu: str) -> Conflict | None:
+        """Schedulers before 1.34.4 and 1.35.1 can book memory twice, and prepare would strand the pod."""
+        if (capacity := self._capacity(pool_name(self._node, gpu))) is None:
+            return None
+
+        def others() -> dict[str, int]:
+            entries = self.entries.items()
+            return {uid: each.memory[gpu] for uid, each in entries if gpu in each.memory and uid != claim.uid}
+
+        # Those that the watch no longer shows are the likeliest to have gone, so they are read first.
+        unread = sorted(others(), key=self._watched.__contains__, reverse=True)
+        while claim.memory[gpu] > (free := max(0, capacity - sum(others().values()))):
+            if not unread:
+                wanted = format_size(claim.memory[gpu])
+                return Conflict(gpu, f"has {format_size(free)} free, so it cannot take {wanted}")
+            self.settle([unread.pop()])
         return None
 
     def _standing(self, entry: Approval | None, live: ClaimState | None) -> Approval | None:
         if live is None:
             return None
         if live.node == self._node:
-            return entry if entry and entry.gpus == live.gpus else live.approval(self._now)
+            return (
+                entry
+                if entry and (entry.gpus, entry.memory) == (live.gpus, live.memory)
+                else live.approval(self._now)
+            )
         # abs(), so that a writer whose clock ran ahead cannot lock a GPU for long.
         if entry and entry.version == live.version and abs(self._now - entry.time) < COMMIT_SECONDS:
             return entry
@@ -157,5 +193,5 @@ class Draft:
 def _clash(held: Mapping[str, Mode], wanted: Mapping[str, Mode]) -> Conflict | None:
     for gpu, mode in wanted.items():
         if held.get(gpu, mode) is not mode:
-            return Conflict(gpu, held[gpu], mode)
+            return Conflict(gpu, f"already runs {held[gpu]}, so it cannot take {mode}")
     return None

@@ -18,12 +18,17 @@ from dra_driver.tracing import TRANSLATION_ANNOTATION, claim_span
 
 log = logging.getLogger(__name__)
 
-REFUSALS = Counter("gpufrac_guard_refusals", "Allocations refused because they would mix modes on a GPU.")
+REFUSALS = Counter(
+    "gpufrac_guard_refusals", "Allocations refused because they would mix modes on a GPU, or over-book it."
+)
 
 
 def mode_guard(shared: Shared) -> Part:
     ledgers = Ledgers(
-        shared.kube, shared.settings.namespace, has_gpus=lambda node: bool(shared.inventory.kinds_on(node))
+        shared.kube,
+        shared.settings.namespace,
+        has_gpus=lambda node: bool(shared.inventory.kinds_on(node)),
+        capacity=lambda pool: gpu.memory if (gpu := shared.inventory.in_pool(pool)) else None,
     )
     nudger = Nudger(shared.kube)
     webhook = Webhook(
@@ -80,8 +85,5 @@ def _refusal(ledgers: Ledgers, claim: ClaimState, dry_run: bool) -> str | None:
             f"add the constraint distinctAttribute: {DRIVER}/uuid, or use a claim for each mode"
         )
     if conflict := ledgers.rehearse(claim) if dry_run else ledgers.approve(claim):
-        return (
-            f"{claim.node}/{conflict.gpu} already runs {conflict.runs}, so it cannot take {conflict.wanted}; "
-            "the scheduler will look for another GPU"
-        )
+        return f"{claim.node}/{conflict.gpu} {conflict.reason}; the scheduler will look for another GPU"
     return None

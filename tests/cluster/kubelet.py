@@ -21,11 +21,11 @@ def config(source="FromClass", requests=(), driver=DRIVER, **fields):
 
 
 def result(gpu, memory, request="gpu"):
-    """A share of a PublishedGpu."""
+    """A share of a PublishedGpu, in a pool that the guard does not know and so lets be over-booked."""
     return {
         "request": request,
         "driver": DRIVER,
-        "pool": gpu.pool,
+        "pool": f"by-hand/{gpu.name}",
         "device": gpu.name,
         "shareID": str(uuid.uuid4()),
         "consumedCapacity": {"memory": memory, "shares": "1"},

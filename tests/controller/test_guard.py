@@ -37,7 +37,9 @@ class World:
         self.replicas = [self.new_replica(), self.new_replica()]
 
     def new_replica(self):
-        ledgers = Ledgers(self.api, "gpufrac", self.nodes.__contains__, lambda: self.now)
+        ledgers = Ledgers(
+            self.api, "gpufrac", self.nodes.__contains__, lambda: self.now, lambda pool: 80 << 30
+        )
         catch_up(ledgers.claims, ledgers.leases)
         return ledgers
 
@@ -84,6 +86,24 @@ def test_an_approval_binds_every_replica_before_it_commits(world):
     assert world.ask("beside", ("gpu-1", SM), replica=1) is None
     assert world.ask("elsewhere", ("gpu-0", SM), node="node-b") is None
     assert world.modes() == {"gpu-0": TIME, "gpu-1": SM}
+
+
+def test_memory_that_is_booked_is_refused_until_it_is_released(world):
+    def status(memory):
+        built = allocation(("gpu-0", TIME))
+        built["allocation"]["devices"]["results"][0]["consumedCapacity"] = {"memory": memory}
+        return built
+
+    assert world.review(world.claim("committed"), status("40Gi")) is None
+    world.api.put(claim_path("committed"), {"status": status("40Gi")})
+    for _ in range(2):  # A repeat does not count twice.
+        assert world.review(world.claim("in-flight"), status("30Gi")) is None
+    assert "gpu-0 has 10Gi free, so it cannot take 11Gi" in world.review(
+        world.claim("late"), status("11Gi"), 1
+    )
+    assert world.review(world.claim("exact"), status("10Gi"), 1) is None
+    world.release("committed")
+    assert world.review(world.claim("late"), status("40Gi"), 1) is None
 
 
 def test_a_refused_claim_holds_none_of_its_gpus(world):
