@@ -154,6 +154,7 @@ def test_one_pod_spans_unequal_gpus_and_so_does_its_offline_translation(cluster)
     offline = cluster.run(
         "gpufrac",
         "translate",
+        "--placement=pack",
         "-",
         input=json.dumps(pod("offline", ["gpu-alloc"], annotations=asks, restartPolicy="Never")),
     )
