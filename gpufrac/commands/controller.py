@@ -67,7 +67,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     "--placement",
     type=click.Choice(["pack", "spread", "none"], case_sensitive=False),
     default="pack",
-    help="Whether translated pods prefer nodes and GPUs that hold fractions, ones that hold none, or neither.",
+    help="Whether translated pods prefer nodes and GPUs that are in use, idle ones, or neither.",
 )
 @click.option("--plain-claims", is_flag=True, help="Apply --placement to nodes only, with no firstAvailable.")
 @click.option("--log-level", type=click.Choice(LEVELS, case_sensitive=False), default="info")
