@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 
 # The sandbox creates namespaces, cgroups and device nodes, which only root may do.
 SUDO := $(if $(filter 0,$(shell id -u)),,$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(shell command -v sudo)))
-AS_ROOT := $(if $(SUDO),echo "The sandbox needs root for its namespaces and cgroups: using sudo." && $(SUDO) --preserve-env=CI,NO_COLOR PYTHONDONTWRITEBYTECODE=1)
+AS_ROOT := $(if $(SUDO),echo "The sandbox needs root for its namespaces and cgroups: using sudo." && $(SUDO) --preserve-env=CI --preserve-env=NO_COLOR PYTHONDONTWRITEBYTECODE=1)
 
 .PHONY: bench bench-packing demo soak test lint image lock protos
 
