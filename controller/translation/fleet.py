@@ -3,14 +3,18 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from controller.gates import CapacityGate
 from controller.inventory import GpuKind, Inventory
+from controller.policy import PolicyKeeper
+from controller.policy_classes import StoredClass
 from controller.translation.placement import DeclaredSize, Fleet, GpuNode
 from dra_driver.devices import read_slice
 from dra_driver.errors import GpufracError
-from dra_driver.kube import NODES, SLICES, Json, Kube
+from dra_driver.kube import CLASSES, NODES, SLICES, Json, Kube
 from dra_driver.names import DRIVER
+from dra_driver.policy.classes import read_reservations
 from dra_driver.watching import Watcher
 
 
@@ -33,18 +37,25 @@ class LiveFleet:
     """Safe to read from any thread."""
 
     def __init__(
-        self, kube: Kube, inventory: Inventory, gate: CapacityGate, declared: Sequence[DeclaredSize]
+        self,
+        kube: Kube,
+        inventory: Inventory,
+        gate: CapacityGate,
+        policy: PolicyKeeper,
+        declared: Sequence[DeclaredSize],
     ) -> None:
         self.watcher = Watcher(kube, NODES.path(), _labels, self._relabelled)
         self._inventory = inventory
         self._gate = gate
+        self._policy = policy
         self._declared = declared
         self._revisions = itertools.count(1)
         self._revision = 0
         self._cached: tuple[object, Fleet] = None, Fleet()
 
     def current(self) -> Fleet:
-        revision = self._inventory.revision, self._revision, (gate := self._gate.is_on)
+        gate, reservations = self._gate.is_on, self._policy.reservations()
+        revision = self._inventory.revision, self._revision, gate, reservations
         cached_at, fleet = self._cached
         if cached_at != revision:
             nodes = self._inventory.nodes().items()
@@ -53,6 +64,7 @@ class LiveFleet:
                 self._declared,
                 gate,
             )
+            fleet = replace(fleet, reservations=reservations)
             self._cached = revision, fleet
         return fleet
 
@@ -72,4 +84,8 @@ def read_fleet(kube: Kube) -> Fleet:
         if gpu:
             gpus[gpu.node][GpuKind.of(gpu)] += 1
     labels = {node["metadata"]["name"]: _labels(node) for node in kube.items(NODES.path())}
-    return _fleet([GpuNode(name, labels.get(name, {}), kinds) for name, kinds in gpus.items()])
+    fleet = _fleet([GpuNode(name, labels.get(name, {}), kinds) for name, kinds in gpus.items()])
+    if not any(gpu.reserved for kinds in gpus.values() for gpu in kinds):
+        return fleet
+    classes = map(StoredClass.of, kube.items(CLASSES.path()))
+    return replace(fleet, reservations=read_reservations(each.reservation for each in classes))

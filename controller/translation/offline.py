@@ -36,6 +36,10 @@ class Document:
         metadata = self.manifest.get("metadata")
         return metadata if isinstance(metadata, dict) else {}
 
+    @property
+    def namespace(self) -> str:
+        return str(self.metadata.get("namespace") or "")
+
     def describe(self, problem: object) -> str:
         name = self.metadata.get("name") or self.metadata.get("generateName") or "with no name"
         return f"{self.file}:{self.line}: {self.manifest['kind']:.64} {name!s:.253}: {problem}"
@@ -110,12 +114,16 @@ def translate_documents(
     for document in found:
         try:
             try:
-                translation = translate_to_native(document.manifest, fleet, settings)
+                translation = translate_to_native(
+                    document.manifest, fleet.seen_from(document.namespace), settings
+                )
             except UnknownSizeError:
                 if ask_cluster is None:
                     raise
                 fleet, ask_cluster = _cluster_fleet(ask_cluster), None
-                translation = translate_to_native(document.manifest, fleet, settings)
+                translation = translate_to_native(
+                    document.manifest, fleet.seen_from(document.namespace), settings
+                )
             if placement is not Placement.NONE:
                 translation = place(translation, Packing(placement))
         except TranslationError as error:
@@ -136,7 +144,7 @@ def _cluster_fleet(ask_cluster: Callable[[], Fleet]) -> Fleet:
 
 
 def _new_templates(document: Document, translation: Translation, printed: set[tuple[str, str]]) -> list[Json]:
-    namespace = str(document.metadata.get("namespace") or "")
+    namespace = document.namespace
     # The controller may have made the same template already, and would otherwise go on to collect it.
     metadata = ({"namespace": namespace} if namespace else {}) | {"annotations": {KEEP_ANNOTATION: "true"}}
     new = [template for template in translation.templates if (namespace, template.name) not in printed]

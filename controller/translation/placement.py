@@ -1,12 +1,12 @@
-"""Which GPUs a pod could land on, going by its node name, node selector and required node affinity."""
+"""Which GPUs a pod could land on, going by its namespace, node name, node selector and required affinity."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 from controller.inventory import GpuKind
+from controller.tiers.rules import Reservations
 from controller.translation.pods import PodSpec, Requirement, Term
 from controller.translation.values import parse_size
 from dra_driver.errors import GpufracError
@@ -16,24 +16,12 @@ _LABEL = re.compile(r"\s*([\w./-]+)\s*=\s*([\w.-]*)\s*", re.ASCII)
 _INTEGER = re.compile(r"-?[0-9]{1,19}")
 
 
-def is_for_anyone(gpu: GpuKind) -> bool:
-    """Whether the standard classes, which are those that a fraction gets, can select it."""
-    return gpu.resource_name is None and not gpu.reserved
-
-
 @dataclass(frozen=True)
 class GpuNode:
     name: str
     labels: Mapping[str, str]
     # How many of each kind.
     gpus: Mapping[GpuKind, int]
-
-    @cached_property
-    def sizes(self) -> Mapping[Mode, Sequence[int]]:
-        """For each mode, the memory of each GPU that hands it out in any amount."""
-        gpus = Counter(self.gpus).elements()
-        divisible = [gpu for gpu in gpus if gpu.slots is None and is_for_anyone(gpu)]
-        return {mode: [gpu.memory for gpu in divisible if mode in gpu.offers] for mode in Mode}
 
 
 @dataclass(frozen=True)
@@ -66,28 +54,54 @@ class Fleet:
     consumable_capacity: bool = True
     # Without that, the slots of a declared GPU. This is the plugin's default.
     fallback_slots: int = 8
+    # The namespaces of each reserved tier.
+    reservations: Mapping[str, Collection[str]] = field(default_factory=dict)
+    # The reserved tier that claims are steered to, for each mode that has one. `seen_from` sets it.
+    homes: Mapping[Mode, str] = field(default_factory=dict)
+
+    def seen_from(self, namespace: str) -> "Fleet":
+        reservations = Reservations(self.reservations, self._kinds)
+        homes = tuple((mode, tier) for mode in Mode if (tier := reservations.home_of(namespace, mode)))
+        return self._at_home(homes) if homes else self
+
+    def serves(self, gpu: GpuKind, mode: Mode) -> bool:
+        """Whether a claim of the standard class of `mode`, which is what a fraction gets, can get `gpu`."""
+        is_open = gpu.tier == self.homes[mode] if mode in self.homes else not gpu.reserved
+        return is_open and mode in gpu.offers and gpu.resource_name is None
 
     @cached_property
     def slotted(self) -> Mapping[Mode, Sequence[GpuKind]]:
-        """For each mode, the kinds of GPU that hand it out in slots, to any claim."""
-        kinds = {gpu for node in self.nodes for gpu in node.gpus if gpu.slots and is_for_anyone(gpu)}
+        """For each mode, the kinds of GPU that hand it out in slots."""
+        kinds = {mode: [gpu for gpu in self._kinds if gpu.slots and self.serves(gpu, mode)] for mode in Mode}
         if not self.consumable_capacity:
-            slots, offers = self.fallback_slots, frozenset(Mode) - {Mode.WHOLE}
-            kinds |= {GpuKind(each.memory, offers=offers, slots=slots) for each in self.declared}
-        return {mode: [gpu for gpu in kinds if mode in gpu.offers] for mode in Mode}
+            for mode in set(Mode) - {Mode.WHOLE}:
+                kinds[mode] += (GpuKind(each.memory, slots=self.fallback_slots) for each in self.declared)
+        return kinds
 
     @cached_property
     def sizes(self) -> Mapping[Mode, tuple[int, ...]]:
         """For each mode, the distinct sizes that a portion can be taken of, smallest first."""
         declared = {each.memory for each in self.declared}
+        divisible = [gpu for gpu in self._kinds if gpu.slots is None]
         return {
-            mode: tuple(sorted(declared.union(*(node.sizes[mode] for node in self.nodes)))) for mode in Mode
+            mode: tuple(sorted(declared | {gpu.memory for gpu in divisible if self.serves(gpu, mode)}))
+            for mode in Mode
         }
 
     def reachable_by(self, pod: PodSpec) -> "Fleet":
         """Taints are left aside: they come and go while a pod waits."""
         selector = tuple(Requirement(key=k, operator="In", values=(v,)) for k, v in pod.node_selector.items())
         return self._narrowed(_Constraints(pod.node_name, selector, pod.required_terms))
+
+    @cached_property
+    def _kinds(self) -> frozenset[GpuKind]:
+        return frozenset(gpu for node in self.nodes for gpu in node.gpus)
+
+    @cached_property
+    def _at_home(self) -> Callable[[tuple[tuple[Mode, str], ...]], "Fleet"]:
+        # The namespaces of a tier share one view, and so what it has worked out.
+        fleet = replace(self)
+        return lru_cache(maxsize=32)(lambda homes: replace(fleet, homes=dict(homes)))
 
     @cached_property
     def _narrowed(self) -> Callable[["_Constraints"], "Fleet"]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from controller.translation import keys
 from controller.translation.model import GpuFraction, Size, Slots
-from controller.translation.placement import DeclaredSize, Fleet, GpuNode, is_for_anyone
+from controller.translation.placement import DeclaredSize, Fleet, GpuNode
 from controller.translation.workloads import Site, metadata_map
 from dra_driver.names import Mode
 from dra_driver.sizes import MIB, format_size
@@ -72,7 +72,7 @@ def never_fits(container: str, fraction: GpuFraction, reachable: Fleet, *, in_sl
     amount = fraction.amount
     needed = amount.request if isinstance(amount, Size) else 0
     if any(declared.memory >= needed for declared in reachable.declared) or any(
-        _holds(node, fraction, needed, in_slots) for node in reachable.nodes
+        _holds(reachable, node, fraction, needed, in_slots) for node in reachable.nodes
     ):
         return None
     gpus = "a GPU" if fraction.devices == 1 else f"{fraction.devices} GPUs"
@@ -88,7 +88,7 @@ def never_fits(container: str, fraction: GpuFraction, reachable: Fleet, *, in_sl
     )
 
 
-def _holds(node: GpuNode, fraction: GpuFraction, needed: int, in_slots: bool) -> bool:
+def _holds(fleet: Fleet, node: GpuNode, fraction: GpuFraction, needed: int, in_slots: bool) -> bool:
     amount = fraction.amount
     if isinstance(amount, Slots):
         slots = ((gpu.slots or 0) * n for gpu, n in node.gpus.items() if gpu.resource_name == amount.resource)
@@ -97,6 +97,6 @@ def _holds(node: GpuNode, fraction: GpuFraction, needed: int, in_slots: bool) ->
     return fraction.devices <= sum(
         count
         for gpu, count in node.gpus.items()
-        if mode in gpu.offers and gpu.memory >= needed and is_for_anyone(gpu)
+        if fleet.serves(gpu, mode) and gpu.memory >= needed
         if in_slots or gpu.fallback or gpu.slots in (None, 1)
     )

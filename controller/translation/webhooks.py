@@ -45,7 +45,8 @@ class Translator:
             "gpufrac.object.name": metadata.get("name") or metadata.get("generateName") or "",
         }
         with tracer.start_as_current_span("translate", attributes=attributes):
-            translated = translate(review.object, self._fleet.current(), self._settings(), review.old_object)
+            fleet = self._fleet.current().seen_from(review.namespace)
+            translated = translate(review.object, fleet, self._settings(), review.old_object)
             ensure = partial(self._store.ensure, review.namespace, dry_run=review.dry_run)
             translated = self._placer.place(translated, review, ensure)
         patch = jsonpatch.make_patch(review.object, translated.manifest).patch
@@ -61,7 +62,7 @@ def translation(shared: Shared) -> Part:
     declared = [parse_declared_size(each) for each in options.gpu_memory]
     for warning in nominal_sizes(declared):
         log.warning("%s", warning)
-    fleet = LiveFleet(shared.kube, shared.inventory, shared.gate, declared)
+    fleet = LiveFleet(shared.kube, shared.inventory, shared.gate, shared.policy, declared)
     store = TemplateStore(shared.kube)
     taints = parse_taints(options.tolerate)
 

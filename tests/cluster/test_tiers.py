@@ -16,6 +16,7 @@ SHARED_FRACTION = {
     "nvidia.com/container.main.gpu-memory.request": "4Gi",
     "nvidia.com/container.main.gpu-compute.mode": "sm-sharing",
 }
+SHARED_HALF = {"gpu-fraction": "0.5", "nvidia.com/container.main.gpu-compute.mode": "sm-sharing"}
 
 
 @pytest.fixture
@@ -96,6 +97,11 @@ def test_a_reserved_tier_serves_its_namespace_and_no_other(cluster, reserve):
         assert list(seen_by(cluster, "server")) == [gpus[0].uuid]
         assert seen_by(other, "plain").keys().isdisjoint({gpus[0].uuid, gpus[1].uuid})
         assert list(seen_by(other, "own")) == [gpus[7].uuid]
+        # A portion is planned for the tier's H100 alone, though there are L40S too.
+        cluster.apply(pod("half", HOLD, annotations=SHARED_HALF))
+        assert seen_by(cluster, "half") == {gpus[0].uuid: 40000}
+        record = json.loads(cluster.get("Pod", "half")["metadata"]["annotations"][f"{DRIVER}/translation"])
+        assert record["claims"][0]["sizesMib"] == [80000]
         assert not [line for line in other.events() if "is reserved" in line]
         assert mps_server(cluster, "server") != mps_server(other, "plain")
         other.apply(claim_template("there", "4Gi", selector=on_gpus(1)), pod("there", templates=["there"]))
@@ -107,7 +113,7 @@ def test_a_reserved_tier_serves_its_namespace_and_no_other(cluster, reserve):
 
         # A claim from before the reservation meets the last line.
         other.apply(pod("late", resourceClaims=[{"name": "gpu", "resourceClaimName": "before"}]))
-        cluster.delete("Pod", "server")
+        cluster.delete("Pod", "server", "half")
         other.wait_for_event("late", "the tier production is reserved")
         assert "allocation" not in other.get("ResourceClaim", "before")["status"]
         assert [each["reason"] for each in explained(other, "late")] == ["TierReserved"]
