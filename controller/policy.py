@@ -50,6 +50,9 @@ class PolicyKeeper:
             return read_reservations(each.reservation for each in self.watcher.snapshot().values())
         return self._policy.reservations
 
+    def has_open_slots(self) -> bool:
+        return self._policy is not None and self._policy.has_open_slots
+
     def tick(self) -> None:
         """Raises GpufracError, after it has done all that it can."""
         self._read()

@@ -54,8 +54,12 @@ class LiveFleet:
         self._cached: tuple[object, Fleet] = None, Fleet()
 
     def current(self) -> Fleet:
-        gate, reservations = self._gate.is_on, self._policy.reservations()
-        revision = self._inventory.revision, self._revision, gate, reservations
+        gate, reservations, slots = (
+            self._gate.is_on,
+            self._policy.reservations(),
+            self._policy.has_open_slots(),
+        )
+        revision = self._inventory.revision, self._revision, gate, reservations, slots
         cached_at, fleet = self._cached
         if cached_at != revision:
             nodes = self._inventory.nodes().items()
@@ -64,7 +68,7 @@ class LiveFleet:
                 self._declared,
                 gate,
             )
-            fleet = replace(fleet, reservations=reservations)
+            fleet = replace(fleet, expects_slots=slots, reservations=reservations)
             self._cached = revision, fleet
         return fleet
 

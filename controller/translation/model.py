@@ -67,3 +67,5 @@ class Supply:
     slots: tuple[int, ...] = ()
     # Whether consumable capacity may meet it.
     shares: bool = True
+    # Whether a share must be kept off slots, which it would take whole however little it asked for.
+    avoids_slots: bool = False

@@ -54,6 +54,8 @@ class Fleet:
     consumable_capacity: bool = True
     # Without that, the slots of a declared GPU. This is the plugin's default.
     fallback_slots: int = 8
+    # Whether the policy makes slots that a fraction's class selects, even if no node has them yet.
+    expects_slots: bool = False
     # The namespaces of each reserved tier.
     reservations: Mapping[str, Collection[str]] = field(default_factory=dict)
     # The reserved tier that claims are steered to, for each mode that has one. `seen_from` sets it.

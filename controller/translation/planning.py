@@ -57,7 +57,8 @@ def plan_claim(fraction: GpuFraction, supply: Supply, *, queued: bool = False) -
     shares = _shares(fraction, supply.sizes, queued) if supply.shares else {}
     if supply.slots and fraction.devices == 1:
         return {"devices": _with_slots(fraction, amount, shares, supply.slots)}
-    request = _one_of(shares or _shares(fraction, supply.sizes, queued))
+    shares = shares or _shares(fraction, supply.sizes, queued)
+    request = _one_of(_off_slots(shares) if supply.avoids_slots else shares)
 
     # A `count` above 1 can land twice on one GPU before Kubernetes 1.36, and crashes 1.34's scheduler.
     names = [f"gpu-{index}" for index in range(fraction.devices)] if fraction.devices > 1 else ["gpu"]
@@ -75,10 +76,7 @@ def _with_slots(
 ) -> Json:
     """One GPU: a share if there is one, or else slots. With no `shares`, it needs no feature gate."""
     mode = Mode.TIME_SLICING if fraction.mode is Mode.WHOLE else fraction.mode
-    shares = {
-        name: share | {"selectors": [_selector(IS_NO_SLOT), *share.get("selectors", ())]}
-        for name, share in shares.items()
-    }
+    shares = _off_slots(shares)
     slots = {
         f"slots-{count}": _devices(CLASS_OF_MODE[mode], count)
         | {"selectors": [_selector(covered_by(amount, count)), _selector(could_be_free(count))]}
@@ -96,6 +94,14 @@ def _with_slots(
         if choices and own
     ]
     return devices | ({"config": config} if config else {})
+
+
+def _off_slots(shares: dict[str, Json]) -> dict[str, Json]:
+    # By attribute, since Kueue's selectors cannot read allowMultipleAllocations.
+    return {
+        name: share | {"selectors": [_selector(IS_NO_SLOT), *share.get("selectors", ())]}
+        for name, share in shares.items()
+    }
 
 
 def _one_of(choices: dict[str, Json]) -> Json:

@@ -26,6 +26,8 @@ class RecordedClaim(ApiModel):
     # The numbers of slots that it may be met with, and whether only with those.
     slots: tuple[Annotated[int, Field(ge=1, le=MOST_SLOTS)], ...] = Field((), max_length=MOST_SLOTS)
     slots_only: bool = False
+    # Whether its shares have a selector that keeps them off slots.
+    avoids_slots: bool = False
     # The policy's resource that it stands for.
     resource: str | None = None
 
@@ -35,7 +37,8 @@ class RecordedClaim(ApiModel):
 
     @property
     def supply(self) -> Supply:
-        return Supply(self.sizes, tuple(dict.fromkeys(self.slots)), not (self.slots and self.slots_only))
+        shares = not (self.slots and self.slots_only)
+        return Supply(self.sizes, tuple(dict.fromkeys(self.slots)), shares, self.avoids_slots)
 
 
 class Record(ApiModel):

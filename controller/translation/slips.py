@@ -98,5 +98,5 @@ def _holds(fleet: Fleet, node: GpuNode, fraction: GpuFraction, needed: int, in_s
         count
         for gpu, count in node.gpus.items()
         if fleet.serves(gpu, mode) and gpu.memory >= needed
-        if in_slots or gpu.fallback or gpu.slots in (None, 1)
+        if in_slots or gpu.fallback or gpu.slots is None or mode is Mode.WHOLE
     )

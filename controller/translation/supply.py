@@ -36,7 +36,12 @@ def supply_for(
             f"{_WHY_SLOTS}, and none is known to offer {fraction.mode}: "
             "give gpufrac the GPUs' size with --gpu-memory"
         )
-    return found or Supply()
+    found = found or Supply()
+    # Only where there are slots to avoid, so that other clusters' requests stay free of selectors.
+    has_slots = fleet.expects_slots or bool(fleet.slotted[fraction.mode])
+    if has_slots and not found.slots and fraction.mode is not Mode.WHOLE:
+        return replace(found, avoids_slots=True)
+    return found
 
 
 def slot_warnings(container: str, fraction: GpuFraction, supply: Supply) -> list[str]:

@@ -248,6 +248,7 @@ def _plan(source: _Source, fleet: Fleet, *, is_child: bool) -> _Plan:
                 sizes_mib=tuple(size // MIB for size in supply.sizes),
                 slots=supply.slots,
                 slots_only=not supply.shares,
+                avoids_slots=supply.avoids_slots,
                 resource=fraction.amount.resource if isinstance(fraction.amount, Slots) else None,
             )
         )

@@ -114,6 +114,11 @@ class Policy:
         """The extended resources that the policy serves, by name."""
         return {name.value: resource for name, resource in self._served()}
 
+    @cached_property
+    def has_open_slots(self) -> bool:
+        """Whether some rule makes slots that it does not keep for a resource name."""
+        return any(rule.setting("replicas") and not rule.resource for rule in self.rules)
+
     def resolve(self, gpus: Sequence[GpuFacts], node_labels: Mapping[str, str]) -> dict[str, Sharing]:
         """How each of a node's GPUs is shared, by UUID. Raises PolicyError where rules disagree."""
         return {

@@ -77,9 +77,12 @@ def command(
     from controller.translation.translator import Settings
     from dra_driver.documents import read_text
     from dra_driver.kube import Kube
-    from dra_driver.policy import load_policy
+    from dra_driver.policy import Policy, load_policy
+
+    rules = load_policy(policy) if policy else Policy()
 
     def as_told(fleet: Fleet) -> Fleet:
+        fleet = replace(fleet, expects_slots=rules.has_open_slots)
         return (
             replace(fleet, consumable_capacity=False, fallback_slots=fallback_slots)
             if fallback_slots
@@ -90,8 +93,8 @@ def command(
         return as_told(read_fleet(Kube.connect(kubeconfig, context)))
 
     fleet = as_told(Fleet(declared=[parse_declared_size(text) for text in gpu_memory]))
-    served = load_policy(policy).resources if policy else {}
-    settings = Settings(parse_taints(tolerate), ResourceNames(served, translate_hami, translate_whole_gpus))
+    names = ResourceNames(rules.resources, translate_hami, translate_whole_gpus)
+    settings = Settings(parse_taints(tolerate), names)
     found = []
     for file in files:
         name, source = ("<stdin>", sys.stdin.buffer) if file == "-" else (file, Path(file))

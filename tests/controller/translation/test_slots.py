@@ -19,9 +19,20 @@ from controller.validation.specs import STANDARD_CLASSES
 from dra_driver.names import Mode
 from dra_driver.sizes import MIB, parse_quantity
 from tests.controller.translation import test_resources as resources
-from tests.controller.translation.samples import H100, QUEUE, admit, job, long, pod, pod_from, pod_template
+from tests.controller.translation.samples import (
+    H100,
+    QUEUE,
+    admit,
+    job,
+    long,
+    node,
+    pod,
+    pod_from,
+    pod_template,
+)
 from tests.controller.translation.test_command import items
 
+NO_SLOT = {"cel": {"expression": '!has(device.attributes["fractions.dra.internal"].slots)'}}
 ONE_GPU = [{"matchAttribute": "fractions.dra.internal/uuid"}]
 
 
@@ -133,7 +144,7 @@ def test_while_gpus_change_over_a_share_comes_first_and_only_it_may_burst():
         assert "cannot burst" in translated.warnings[0]
         assert recorded_templates(sites_of(translated.manifest)[0]) == translated.templates
         queued = admit(job(pod_template(annotations), labels=QUEUE), Fleet(nodes))
-        assert queued.templates == admit(pod(annotations)).templates
+        assert queued.templates == admit(pod(annotations), Fleet([H100], expects_slots=True)).templates
 
 
 def test_a_job_from_before_the_gate_has_pods_that_get_shares():
@@ -146,6 +157,43 @@ def test_a_job_from_before_the_gate_has_pods_that_get_shares():
 def test_a_policys_slots_serve_where_there_is_nothing_else():
     fleet = Fleet([split((80000, 4), fallback=False)])
     assert slots_taken(devices(admit(pod({"gpu-fraction": "0.5"}), fleet)), 80000, 4) == [2]
+
+
+@pytest.mark.parametrize(
+    "fleet", [Fleet([H100, split((80000, 2), fallback=False)]), Fleet([H100], expects_slots=True)]
+)
+@pytest.mark.parametrize(
+    "asked",
+    [{"gpu-memory": "2Gi"}, {"gpu-fraction": "0.1"}, {"gpu-memory": "2Gi", "gpu-fraction-num-devices": "2"}],
+)
+def test_a_share_keeps_off_a_policys_slots_and_stays_a_plain_request(asked, fleet):
+    for manifest in (pod(asked), job(pod_template(asked), labels=QUEUE)):
+        translated = admit(manifest, fleet)
+        assert all(NO_SLOT in each["exactly"]["selectors"] for each in devices(translated)["requests"])
+        assert recorded_templates(sites_of(translated.manifest)[0]) == translated.templates
+        assert translated.warnings == ()
+
+
+def test_a_size_has_no_selector_where_it_can_reach_no_slot():
+    kept = node("light", 80000, slots=2, resource_name="nvidia.com/gpu-light")
+    for fleet in (Fleet(), Fleet([H100]), Fleet([H100, kept])):
+        assert "selectors" not in choices(devices(admit(pod({"gpu-memory": "2Gi"}), fleet)))[0]
+
+
+def test_a_share_that_only_a_slot_could_hold_is_warned_of():
+    fleet = Fleet([node("l40s", 44000), split((80000, 1), fallback=False)])
+    assert "will wait" in admit(pod({"gpu-memory": "60Gi"}), fleet).warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("rule", "selectors"),
+    [("{replicas: 2}", [NO_SLOT]), ("{replicas: 2, modes: [sm-sharing], resourceName: a.io/b}", None)],
+)
+def test_the_command_avoids_the_slots_of_the_policy_that_it_is_given(rule, selectors, tmp_path):
+    path = tmp_path / "policy.yaml"
+    path.write_text(f"{{apiVersion: fractions.dra.internal/v1alpha1, kind: SharingPolicy, rules: [{rule}]}}")
+    template, _ = items(json.dumps(pod({"gpu-memory": "2Gi"})), "--policy", str(path))
+    assert choices(template["spec"]["spec"]["devices"])[0].get("selectors") == selectors
 
 
 def test_a_whole_gpu_is_all_of_its_slots():
