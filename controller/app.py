@@ -31,11 +31,11 @@ from dra_driver.kube import Kube
 
 log = logging.getLogger(__name__)
 
+# Allocations are checked in this order: tiers record nothing, so they come before budgets, which do.
 PARTS: Sequence[Callable[[Shared], Part]] = (
-    mode_guard,
     claim_validation,
-    budgets,
     reserved_tiers,
+    budgets,
     translation,
     server_advice,
 )
@@ -79,10 +79,16 @@ class Doorway:
                     registration.reconcile(self.tls.loaded.ca_bundle, time.monotonic())
 
 
+def guarded_parts(shared: Shared) -> list[Part]:
+    """PARTS, and the mode guard, which has the last word on an allocation."""
+    parts = [make(shared) for make in PARTS]
+    return [mode_guard(shared, [check for part in parts for check in part.allocation_checks]), *parts]
+
+
 async def serve(kube: Kube, settings: Settings) -> None:
     gate = CapacityGate(kube, settings.namespace)
     shared = Shared(settings, kube, Inventory(kube), PolicyKeeper(kube, settings.policy), gate)
-    parts = [Part(watchers=[shared.inventory.watcher]), *(make(shared) for make in PARTS)]
+    parts = [Part(watchers=[shared.inventory.watcher]), *guarded_parts(shared)]
     parts.append(Part(watchers=[shared.policy.watcher], chores=[Chore(shared.policy.tick, every_seconds=1)]))
     parts.append(Part(watchers=[gate.watcher], chores=[Chore(gate.probe, PROBE_SECONDS, gate.wake)]))
     webhooks = [webhook for part in parts for webhook in part.webhooks]

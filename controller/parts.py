@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from controller.admission import Webhook
+from controller.admission import Review, Verdict, Webhook
 from controller.gates import CapacityGate
 from controller.inventory import Inventory
 from controller.policy import PolicyKeeper
@@ -56,6 +56,10 @@ class Chore:
     wake: threading.Event | None = None
 
 
+# Decides on a write that gives a claim one of our GPUs. It is asked about every namespace.
+AllocationCheck = Callable[[Review], Verdict]
+
+
 @dataclass(frozen=True)
 class Part:
     """One job of the controller. No webhook is called and no chore runs until every watcher has synced."""
@@ -63,3 +67,6 @@ class Part:
     webhooks: Sequence[Webhook] = ()
     watchers: Sequence[Watcher[Any]] = ()
     chores: Sequence[Chore] = ()
+    # The guard's webhook asks these first. Webhooks run in parallel, so with one of their own the guard
+    # would hold GPUs for allocations that they refuse.
+    allocation_checks: Sequence[AllocationCheck] = ()

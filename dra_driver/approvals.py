@@ -21,6 +21,14 @@ class NewerLedgerError(GpufracError):
     """The ledger is not damaged, so it must not be overwritten."""
 
 
+class Attempt(ApiModel):
+    """One request to allocate a claim. The fields mean what they do in Approval."""
+
+    gpus: dict[str, Mode]
+    time: float
+    memory: dict[str, int]
+
+
 class Approval(ApiModel):
     namespace: str
     name: str
@@ -31,6 +39,8 @@ class Approval(ApiModel):
     version: str = ""
     # The bytes that it consumes of each GPU.
     memory: dict[str, int] = {}  # noqa: RUF012 - pydantic copies defaults
+    # If it was approved for different choices, each of them. The fields above then cover them all.
+    attempts: tuple[Attempt, ...] = ()
 
 
 class _Versioned(ApiModel):

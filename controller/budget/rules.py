@@ -16,7 +16,7 @@ from dra_driver.errors import GpufracError
 from dra_driver.kube import Json
 
 FORMAT = 1
-# An entry takes at most 450 bytes, of the 256 KiB that an object's annotations may have.
+# An entry takes at most 500 bytes, of the 256 KiB that an object's annotations may have.
 MOST_ENTRIES = 500
 
 _POD_CLAIM = "resource.kubernetes.io/pod-claim-name"
@@ -58,6 +58,16 @@ class Entry(ApiModel):
     uid: str = ""
     # For an allocation, the claim's resourceVersion on top of which it would commit.
     allocates: int = 0
+    # Where `memory` is that of an earlier attempt: when that was, and the most that any has asked since.
+    earlier: tuple[float, int] | None = None
+
+    def after(self, old: "Entry") -> "Entry":
+        """Either attempt may be the one that commits, so the greater is held, but only for its own time."""
+        peak, (asked_at, since) = old.memory, old.earlier or (old.time, 0)
+        if abs(self.time - asked_at) >= COMMIT_SECONDS:
+            peak, asked_at, since = since, old.time, 0
+        held = {"memory": peak, "earlier": (asked_at, max(since, self.memory))} if peak > self.memory else {}
+        return self.model_copy(update={**held, "allocates": max(old.allocates, self.allocates)})
 
     def expired(self, now: float) -> bool:
         # abs(), so that a writer whose clock ran ahead cannot hold the memory for long.
@@ -175,12 +185,8 @@ class Draft:
                 if not self.holds(key)
             } | {claim.key: Entry(memory=memory, time=self._now, uid=claim.uid)}
             used = self._charged + self._in_flight(allocations=False, but=[*new])
-        for key in new.keys() & self._entries.keys():  # Either attempt may be the one that commits.
-            earlier = self._entries[key]
-            greater = {"memory": max(earlier.memory, new[key].memory)}
-            new[key] = new[key].model_copy(
-                update=greater | {"allocates": max(earlier.allocates, new[key].allocates)}
-            )
+        for key in new.keys() & self._entries.keys():
+            new[key] = new[key].after(self._entries[key])
         needed = sum(entry.memory for entry in new.values())
         if used + needed > budget:
             return Excess(needed, used, budget)

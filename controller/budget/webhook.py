@@ -1,4 +1,4 @@
-"""Budgets as a part of the controller: a webhook on a claim's creation, and one on its allocation.
+"""Budgets as a part of the controller: a webhook on a claim's creation, and a check of its allocation.
 
 The first makes a pod wait, with an event. The second is the last line, for a claim that turns out to cost
 more than it was charged: its class was not seen to be ours, a larger GPU has joined, or it got a slot.
@@ -15,7 +15,7 @@ from controller.budget.accounts import Accounts
 from controller.budget.ledgers import Ledgers
 from controller.budget.rules import Allocation, Creation, Excess, Request, owning_pod, read_claim
 from controller.budget.waking import Waker, missing_claims, template_reader
-from controller.claim_matching import GAINS_OUR_ALLOCATION, LiveClasses, names_class
+from controller.claim_matching import LiveClasses, names_class
 from controller.parts import Chore, Part, Shared
 from dra_driver.charges import BUDGET_ANNOTATION, Budget, Demand
 from dra_driver.errors import GpufracError
@@ -24,7 +24,7 @@ from dra_driver.sizes import format_size
 
 log = logging.getLogger(__name__)
 
-# Their names must fit one CEL expression. Beyond this, the webhooks are called for every namespace.
+# Their names must fit one CEL expression. Beyond this, the webhook is called for every namespace.
 MOST_NAMED = 1000
 
 _BUDGET = Gauge("gpufrac_budget_memory_bytes", "A namespace's GPU memory budget.", ["namespace"])
@@ -43,15 +43,13 @@ class Budgets:
     def creation_conditions(self) -> Mapping[str, str]:
         return self._scope() | {"names-our-class": names_class(self._accounts.classes())}
 
-    def allocation_conditions(self) -> Mapping[str, str]:
-        return self._scope() | GAINS_OUR_ALLOCATION
-
     def review(self, review: Review) -> Verdict:
         namespace, old = review.namespace, review.old_object
-        budget = self._accounts.budgets.get(namespace)
+        if (budget := self._accounts.budgets.get(namespace)) is None:
+            return Verdict()
         # The old object's metadata, for the version on top of which an allocation would commit.
         claim = read_claim(review.object | {"metadata": (old or review.object)["metadata"]})
-        if budget is None or not self._accounts.tariff().charge(claim.demand):
+        if not self._accounts.tariff().charge(claim.demand):
             return Verdict()
         request: Request = (
             Allocation(claim) if old else Creation(claim, self._siblings(namespace, review.object))
@@ -127,15 +125,17 @@ def budgets(shared: Shared) -> Part:
     accounts = Accounts(shared.kube, shared.inventory, LiveClasses(shared.policy))
     ledgers = Ledgers(shared.kube, shared.settings.namespace, accounts)
     keeper = Budgets(shared.kube, accounts, ledgers, Waker(shared.kube))
-    webhooks = [
-        Webhook(name, Kind.VALIDATING, [rule], conditions, keeper.review, side_effects=True)
-        for name, rule, conditions in (
-            ("budget-claims", Rule("resource.k8s.io", ["resourceclaims"]), keeper.creation_conditions),
-            (
-                "budget-allocations",
-                Rule("resource.k8s.io", ["resourceclaims/status"], ["UPDATE"]),
-                keeper.allocation_conditions,
-            ),
-        )
-    ]
-    return Part(webhooks, [accounts.budgets, ledgers.leases], [Chore(keeper.tick, every_seconds=1)])
+    webhook = Webhook(
+        name="budget-claims",
+        kind=Kind.VALIDATING,
+        rules=[Rule("resource.k8s.io", ["resourceclaims"])],
+        conditions=keeper.creation_conditions,
+        handler=keeper.review,
+        side_effects=True,
+    )
+    return Part(
+        webhooks=[webhook],
+        watchers=[accounts.budgets, ledgers.leases],
+        chores=[Chore(keeper.tick, every_seconds=1)],
+        allocation_checks=[keeper.review],
+    )

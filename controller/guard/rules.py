@@ -4,10 +4,10 @@ A watch may lag, so it only ever raises a doubt. An entry is dropped, and an all
 of `look_up`, which reads the claim from the API server after the ledger was read.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from dra_driver.approvals import Approval
+from dra_driver.approvals import Approval, Attempt
 from dra_driver.claims import Allocation
 from dra_driver.fraction_config import ConfigError
 from dra_driver.kube import Json
@@ -131,18 +131,21 @@ class Draft:
 
     def admit(self, claim: ClaimState) -> Conflict | None:
         """Records `claim`, which is about to be allocated on top of `claim.version`, or says why not."""
-        if (earlier := self.entries.get(claim.uid)) and earlier.version != claim.version:
+        earlier = self.entries.get(claim.uid)
+        # Only the claim itself shows that an attempt whose time is up did not commit.
+        if earlier and (earlier.version != claim.version or any(map(self._expired, _attempts(earlier)))):
             self.settle([claim.uid])
-            if claim.uid in self.entries:
+            if (kept := self.entries.get(claim.uid)) and kept.version != claim.version:
                 return self._conflict(claim)  # A late request, which must not displace its successor's entry.
         if conflict := self._conflict(claim):
             return conflict
         approval = claim.approval(self._now)
         if earlier := self.entries.get(claim.uid):
-            # Either of two requests on one version may be the one that commits.
-            approval = approval.model_copy(
-                update={"gpus": earlier.gpus | approval.gpus, "memory": earlier.memory | approval.memory}
-            )
+            # Any request on one version may be the one that commits, but each only in its own time.
+            others = [
+                each for each in _attempts(earlier) if (each.gpus, each.memory) != (claim.gpus, claim.memory)
+            ]
+            approval = _covering(approval, [*others, *_attempts(approval)])
         self.entries[claim.uid] = approval
         return None
 
@@ -184,10 +187,29 @@ class Draft:
                 if entry and (entry.gpus, entry.memory) == (live.gpus, live.memory)
                 else live.approval(self._now)
             )
+        if entry is None or entry.version != live.version:
+            return None
+        pending = [each for each in _attempts(entry) if not self._expired(each)]
+        return _covering(entry, pending) if pending else None
+
+    def _expired(self, attempt: Attempt) -> bool:
         # abs(), so that a writer whose clock ran ahead cannot lock a GPU for long.
-        if entry and entry.version == live.version and abs(self._now - entry.time) < COMMIT_SECONDS:
-            return entry
-        return None
+        return abs(self._now - attempt.time) >= COMMIT_SECONDS
+
+
+def _attempts(entry: Approval) -> Sequence[Attempt]:
+    return entry.attempts or [Attempt(gpus=entry.gpus, time=entry.time, memory=entry.memory)]
+
+
+def _covering(entry: Approval, attempts: Sequence[Attempt]) -> Approval:
+    """`entry`, holding just what it takes for any one of `attempts` to commit."""
+    gpus: dict[str, Mode] = {}
+    memory: dict[str, int] = {}
+    for attempt in attempts:
+        gpus |= attempt.gpus
+        memory |= {gpu: max(amount, memory.get(gpu, 0)) for gpu, amount in attempt.memory.items()}
+    time, several = max(each.time for each in attempts), tuple(attempts) if len(attempts) > 1 else ()
+    return entry.model_copy(update={"gpus": gpus, "memory": memory, "time": time, "attempts": several})
 
 
 def _clash(held: Mapping[str, Mode], wanted: Mapping[str, Mode]) -> Conflict | None:

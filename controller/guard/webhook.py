@@ -1,7 +1,7 @@
-"""The mode guard as a validating webhook on the write that allocates a claim."""
+"""The one webhook on the write that allocates a claim: the other parts' checks, then the mode guard."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from prometheus_client import Counter
@@ -12,7 +12,7 @@ from controller.guard.ledgers import Ledgers
 from controller.guard.nudging import Nudger
 from controller.guard.protection import protect
 from controller.guard.rules import ClaimState, read_claim
-from controller.parts import Chore, Part, Shared
+from controller.parts import AllocationCheck, Chore, Part, Shared
 from dra_driver.names import DRIVER
 from dra_driver.tracing import TRANSLATION_ANNOTATION, claim_span
 
@@ -23,7 +23,7 @@ REFUSALS = Counter(
 )
 
 
-def mode_guard(shared: Shared) -> Part:
+def mode_guard(shared: Shared, checks: Sequence[AllocationCheck]) -> Part:
     ledgers = Ledgers(
         shared.kube,
         shared.settings.namespace,
@@ -36,7 +36,7 @@ def mode_guard(shared: Shared) -> Part:
         kind=Kind.VALIDATING,
         rules=[Rule("resource.k8s.io", ["resourceclaims/status"], ["UPDATE"])],
         conditions=GAINS_OUR_ALLOCATION.copy,
-        handler=partial(review_allocation, ledgers, nudger.note_refusal),
+        handler=partial(_first_refusal, [*checks, partial(review_allocation, ledgers, nudger.note_refusal)]),
         side_effects=True,
     )
     return Part(
@@ -49,6 +49,13 @@ def mode_guard(shared: Shared) -> Part:
             Chore(lambda: protect(shared.kube, ledgers.claims.snapshot().values()), every_seconds=1),
         ],
     )
+
+
+def _first_refusal(checks: Sequence[AllocationCheck], review: Review) -> Verdict:
+    for check in checks:
+        if (verdict := check(review)).refusal is not None:
+            return verdict
+    return Verdict()
 
 
 def review_allocation(ledgers: Ledgers, on_refusal: Callable[[], None], review: Review) -> Verdict:

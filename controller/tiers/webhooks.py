@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import jsonpatch
 
 from controller.admission import Kind, Review, Rule, Verdict, Webhook
-from controller.claim_matching import GAINS_OUR_ALLOCATION, LiveClasses, names_class
+from controller.claim_matching import LiveClasses, names_class
 from controller.parts import Part, Shared
 from controller.tiers.rules import Reservations, as_stored, check, steer
 from dra_driver.claims import Allocation
@@ -27,9 +27,6 @@ class Tiers:
             "names-our-class": names_class(self._classes()),
         }
 
-    def allocation_conditions(self) -> Mapping[str, str]:
-        return {"a-tier-is-reserved": self._in_force()} | GAINS_OUR_ALLOCATION
-
     def review_claim(self, review: Review) -> Verdict:
         spec, reservations = review.object.get("spec") or {}, self._reservations()
         if review.kind.kind == "ResourceClaimTemplate":
@@ -44,6 +41,8 @@ class Tiers:
 
     def review_allocation(self, review: Review) -> Verdict:
         """The last line, for a claim from before the reservation or of a class not seen to be ours."""
+        if not any(gpu.reserved for gpu in self._inventory.kinds):
+            return Verdict()
         reservations = self._reservations()
         own = reservations.of(review.namespace)
         for result in Allocation.model_validate(review.object["status"]["allocation"]).our_results:
@@ -67,16 +66,5 @@ def reserved_tiers(shared: Shared) -> Part:
         Rule(_GROUP, ["resourceclaims"], ["CREATE", "UPDATE"]),
         Rule(_GROUP, ["resourceclaimtemplates"]),
     ]
-    allocations = [Rule(_GROUP, ["resourceclaims/status"], ["UPDATE"])]
-    return Part(
-        [
-            Webhook("tier-claims", Kind.MUTATING, claims, tiers.claim_conditions, tiers.review_claim),
-            Webhook(
-                "tier-allocations",
-                Kind.VALIDATING,
-                allocations,
-                tiers.allocation_conditions,
-                tiers.review_allocation,
-            ),
-        ]
-    )
+    webhook = Webhook("tier-claims", Kind.MUTATING, claims, tiers.claim_conditions, tiers.review_claim)
+    return Part([webhook], allocation_checks=[tiers.review_allocation])

@@ -16,9 +16,10 @@ from gpufrac.insight.wording import some
 
 _RAISE = f"have the namespace's {BUDGET_ANNOTATION} raised"
 _JOIN = "have its namespace added to the tier's reservedFor in the node policy"
+# One webhook gives every refusal of an allocation, so they are told apart by their words.
 _AT_ALLOCATION = {
-    "budget-allocations": (Reason.OVER_BUDGET, f"Ask for less, wait for other claims to go, or {_RAISE}."),
-    "tier-allocations": (Reason.TIER_RESERVED, f"Create its claim again with a standard class, or {_JOIN}."),
+    "GPU memory budget": (Reason.OVER_BUDGET, f"Ask for less, wait for other claims to go, or {_RAISE}."),
+    "is reserved": (Reason.TIER_RESERVED, f"Create its claim again with a standard class, or {_JOIN}."),
 }
 
 
@@ -45,11 +46,9 @@ def over_budget(pod: Json, claims: Sequence[PodClaim], teams: Teams) -> Finding 
 
 def refused_allocation(pod: Json) -> Iterator[Finding]:
     for condition in pod["status"].get("conditions", ()):
-        for webhook, (reason, fix) in _AT_ALLOCATION.items():
-            _, found, why = condition.get("message", "").partition(
-                f'{webhook}.{DRIVER}" denied the request: '
-            )
-            if found:
+        why = condition.get("message", "").partition(f'"guard.{DRIVER}" denied the request: ')[2]
+        for words, (reason, fix) in _AT_ALLOCATION.items():
+            if words in why:
                 yield Finding(reason, f"Its allocation is refused: {why}", fix)
 
 

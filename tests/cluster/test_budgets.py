@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from dra_driver.approvals import read_ledger
 from dra_driver.charges import BUDGET_ANNOTATION
 from dra_driver.names import DRIVER
 from sandbox.api import ApiError
@@ -147,11 +148,16 @@ def test_no_class_escapes_it_and_other_drivers_are_left_alone(cluster, make_clas
     event = cluster.wait_for_event("sly", "over the GPU memory budget")
     assert "by 1Gi: this claim needs 41Gi, and 0 of 40Gi is allocated" in event
     assert not any(each["status"].get("allocation") for each in cluster.items("ResourceClaim"))
+    ledgers = [read_ledger(lease) for lease in cluster.api.items("Lease", "gpufrac")]
+    assert cluster.namespace not in {each.namespace for ledger in ledgers for each in ledger.claims.values()}
+    cluster.wait_for(
+        lambda: "OverBudget" in [each["reason"] for each in explained(cluster, "sly")], "the explanation"
+    )
 
-    # Only a budgeted namespace is sent to these webhooks at all.
+    # Only a budgeted namespace is sent to the webhook on creation at all.
     configuration = cluster.api.get("ValidatingWebhookConfiguration", "fractions-gpufrac")
     ours = [each for each in configuration["webhooks"] if each["name"].startswith("budget-")]
-    assert [cluster.namespace in each["matchConditions"][0]["expression"] for each in ours] == [True, True]
+    assert [cluster.namespace in each["matchConditions"][0]["expression"] for each in ours] == [True]
     with Cluster(cluster.sandbox) as free:
         calls = 'gpufrac_admission_duration_seconds_count{webhook="budget-claims"}'
         before = replica_metrics(cluster, calls)

@@ -212,6 +212,7 @@ def test_the_ledger_stays_small_however_many_claims_there_are():
     assert len(json.dumps(world.api.objects[LEASE])) < 1000
 
     longest = Entry(memory=1 << 50, time=1.7e9 + 1 / 3, uid="u" * 36, allocates=1 << 60)
+    longest = longest.model_copy(update={"earlier": (longest.time, longest.memory)})
     full = Ledger(entries={f"{n:0253}": longest for n in range(MOST_ENTRIES)})
     assert len(full.model_dump_json()) < 256 * 1024
     claim = read_claim({"metadata": {"name": "c", "uid": "u"}, "spec": spec(ask("1Gi"))})
@@ -224,6 +225,15 @@ def test_retries_of_a_claim_that_something_else_refuses_are_charged_once():
     assert all(world.propose(attempt % 2, 6, name="same") for attempt in range(5))
     assert world.propose(0, 4)
     assert world.propose(1, 1) is None
+
+
+def test_a_retry_does_not_renew_what_an_earlier_attempt_asked():
+    world, held = World(budget=10), []
+    for gib in (8, 5, 2, 2, 2, 2):
+        assert world.propose(0, gib, name="same")
+        held.append(world.entries()["same"]["memory"] // GIB)
+        world.now += 40
+    assert held == [8, 8, 5, 2, 2, 2]
 
 
 def test_simultaneous_allocations_cannot_pass_the_budget_together():

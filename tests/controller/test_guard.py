@@ -152,6 +152,40 @@ def test_a_claim_approved_twice_holds_both_choices_until_one_commits(world):
     assert world.modes() == {"gpu-0": TIME}
 
 
+@pytest.mark.parametrize("tidied", [True, False])
+def test_a_retry_does_not_renew_the_gpus_of_earlier_attempts(world, tidied):
+    held = []
+    for gpu in range(4):
+        assert world.ask("refused-elsewhere", (f"gpu-{gpu}", WHOLE), replica=gpu % 2) is None
+        held.append(sorted(world.modes()))
+        world.now += 46 if tidied else 50
+        if tidied:
+            world.settle()
+    assert held == [["gpu-0"], ["gpu-0", "gpu-1"], ["gpu-1", "gpu-2"], ["gpu-2", "gpu-3"]]
+    assert world.ask("next", ("gpu-2", SM)) is None
+    assert world.ask("other", ("gpu-3", SM))
+
+
+def test_the_larger_of_two_attempts_on_one_gpu_is_held_for_its_own_time(world):
+    def ask(name, memory):
+        return world.ask(name, ("gpu-0", TIME), consumedCapacity={"memory": memory})
+
+    assert ask("retried", "60Gi") is None
+    world.now += 50
+    assert ask("retried", "20Gi") is None
+    assert "has 20Gi free" in ask("next", "60Gi")
+    world.now += 10
+    assert ask("next", "60Gi") is None
+
+
+def test_an_old_attempt_that_committed_unseen_outlasts_a_late_request(world):
+    original = world.claim("claim")
+    world.allocate("claim", ("gpu-0", TIME))
+    world.now += COMMIT_SECONDS
+    world.review(original, allocation(("gpu-1", TIME)))
+    assert world.ask("other", ("gpu-0", SM))
+
+
 def test_a_claim_allocated_again_survives_a_lagging_watch_and_a_late_request(world):
     original = world.claim("claim")
     world.allocate("claim", ("gpu-0", TIME))

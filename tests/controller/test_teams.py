@@ -1,0 +1,101 @@
+"""Where the mode guard, budgets and reserved tiers meet, put together as in the controller."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from controller import app
+from controller.admission import Review
+from controller.budget.webhook import budgets
+from controller.inventory import Inventory
+from controller.parts import Shared
+from controller.policy_classes import StoredClass, classes_for
+from controller.tiers.webhooks import reserved_tiers
+from dra_driver.approvals import lease_name, read_ledger
+from dra_driver.charges import BUDGET_ANNOTATION
+from dra_driver.kube import LEASES, NAMESPACES
+from dra_driver.names import DRIVER, pool_name
+from dra_driver.policy import parse_policy
+from dra_driver.sizes import MIB
+from gpufrac.doctor.cluster_facts import shipped_classes
+from gpufrac.insight.findings import Reason
+from gpufrac.insight.team_findings import refused_allocation
+from tests.controller.fake_api import allocation, catch_up, claim_path
+from tests.controller.test_budgets import H100, Api
+
+OPEN = replace(H100, node="node-a", pool=pool_name("node-a", "gpu-0"), memory=80000 * MIB)
+KEPT = replace(OPEN, pool=pool_name("node-a", "gpu-1"), memory=44400 * MIB, tier="kept", reserved=True)
+MODES = LEASES.path("gpufrac", lease_name("node-a"))
+
+
+class Controller:
+    """For the namespace `team`."""
+
+    def __init__(self, monkeypatch, budget=None, reserved_for="others"):
+        self.api = Api()
+        annotations = {BUDGET_ANNOTATION: budget} if budget else {}
+        self.api.put(NAMESPACES.path(name="team"), {"metadata": {"annotations": annotations}})
+        del self.api.objects[NAMESPACES.path(name="team")]["metadata"]["namespace"]
+        policy = parse_policy(
+            f"{{apiVersion: {DRIVER}/v1alpha1, kind: SharingPolicy,"
+            f" rules: [{{match: {{index: 1}}, tier: kept, reservedFor: {reserved_for}}}]}}",
+            name="policy",
+        )
+        classes = {
+            name: {"metadata": {"name": name}, "spec": spec} for name, spec in shipped_classes().items()
+        }
+        stored = {name: StoredClass.of(each) for name, each in (classes | classes_for(policy)).items()}
+        keeper = SimpleNamespace(
+            watcher=SimpleNamespace(snapshot=lambda: stored), reservations=lambda: policy.reservations
+        )
+        inventory = Inventory(self.api)
+        monkeypatch.setattr(inventory.watcher, "snapshot", lambda: {gpu.pool: gpu for gpu in (OPEN, KEPT)})
+        for gpu in (OPEN, KEPT):
+            inventory._update(gpu.pool, None, gpu)
+        monkeypatch.setattr(app, "PARTS", [each for each in app.PARTS if each in (budgets, reserved_tiers)])
+        monkeypatch.setattr("controller.budget.accounts._LAG_SECONDS", 0)
+        settings = SimpleNamespace(namespace="gpufrac")
+        self.parts = app.guarded_parts(Shared(settings, self.api, inventory, keeper, None))
+        catch_up(*(watcher for part in self.parts for watcher in part.watchers))
+        self.webhooks = {each.name: each for part in self.parts for each in part.webhooks}
+
+    def allocate(self, gpu):
+        """The refusals of every webhook that the API server would call."""
+        old = self.api.put(claim_path("claim"), {"status": {}})
+        new = old | {"status": allocation((gpu, "whole"))}
+        review = Review(uid="1", namespace="team", operation="UPDATE", object=new, old_object=old)
+        called = [
+            each for each in self.webhooks.values() if "resourceclaims/status" in each.rules[0].resources
+        ]
+        return {each.name: each.handler(review).refusal for each in called}
+
+
+@pytest.mark.parametrize(
+    ("budget", "gpu", "reason"),
+    [
+        ("40Gi", "gpu-0", Reason.OVER_BUDGET),
+        ("lots", "gpu-0", Reason.OVER_BUDGET),
+        ("100Gi", "gpu-1", Reason.TIER_RESERVED),
+    ],
+)
+def test_an_allocation_that_a_budget_or_tier_refuses_holds_nothing_and_is_explained(
+    monkeypatch, budget, gpu, reason
+):
+    controller = Controller(monkeypatch, budget)
+    [(name, refusal)] = controller.allocate(gpu).items()
+    assert read_ledger(controller.api.find(MODES)).claims == {}
+    assert reason is Reason.OVER_BUDGET or controller.api.writes == []
+    message = f'admission webhook "{name}.{DRIVER}" denied the request: {refusal}'
+    pod = {"status": {"conditions": [{"message": message}]}}
+    assert [finding.reason for finding in refused_allocation(pod)] == [reason]
+
+
+def test_without_a_budget_an_allocation_costs_only_the_write_of_the_guard(monkeypatch):
+    controller = Controller(monkeypatch)
+    with monkeypatch.context() as patch:
+        for read in ("find", "get", "items", "pages"):
+            patch.setattr(controller.api, read, None)
+        assert controller.allocate("gpu-0") == {"guard": None}
+    assert controller.api.writes == [MODES]
+    assert read_ledger(controller.api.find(MODES)).modes() == {"gpu-0": "whole"}
