@@ -26,10 +26,12 @@ _LOOKALIKE = f"key.matches({cel_literal(LOOKALIKE_PATTERN)})"
 
 def pod_conditions(resources: Sequence[str] = ()) -> dict[str, str]:
     """The one update that matters is a second `kubectl apply`, which puts back what translation took off."""
-    limited = _or_limited(["object"], resources)
-    asks = _has_key("object", "annotations", _FRACTION) + limited
+    limited = _limited(["object"], resources)
+    # A pod may have kept a name that was opted in to later. Its labels and finalizers must not wait for us.
+    put_back = limited and f"(object.spec != oldObject.spec && {limited})"
+    asks = _either(_has_key("object", "annotations", _FRACTION), put_back)
     reapplied = f"({asks}) && {_has_key('oldObject', 'annotations', _RECORD)}"
-    created = _has_key("object", "annotations", _OURS) + limited
+    created = _either(_has_key("object", "annotations", _OURS), limited)
     return {"has-fraction-annotations": f"request.operation == 'CREATE' ? {created} : {reapplied}"}
 
 
@@ -44,7 +46,7 @@ def workload_conditions(resources: Sequence[str] = ()) -> dict[str, str]:
     # brings a refusal forward, since the pods of any kind are translated.
     usual = ["object.?spec.?template", "object.?spec.?jobTemplate.?spec.?template"]
     return {
-        "has-fraction-annotations": _by_kind(annotated) + _or_limited(usual, resources),
+        "has-fraction-annotations": _either(_by_kind(annotated), _limited(usual, resources)),
         "is-new-or-changes-a-pod-template": f"request.operation == 'CREATE' || {_by_kind(changed)}",
     }
 
@@ -99,8 +101,12 @@ def _by_kind(test: Callable[[Sequence[str]], str], but: str = "") -> str:
     )
 
 
-def _or_limited(templates: Sequence[str], resources: Sequence[str]) -> str:
-    """A further alternative: that one of `templates` has a limit other than 0 on one of `resources`."""
+def _either(*tests: str) -> str:
+    return " || ".join(filter(None, tests))
+
+
+def _limited(templates: Sequence[str], resources: Sequence[str]) -> str:
+    """That one of `templates` has a limit other than 0 on one of `resources`. Empty if there are none."""
 
     def asked(amounts: str) -> str:
         return f"key in {cel_literal(resources)} && {amounts}[key] != '0' && {amounts}[key] != 0"
@@ -110,7 +116,7 @@ def _or_limited(templates: Sequence[str], resources: Sequence[str]) -> str:
 
     lists = [f"{each}.?spec.?{field}" for each in templates for field in ("containers", "initContainers")]
     test = f"[{', '.join(lists)}].exists(listed, {_each('listed', 'list', 'container', limited)})"
-    return f" || {test}" if resources else ""
+    return test if resources else ""
 
 
 def _has_key(holder: str, field: str, test: str) -> str:

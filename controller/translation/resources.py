@@ -63,6 +63,16 @@ def asked_by(pod: PodSpec, names: ResourceNames, record: Record | None) -> Asked
     return {name: amounts for name, amounts in asked.items() if amounts}
 
 
+def asked_again(pod: PodSpec, record: Record) -> Asked:
+    """Of containers that cannot change: only the names in `record`, whatever has been opted in to since."""
+    asked = {}
+    for container in pod.all_containers:
+        amounts = container.resources.requests | container.resources.limits
+        if earlier := record.resources.get(container.name):
+            asked[container.name] = {name: _text(amounts.get(name, old)) for name, old in earlier.items()}
+    return asked
+
+
 def read_resources(
     asked: Asked, pod: PodSpec, annotations: Mapping[str, str], names: ResourceNames
 ) -> Reading:
@@ -116,12 +126,16 @@ def _ours(amounts: Mapping[str, Any], names: ResourceNames) -> set[str]:
 def _asked_by_one(container: Container, names: ResourceNames) -> dict[str, str]:
     limits, requests = container.resources.limits, container.resources.requests
     amounts = requests | limits
-    asked = {name: str(amounts[name] or 0).strip() for name in sorted(_ours(amounts, names))}
+    asked = {name: _text(amounts[name]) for name in sorted(_ours(amounts, names))}
     for name in asked.keys() & requests.keys():
         limit = ResourceAmount(container.name, name, asked[name])
         if limit.value() != replace(limit, text=str(requests[name] or 0)).value():
             raise limit.refusal("differs from its request: remove the request")
     return asked
+
+
+def _text(amount: object) -> str:
+    return str(amount or 0).strip()
 
 
 def _refuse_others(amounts: Mapping[str, ResourceAmount], allowed: frozenset[str]) -> None:

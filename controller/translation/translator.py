@@ -17,6 +17,7 @@ from controller.translation.record import Record, RecordedClaim, read_record
 from controller.translation.resources import (
     Asked,
     ResourceNames,
+    asked_again,
     asked_by,
     asks_for_resources,
     read_resources,
@@ -94,7 +95,7 @@ def translate(manifest: Json, fleet: Fleet, settings: Settings, old: Json | None
         if before and _predates_us(before, site, immutable=immutable):
             continue
         with _located(site):
-            source = _read(site, settings.names, before)
+            source = _read(site, settings.names, before, immutable=immutable)
             warnings += source.reading.warnings
             try:
                 plan = _kept(source, before, fleet, immutable=immutable) if before else None
@@ -174,15 +175,22 @@ def _located(site: Site) -> Iterator[None]:
         raise type(error)(f"{site.path}: {error}" if site.path else str(error)) from None
 
 
-def _read(site: Site, names: ResourceNames, before: Site | None = None) -> _Source:
+def _read(
+    site: Site, names: ResourceNames, before: Site | None = None, *, immutable: bool = False
+) -> _Source:
     pod = view_pod(site.template)
+    stored = read_record(before.annotations) if before else None
     # Applying a manifest again can drop the record.
-    record = read_record(pod.metadata.annotations) or (read_record(before.annotations) if before else None)
+    record = read_record(pod.metadata.annotations) or stored
     annotations = keys.fraction_annotations((record.annotations if record else {}) | pod.metadata.annotations)
     containers = [container.name for container in pod.spec.containers]
     first = record.first_container if record and record.first_container in containers else containers[0]
     reading = read_fractions(annotations, pod.spec, first)
-    if resources := asked_by(pod.spec, names, record):
+    if stored and immutable:
+        names, resources = ResourceNames().remembering(stored), asked_again(pod.spec, stored)
+    else:
+        resources = asked_by(pod.spec, names, record)
+    if resources:
         if reading.fractions:
             container, amounts = next(iter(resources.items()))
             raise TranslationError(
@@ -198,7 +206,7 @@ def _kept(source: _Source, before: Site, fleet: Fleet, *, immutable: bool) -> _P
     """The stored object's claims, if they still serve. A GPU size that has joined since changes nothing."""
     if keys.RECORD not in before.annotations:
         return None
-    old = _read(before, source.names)
+    old = _read(before, source.names, before, immutable=immutable)
     assert old.record is not None
     claims, fractions = old.record.claims, source.reading.fractions
     if old.reading.fractions != fractions:

@@ -147,6 +147,30 @@ def test_a_workload_keeps_its_names_for_kueue_and_a_pod_cannot_change_them():
     assert admit(asking({LIGHT: "1"}), old=asking({LIGHT: "1"})).manifest == asking({LIGHT: "1"})
 
 
+def with_second(manifest, limits):
+    spec = manifest["spec"].get("template", manifest)["spec"]
+    spec["containers"].append({"name": "b", "image": "x", "resources": {"limits": limits}})
+    return manifest
+
+
+@pytest.mark.parametrize(
+    ("written", "earlier", "later"),
+    [
+        (with_second(asking({hami.MEMORY: "1k"}), {GPU: "1"}), ResourceNames(hami=True), EVERYTHING),
+        (with_second(asking({}, {"gpu-memory": "1000"}), {LIGHT: "1"}), ResourceNames(), EVERYTHING),
+        (with_second(job(template({}, {"gpu-memory": "1000"})), {LIGHT: "1"}), ResourceNames(), EVERYTHING),
+        (asking({GPU: "1"}, {"nvidia.com/use-gputype": "T4"}), ResourceNames(whole_gpus=True), EVERYTHING),
+        (asking({GPU: "2"}), ResourceNames(whole_gpus=True), ResourceNames({GPU: SERVED[SINGLE]})),
+    ],
+)
+def test_a_later_opt_in_changes_nothing_in_an_update(written, earlier, later):
+    stored = admit(written, earlier).manifest
+    relabelled = copy.deepcopy(stored)
+    relabelled["metadata"]["labels"] = {"team": "vision"}
+    assert admit(relabelled, later, old=stored).manifest == relabelled
+    assert admit(written, later, old=stored).manifest == stored
+
+
 amounts = st.sampled_from(
     ["0", "1", 2, " 8", "50", "100", "3k", "1e3", "1Gi", "1.5", "-1", "", None, "x", [1]]
 )
