@@ -7,7 +7,7 @@ from typing import Any
 from controller.translation.model import GpuFraction, Portion, Size, whole_gpus
 from controller.translation.pods import PodSpec
 from controller.translation.reading import WHOLE_GPU
-from controller.translation.values import LARGEST_SIZE, MOST_DEVICES, Annotation, ResourceAmount
+from controller.translation.values import LARGEST_SIZE, MOST_DEVICES, Annotation, ResourceAmount, is_zero
 from dra_driver.names import Mode
 from dra_driver.sizes import MIB
 
@@ -32,7 +32,8 @@ _IGNORED = (
 
 
 def is_used_by(amounts: Mapping[str, Any]) -> bool:
-    return any(amounts.get(name) is not None for name in NAMES)
+    """A 0 counts as absent, as it does in the API server's match conditions."""
+    return not all(is_zero(amounts.get(name)) for name in NAMES)
 
 
 def read_container(amounts: Mapping[str, ResourceAmount], warn: Callable[[str], None]) -> GpuFraction | None:

@@ -83,7 +83,7 @@ def read_resources(
     warnings: list[str] = []
     for container, texts in asked.items():
         amounts = {name: ResourceAmount(container, name, text) for name, text in sorted(texts.items())}
-        if hami.is_used_by(texts):
+        if texts.keys() & hami.NAMES:
             _refuse_others(amounts, hami.ALL_NAMES)
             fraction = hami.read_container(amounts, warnings.append)
         else:

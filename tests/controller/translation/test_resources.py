@@ -98,6 +98,20 @@ def test_hamis_names(limits, expected, warning):
     assert [warning in each for each in translated.warnings] == ([True] if warning else [])
 
 
+@pytest.mark.parametrize("name", hami.NAMES)
+@pytest.mark.parametrize("zero", [0, "0"])
+def test_a_zero_in_a_hami_name_counts_as_absent(name, zero):
+    only_hami = Settings(names=ResourceNames(hami=True))
+    for manifest in (asking({GPU: "1", name: zero}), asking({name: zero})):
+        for translated in (
+            translate(manifest, FLEET, only_hami),
+            translate_to_native(manifest, FLEET, only_hami),
+        ):
+            assert (translated.manifest, translated.templates, translated.warnings) == (manifest, (), ())
+    whole = admit(asking({GPU: "1", name: zero}), ResourceNames(whole_gpus=True))
+    assert (requests(whole), whole.warnings) == ([("whole-device", 1)], ())
+
+
 def test_what_hami_keeps_exclusive_is_a_whole_gpu():
     for limits in ({hami.PERCENTAGE: "100"}, {hami.CORES: "100"}, {hami.CORES: "100", hami.MEMORY: "1k"}):
         translated = admit(asking(limits))
