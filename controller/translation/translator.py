@@ -4,7 +4,7 @@ import copy
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from controller.translation import keys, rewriting, slips, volcano
@@ -97,6 +97,10 @@ def translate(manifest: Json, fleet: Fleet, settings: Settings, old: Json | None
         with _located(site):
             source = _read(site, settings.names, before, immutable=immutable)
             warnings += source.reading.warnings
+            # Kueue charges a workload for its resource names already, and would charge for claims on top.
+            keeps_names = edit is _Edit.ADD_CLAIMS and _has_names(source)
+            if keeps_names and not source.record:
+                edit = _Edit.NONE
             try:
                 plan = _kept(source, before, fleet, immutable=immutable) if before else None
                 plan = plan or _plan(source, fleet, is_child=is_child)
@@ -107,6 +111,9 @@ def translate(manifest: Json, fleet: Fleet, settings: Settings, old: Json | None
                 warnings.append(f"its pods will be refused for now: {error}")
                 continue
         warnings += plan.warnings
+        if keeps_names:
+            # It loses any claims that its annotations once gave it.
+            plan = replace(plan, claims=(), templates=())
         if edit is not _Edit.NONE:
             _rewrite(source, plan, edit, settings)
             templates += plan.templates
@@ -148,6 +155,11 @@ def _concerns_us(site: Site, names: ResourceNames) -> bool:
     return _is_annotated(site) or asks_for_resources(site.template, names)
 
 
+def _has_names(source: _Source) -> bool:
+    """Whether its fractions come from resource names that are still in its containers."""
+    return bool(source.resources) and asks_for_resources(source.site.template, source.names)
+
+
 def _is_annotated(site: Site) -> bool:
     return keys.RECORD in site.annotations or any(map(keys.is_fraction_key, site.annotations))
 
@@ -157,7 +169,6 @@ def _edit_at_admission(manifest: Json, site: Site) -> _Edit:
         return _Edit.POD
     claims = kind.claims if (kind := kind_of(manifest)) else Claims.NEVER
     wanted = claims is Claims.ALWAYS or (claims is Claims.WHEN_QUEUED and site.queued)
-    # Kueue charges a workload for its resource names already, and would charge for claims on top.
     return _Edit.ADD_CLAIMS if wanted and _is_annotated(site) else _Edit.NONE
 
 

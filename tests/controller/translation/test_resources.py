@@ -18,7 +18,17 @@ from controller.validation.rules import ClusterFacts, validate
 from dra_driver import assets
 from dra_driver.names import Mode
 from dra_driver.policy import Resource, resource_class_name
-from tests.controller.translation.samples import H100, QUEUE, granted, job, node, pod_from, pod_template
+from tests.controller.translation.samples import (
+    H100,
+    QUEUE,
+    granted,
+    job,
+    long,
+    node,
+    pod_from,
+    pod_template,
+    workload,
+)
 from tests.controller.translation.test_command import items, run
 
 GPU, LIGHT, SINGLE = "nvidia.com/gpu", "nvidia.com/gpu-light", "nvidia.com/gpu.shared"
@@ -159,6 +169,27 @@ def test_a_workload_keeps_its_names_for_kueue_and_a_pod_cannot_change_them():
     with pytest.raises(TranslationError, match="cannot change"):
         admit(asking({LIGHT: "2"}), old=stored)
     assert admit(asking({LIGHT: "1"}), old=asking({LIGHT: "1"})).manifest == asking({LIGHT: "1"})
+
+
+@pytest.mark.parametrize("idle", [{"gpu-fraction": ""}, {long("app", "compute.mode"): "sm-sharing"}])
+@pytest.mark.parametrize("limits", [{GPU: "1"}, {LIGHT: "1"}, {hami.MEMORY: "1k"}])
+def test_annotations_that_ask_for_nothing_give_a_workload_no_claim_beside_its_names(idle, limits):
+    written = job(template(limits, idle), labels=QUEUE)
+    translated = admit(written)
+    assert (translated.manifest, translated.templates) == (written, ())
+    assert admit(written, old=written).manifest == written
+    assert admit(pod_from(written["spec"]["template"])).templates == admit(asking(limits)).templates
+
+
+def test_a_workload_that_moves_from_annotations_to_names_loses_its_claim():
+    stored = admit(workload("StatefulSet", template({}, {"gpu-memory": "1000"}), labels=QUEUE)).manifest
+    changed = copy.deepcopy(stored)
+    del changed["spec"]["template"]["metadata"]["annotations"]["gpu-memory"]
+    changed["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"][hami.MEMORY] = "1k"
+    after = admit(changed, old=stored).manifest["spec"]["template"]
+    assert "resourceClaims" not in after["spec"]
+    assert after["spec"]["containers"][0]["resources"]["limits"] == {"cpu": "1", hami.MEMORY: "1k"}
+    assert after["metadata"]["annotations"] == {}
 
 
 def with_second(manifest, limits):
