@@ -15,6 +15,7 @@ from controller.budget.rules import MOST_ENTRIES, Allocation, Creation, Draft, E
 from controller.budget.waking import Waker
 from controller.inventory import Inventory
 from controller.policy_classes import classes_for
+from controller.tiers.rules import Reservations, steer
 from dra_driver.charges import BUDGET_ANNOTATION, Tariff, our_classes, read_budget, read_demand
 from dra_driver.devices import PublishedGpu
 from dra_driver.errors import GpufracError
@@ -24,6 +25,7 @@ from dra_driver.policy import parse_policy
 from dra_driver.sizes import GIB, MIB
 from gpufrac.doctor.cluster_facts import shipped_classes
 from tests.controller.fake_api import FakeApi, allocation, catch_up, claim_path
+from tests.controller.translation import samples, test_slots
 
 SLICED, WHOLE = "fraction-time-slicing", "whole-device"
 H100 = PublishedGpu(
@@ -83,6 +85,70 @@ def spec(*requests):
 )
 def test_a_claim_that_waits_is_charged_the_most_that_it_could_get(requests, gib):
     assert TARIFF.charge(read_demand({"spec": spec(*requests)})) == gib * GIB
+
+
+def slotted(*sizes):
+    """A GPU for each (MiB, slots)."""
+    return [
+        replace(H100, pool=f"a/{n}", memory=mib // slots * slots * MIB, slots=slots)
+        for n, (mib, slots) in enumerate(sizes)
+    ]
+
+
+def translated(annotations, sizes):
+    return test_slots.devices(samples.admit(samples.pod(annotations), test_slots.gate_off(*sizes)))
+
+
+@pytest.mark.parametrize(
+    ("annotations", "sizes", "mib"),
+    [
+        ({"gpu-memory": "40960"}, [(80000, 8), (44400, 8)], 50000),
+        ({"gpu-fraction": "0.5"}, [(80000, 2), (44400, 8)], 40000),
+    ],
+)
+def test_on_mixed_slots_each_count_is_priced_on_the_gpus_that_it_selects(annotations, sizes, mib):
+    demand = read_demand({"spec": {"devices": translated(annotations, sizes)}})
+    assert Tariff(slotted(*sizes), CLASSES).charge(demand) == mib * MIB
+
+
+@settings(max_examples=50, derandomize=True, deadline=None)
+@given(test_slots.asks, test_slots.gpus)
+def test_a_fraction_on_slots_is_charged_exactly_its_dearest_cover(asked, sizes):
+    devices = translated({asked[0]: str(asked[1])}, sizes)
+    covers = [
+        count * (mib // slots)
+        for mib, slots in sizes
+        for count in test_slots.slots_taken(devices, mib, slots)
+    ]
+    assert (
+        Tariff(slotted(*sizes), CLASSES).charge(read_demand({"spec": {"devices": devices}}))
+        == max(covers) * MIB
+    )
+
+
+@pytest.mark.parametrize(
+    ("expression", "gib"),
+    [
+        ('MEMORY.compareTo(quantity("30Gi")) >= 0 && MEMORY.compareTo(quantity("40Gi")) <= 0', 40),
+        ("MEMORY.compareTo(quantity('40Gi'))<0", 20),
+        ('MEMORY.compareTo(quantity("40Gi")) <= 1', 80),
+        ('MEMORY.compareTo(quantity("lots")) < 0', 80),
+        ("gpu.slots == 4", 20),
+        ("gpu.slots > 4 || true", 80),
+        ('!has(gpu.slots) && MEMORY.compareTo(quantity("40Gi")) < 0', 0),
+    ],
+)
+def test_sizes_and_slots_in_a_selector_narrow_the_charge_if_they_can_be_read(expression, gib):
+    selector = {"cel": {"expression": expression.replace("MEMORY", f'device.capacity["{DRIVER}"].memory')}}
+    assert TARIFF.charge(read_demand({"spec": spec(ask(selectors=[selector]))})) == gib * GIB
+
+
+@pytest.mark.parametrize(("namespace", "gib"), [("production", 100), ("lab", 80)])
+def test_a_fenced_class_is_not_charged_for_the_tier_of_another_namespace(namespace, gib):
+    fenced = steer(
+        spec(ask(device_class="anything")), namespace, Reservations({"kept": ["production"]}), CLASSES
+    )
+    assert TARIFF.charge(read_demand({"spec": fenced})) == gib * GIB
 
 
 def test_an_allocated_claim_is_charged_what_it_got():
