@@ -22,14 +22,17 @@ LOOK_ANYWAY_SECONDS = 60.0
 # A pod that is still without its claims this soon after a waking does not keep others from their turn.
 _TURN_SECONDS = 3.0
 
+# Gives the spec that a claim has once it is created in a namespace, where a reserved tier may change it.
+Steer = Callable[[Json, str], Json]
 
-def template_reader(kube: Kube, namespace: str) -> Callable[[str], Wanted | None]:
-    """Reads each template once."""
+
+def template_reader(kube: Kube, namespace: str, steer: Steer) -> Callable[[str], Wanted | None]:
+    """What a claim made from a template would ask. Reads each template once."""
 
     @cache
     def read(name: str) -> Wanted | None:
         template = kube.find(CLAIM_TEMPLATES.path(namespace, name))
-        return read_wanted(template["spec"].get("spec") or {}) if template else None
+        return read_wanted(steer(template["spec"].get("spec") or {}, namespace)) if template else None
 
     return read
 
@@ -47,8 +50,9 @@ def missing_claims(pod: Json) -> Mapping[str, str]:
 class Waker:
     """`note_refusal` may be called from any thread, and the rest from one."""
 
-    def __init__(self, kube: Kube, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, kube: Kube, steer: Steer, clock: Callable[[], float] = time.monotonic) -> None:
         self._kube = kube
+        self._steer = steer
         self._clock = clock
         # The least that a waiting pod is known to need.
         self._least: dict[str, float] = {}
@@ -76,7 +80,7 @@ class Waker:
         self._least.pop(namespace, None)
         self._looked_at[namespace] = -math.inf  # Should this fail, the next turn tries again.
         self._woken_at = {uid: at for uid, at in self._woken_at.items() if now - at < _TURN_SECONDS}
-        read = template_reader(self._kube, namespace)
+        read = template_reader(self._kube, namespace, self._steer)
         for metadata, claims in self._waiting(namespace):
             wanted = (read(template) for key, template in claims.items() if not draft.holds(key))
             if not (needed := sum(tariff.charge(each) for each in wanted if each)):

@@ -14,9 +14,10 @@ from controller.admission import Kind, Review, Rule, Verdict, Webhook, cel_liter
 from controller.budget.accounts import Accounts
 from controller.budget.ledgers import Ledgers
 from controller.budget.rules import Allocation, Creation, Excess, Request, owning_pod, read_claim
-from controller.budget.waking import Waker, missing_claims, template_reader
+from controller.budget.waking import Steer, Waker, missing_claims, template_reader
 from controller.claim_matching import LiveClasses, names_class
 from controller.parts import Chore, Part, Shared
+from controller.tiers.webhooks import Tiers
 from dra_driver.charges import BUDGET_ANNOTATION, Budget, Demand
 from dra_driver.errors import GpufracError
 from dra_driver.kube import PODS, Json, Kube
@@ -34,11 +35,12 @@ _REFUSALS = Counter("gpufrac_budget_refusals", "Claims and allocations refused f
 
 
 class Budgets:
-    def __init__(self, kube: Kube, accounts: Accounts, ledgers: Ledgers, waker: Waker) -> None:
+    def __init__(self, kube: Kube, accounts: Accounts, ledgers: Ledgers, waker: Waker, steer: Steer) -> None:
         self._kube = kube
         self._accounts = accounts
         self._ledgers = ledgers
         self._waker = waker
+        self._steer = steer
 
     def creation_conditions(self) -> Mapping[str, str]:
         return self._scope() | {"names-our-class": names_class(self._accounts.classes())}
@@ -101,7 +103,7 @@ class Budgets:
         pod = self._kube.find(PODS.path(namespace, owner["name"])) if owner else None
         if not owner or not pod or pod["metadata"]["uid"] != owner["uid"]:
             return {}
-        own_key, read = read_claim(claim).key, template_reader(self._kube, namespace)
+        own_key, read = read_claim(claim).key, template_reader(self._kube, namespace, self._steer)
         others = {key: read(template) for key, template in missing_claims(pod).items() if key != own_key}
         return {key: wanted for key, wanted in others.items() if wanted}
 
@@ -124,7 +126,8 @@ def refusal(namespace: str, budget: Budget, request: Request, excess: Excess) ->
 def budgets(shared: Shared) -> Part:
     accounts = Accounts(shared.kube, shared.inventory, LiveClasses(shared.policy))
     ledgers = Ledgers(shared.kube, shared.settings.namespace, accounts)
-    keeper = Budgets(shared.kube, accounts, ledgers, Waker(shared.kube))
+    steer = Tiers(shared).steered
+    keeper = Budgets(shared.kube, accounts, ledgers, Waker(shared.kube, steer), steer)
     webhook = Webhook(
         name="budget-claims",
         kind=Kind.VALIDATING,

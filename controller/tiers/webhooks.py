@@ -9,6 +9,7 @@ from controller.claim_matching import LiveClasses, names_class
 from controller.parts import Part, Shared
 from controller.tiers.rules import Reservations, as_stored, check, steer
 from dra_driver.claims import Allocation
+from dra_driver.kube import Json
 
 _GROUP = "resource.k8s.io"
 
@@ -36,8 +37,12 @@ class Tiers:
             steered = as_stored(spec, review.old_object["spec"])
         else:
             check(spec, review.namespace, reservations)
-            steered = steer(spec, review.namespace, reservations, self._classes())
+            steered = self.steered(spec, review.namespace)
         return Verdict(patch=jsonpatch.make_patch({"spec": spec}, {"spec": steered}).patch)
+
+    def steered(self, spec: Json, namespace: str) -> Json:
+        """The spec of a claim that is created with `spec` now."""
+        return steer(spec, namespace, self._reservations(), self._classes())
 
     def review_allocation(self, review: Review) -> Verdict:
         """The last line, for a claim from before the reservation or of a class not seen to be ours."""

@@ -27,7 +27,8 @@ def over_budget(pod: Json, claims: Sequence[PodClaim], teams: Teams) -> Finding 
     """Worked out afresh, since the pod's event may be minutes old."""
     namespace = pod["metadata"]["namespace"]
     account = (teams.accounts or {}).get(namespace)
-    absent = [read_wanted({"devices": each.devices}) for each in claims if each.devices and not each.claim]
+    specs = [{"devices": each.devices} for each in claims if each.devices and not each.claim]
+    absent = [read_wanted(teams.steered(spec, namespace)) for spec in specs]
     if not (account and teams.tariff and (needed := sum(map(teams.tariff.charge, absent)))):
         return None
     if problem := account.budget.problem:

@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from controller.inventory import GpuKind
+from controller.tiers.rules import Reservations, steer
 from dra_driver.charges import Budget, Demand, Tariff, our_classes, read_budget, read_demand
 from dra_driver.devices import PublishedGpu
 from dra_driver.kube import Json
@@ -24,6 +26,13 @@ class Teams:
     # The namespaces of each reserved tier.
     reservations: Mapping[str, frozenset[str]] = field(default_factory=dict)
     tariff: Tariff | None = None
+    kinds: frozenset[GpuKind] = frozenset()
+    # The selectors of each class that reaches our GPUs.
+    classes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def steered(self, spec: Json, namespace: str) -> Json:
+        """The spec of a claim that is created with `spec` now."""
+        return steer(spec, namespace, Reservations(self.reservations, self.kinds), self.classes)
 
 
 class Demands:
@@ -41,7 +50,8 @@ def assemble_teams(
 ) -> Teams:
     """`namespaces` are those whose claims were seen."""
     by_name = {each["metadata"]["name"]: each for each in classes}
-    tariff = Tariff(gpus, our_classes({name: each["spec"] for name, each in by_name.items()}))
+    gpus, ours = list(gpus), our_classes({name: each["spec"] for name, each in by_name.items()})
+    tariff, kinds = Tariff(gpus, ours), frozenset(map(GpuKind.of, gpus))
     budgets = {each["metadata"]["name"]: read_budget(each) for each in namespaces or ()}
     accounts = {
         name: Account(budget, tariff.total(demands.by_namespace[name]))
@@ -49,7 +59,7 @@ def assemble_teams(
         if budget
     }
     notes = (each["metadata"].get("annotations", {}).get(RESERVATION_ANNOTATION) for each in by_name.values())
-    return Teams(None if namespaces is None else accounts, read_reservations(notes), tariff)
+    return Teams(None if namespaces is None else accounts, read_reservations(notes), tariff, kinds, ours)
 
 
 def describe_teams(teams: Teams, namespace: str | None) -> Iterator[str]:

@@ -356,7 +356,7 @@ def test_the_oldest_pods_that_fit_are_woken_and_an_idle_namespace_is_left_alone(
         find=templates.get,
         patch=lambda path, body: woken.append(path.split("/")[-2]),
     )
-    waker, draft = Waker(kube, lambda: 0.0), Draft(Ledger(), View(), TARIFF, 0)
+    waker, draft = Waker(kube, lambda spec, namespace: spec, lambda: 0.0), Draft(Ledger(), View(), TARIFF, 0)
 
     waker.offer("team", 10 * GIB, draft, TARIFF)
     assert woken == ["old", "new"]

@@ -14,15 +14,16 @@ from controller.policy_classes import StoredClass, classes_for
 from controller.tiers.webhooks import reserved_tiers
 from dra_driver.approvals import lease_name, read_ledger
 from dra_driver.charges import BUDGET_ANNOTATION
-from dra_driver.kube import LEASES, NAMESPACES
+from dra_driver.kube import CLAIM_TEMPLATES, LEASES, NAMESPACES, PODS
 from dra_driver.names import DRIVER, pool_name
 from dra_driver.policy import parse_policy
 from dra_driver.sizes import MIB
 from gpufrac.doctor.cluster_facts import shipped_classes
 from gpufrac.insight.findings import Reason
-from gpufrac.insight.team_findings import refused_allocation
+from gpufrac.insight.team_findings import over_budget, refused_allocation
+from gpufrac.insight.teams import Demands, assemble_teams
 from tests.controller.fake_api import allocation, catch_up, claim_path
-from tests.controller.test_budgets import H100, Api
+from tests.controller.test_budgets import H100, WHOLE, Api, ask, spec
 
 OPEN = replace(H100, node="node-a", pool=pool_name("node-a", "gpu-0"), memory=80000 * MIB)
 KEPT = replace(OPEN, pool=pool_name("node-a", "gpu-1"), memory=44400 * MIB, tier="kept", reserved=True)
@@ -45,7 +46,8 @@ class Controller:
         classes = {
             name: {"metadata": {"name": name}, "spec": spec} for name, spec in shipped_classes().items()
         }
-        stored = {name: StoredClass.of(each) for name, each in (classes | classes_for(policy)).items()}
+        self.classes = classes | classes_for(policy)
+        stored = {name: StoredClass.of(each) for name, each in self.classes.items()}
         keeper = SimpleNamespace(
             watcher=SimpleNamespace(snapshot=lambda: stored), reservations=lambda: policy.reservations
         )
@@ -59,6 +61,13 @@ class Controller:
         self.parts = app.guarded_parts(Shared(settings, self.api, inventory, keeper, None))
         catch_up(*(watcher for part in self.parts for watcher in part.watchers))
         self.webhooks = {each.name: each for part in self.parts for each in part.webhooks}
+
+    def waiting_pod(self):
+        """It has two claims, each for a whole GPU of the standard class."""
+        self.api.put(CLAIM_TEMPLATES.path("team", "whole"), {"spec": {"spec": spec(ask(device_class=WHOLE))}})
+        claims = [{"name": name, "resourceClaimTemplateName": "whole"} for name in "ab"]
+        pod = {"metadata": {"creationTimestamp": "2026-01-01T00:00:00Z"}, "spec": {"resourceClaims": claims}}
+        return self.api.put(PODS.path("team", "pair"), pod)
 
     def allocate(self, gpu):
         """The refusals of every webhook that the API server would call."""
@@ -99,3 +108,33 @@ def test_without_a_budget_an_allocation_costs_only_the_write_of_the_guard(monkey
         assert controller.allocate("gpu-0") == {"guard": None}
     assert controller.api.writes == [MODES]
     assert read_ledger(controller.api.find(MODES)).modes() == {"gpu-0": "whole"}
+
+
+@pytest.mark.parametrize(("budget", "fits"), [("88800Mi", True), ("88799Mi", False)])
+def test_a_pod_is_admitted_woken_and_explained_at_the_price_of_its_tier(monkeypatch, budget, fits):
+    controller, woken = Controller(monkeypatch, budget, reserved_for="team"), []
+    pod = controller.waiting_pod()
+
+    controller.api.patch = lambda path, body: woken.append(path)
+    monkeypatch.setattr("controller.budget.accounts.Accounts.follow_if_needed", lambda self: None)
+    [part] = [each for each in controller.parts if controller.webhooks["budget-claims"] in each.webhooks]
+    part.chores[0].run()
+    assert woken == ([PODS.path("team", "pair", "status")] if fits else [])
+
+    metadata = {
+        "name": "pair-a",
+        "uid": "u",
+        "annotations": {"resource.kubernetes.io/pod-claim-name": "a"},
+        "ownerReferences": [{"kind": "Pod", "name": "pair", "uid": pod["metadata"]["uid"]}],
+    }
+    claim = {"metadata": metadata, "spec": spec(ask(device_class=f"{WHOLE}-kept"))}
+    refusal = (
+        controller.webhooks["budget-claims"].handler(Review(uid="1", namespace="team", object=claim)).refusal
+    )
+    assert refusal is None if fits else "claims need 88800Mi" in refusal
+
+    namespace = controller.api.find(NAMESPACES.path(name="team"))
+    teams = assemble_teams([namespace], controller.classes.values(), [OPEN, KEPT], Demands())
+    absent = SimpleNamespace(claim=None, **spec(ask(device_class=WHOLE)))
+    finding = over_budget(pod, [absent, absent], teams)
+    assert finding is None if fits else "needs 88800Mi" in finding.message
