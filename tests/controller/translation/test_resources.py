@@ -2,8 +2,10 @@
 
 import copy
 import json
+from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -262,3 +264,13 @@ def test_resource_names_add_little_to_what_the_api_server_must_compile():
     # It compiles in quadratic time, and a test for each kind's templates took it past the request's timeout.
     plain, with_names = ("".join(workload_conditions(names).values()) for names in ((), EVERYTHING.triggers))
     assert 0 < len(with_names) - len(plain) < 1000
+
+
+def test_the_kueue_page_maps_every_class_that_a_name_becomes():
+    page = (Path(__file__).parents[3] / "docs/kueue.md").read_text()
+    blocks = (yaml.safe_load(block.split("```")[0]) for block in page.split("```yaml")[1:])
+    mappings = (each for block in blocks for each in block["resources"]["deviceClassMappings"])
+    asks = ({GPU: 1}, {LIGHT: 1}, {hami.MEMORY: "1k"}, {hami.CORES: 30})
+    assert {name for each in mappings for name in each["deviceClassNames"]} == {
+        requests(admit(asking(limits)))[0][0] for limits in asks
+    }
