@@ -15,7 +15,7 @@ from kubelet_plugin.bookings import Bookings
 from kubelet_plugin.discovery import Hardware
 from kubelet_plugin.offers import Offer, Shape, make_offer
 from kubelet_plugin.publisher import ECHO_SECONDS, Features, Publisher
-from kubelet_plugin.reporting import Reporter
+from kubelet_plugin.reporting import YIELD_SECONDS, Reporter
 from kubelet_plugin.settings import Settings
 from kubelet_plugin.shaping import PolicyReader, Shapes
 from kubelet_plugin.slices import describe_devices
@@ -105,6 +105,7 @@ class Inventory:
                 settled = False
             idle = _POLICY_SECONDS if self._settings.policy else _FEATURES_SECONDS
             self._wake.wait(idle if settled else ECHO_SECONDS)
+            time.sleep(YIELD_SECONDS)
 
     def _reconcile(self) -> bool:
         node = self._node.get(self._settings.node_name)

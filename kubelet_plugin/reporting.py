@@ -15,6 +15,9 @@ from kubelet_plugin.records import PodRef, Record, Share
 
 log = logging.getLogger(__name__)
 
+# Background work that a call has woken waits this long, so as not to hold the interpreter while it ends.
+YIELD_SECONDS = 0.01
+
 _BACKLOG = 2000
 _REPEAT_SECONDS = 300
 _PAUSES = (0.1, 0.5, 2, 5, 10)
@@ -100,7 +103,10 @@ class Reporter:
 
     def _work(self) -> None:
         while True:
+            was_idle = self._backlog.empty()
             report = self._backlog.get()
+            if was_idle:
+                time.sleep(YIELD_SECONDS)
             for pause in _PAUSES:
                 try:
                     report()
