@@ -45,7 +45,9 @@ class FakeApi:
 
     get = find
 
-    def create(self, path, body):
+    def create(self, path, body, **query):
+        if query.get("dryRun"):
+            return copy.deepcopy(body)
         return self._write(f"{path}/{body['metadata']['name']}", None, body)
 
     def replace(self, path, body):
