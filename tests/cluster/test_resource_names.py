@@ -25,7 +25,7 @@ MPS = """\
 TIER = """\
 apiVersion: fractions.dra.internal/v1alpha1
 kind: SharingPolicy
-rules: [{match: {index: 6}, tier: fast}]
+rules: [{match: {index: 6}, tier: fast}, {match: {index: 5}, replicas: 2}]
 """
 
 
@@ -96,11 +96,17 @@ def test_pods_run_unchanged_and_the_classes_follow_the_file(cluster, write_polic
     assert seen_by(cluster, "light-3") == {gpus[0].uuid: 40000}
     assert cluster.phases()["heavy-9"] == "Pending"
 
+    containers = [container(), container(name="other", resources={"limits": {SHARED: 1}})]
+    cluster.apply(pod("earlier", annotations={"gpu-memory": "1000"}, containers=containers))
     write_policy((EXAMPLES / "policies/device-plugin.yaml").read_text() + MPS)
     cluster.wait_for(lambda: slots(cluster) == {0: 2, 1: 8, 7: 4}, "a third GPU in slots")
     cluster.wait_for(
         lambda: "failRequestsGreaterThanOne" in refusal(cluster, asking("two", SHARED, 2)), "the new name"
     )
+    # A pod from before the name was served keeps it, and can still be changed.
+    cluster.kubectl("label", "pod", "earlier", "team=vision")
+    assert cluster.get("Pod", "earlier")["spec"]["containers"][1]["resources"]["limits"] == {SHARED: "1"}
+    cluster.delete("Pod", "earlier")
     cluster.apply(
         asking("mps", SHARED), EXAMPLES / "migration/hami-pod.yaml", EXAMPLES / "migration/whole-gpu-job.yaml"
     )
@@ -122,3 +128,9 @@ def test_pods_run_unchanged_and_the_classes_follow_the_file(cluster, write_polic
     cluster.apply(pod("fast", HOLD, templates=["fast"]))
     assert seen_by(cluster, "fast") == {gpus[6].uuid: 1024}
     assert published(cluster)[1].mode is Mode.TIME_SLICING
+
+    # The policy now has slots that the standard classes select.
+    cluster.apply(pod("small", HOLD, annotations={"gpu-memory": "2Gi"}))
+    assert list(seen_by(cluster, "small").values()) == [2048]
+    [entry] = cluster.get("Pod", "small")["status"]["resourceClaimStatuses"]
+    assert ".slots)" in str(cluster.get("ResourceClaim", entry["resourceClaimName"])["spec"])
