@@ -78,8 +78,8 @@ def driver_spec(edits: DriverEdits) -> Json:
 
 def claim_spec(record: Record, edits: DriverEdits, settings: Settings) -> Json:
     devices = []
+    program, socket = str(settings.hook_program), str(settings.hook_socket)
     for index, share in enumerate(record.shares):
-        program, socket = str(settings.hook_program), str(settings.hook_socket)
         hook = {
             "hookName": "createRuntime",
             "path": program,

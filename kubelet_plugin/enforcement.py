@@ -155,12 +155,13 @@ class Enforcer:
             raise GpufracError("its claim was unprepared while it was starting")
         limits = self._limits(holding, gpu)
         self._set(holding.container, gpu, limits)
-        log.info(
+        self._reporter.log_later(
+            log,
             "limited container %s to %s on %s",
             holding.container.name,
             format_size(limits.hard),
             gpu,
-            extra={"pod": holding.container.pod.name},
+            pod=holding.container.pod.name,
         )
 
     def _require_free(self, record: Record, request: HookRequest) -> None:

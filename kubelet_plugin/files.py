@@ -1,7 +1,9 @@
 """Files that a reader, or a crash, never sees half-written."""
 
 import logging
+import os
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -14,19 +16,29 @@ log = logging.getLogger(__name__)
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
     # In the same directory, or the container runtime's watch on CDI specs would miss the rename.
-    temporary = path.with_name(f".{path.name}.{threading.get_native_id()}.tmp")
+    directory, name = os.path.split(path)
+    temporary = f"{directory}/.{name}.{threading.get_native_id()}.tmp"
     try:
         try:
-            temporary.write_bytes(content)
+            _write(temporary, content, mode)
         except FileNotFoundError:
             path.parent.mkdir(parents=True, exist_ok=True)
-            temporary.write_bytes(content)
-        temporary.chmod(mode)
-        temporary.replace(path)
+            _write(temporary, content, mode)
+        os.replace(temporary, path)  # noqa: PTH105 - on every prepare's path
     except OSError as error:
-        if temporary.exists():
-            temporary.unlink()
+        with suppress(OSError):
+            Path(temporary).unlink()
         raise GpufracError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _write(path: str, content: bytes, mode: int) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
+    try:
+        os.fchmod(descriptor, mode)
+        while content:
+            content = content[os.write(descriptor, content) :]
+    finally:
+        os.close(descriptor)
 
 
 def write_if_changed(path: Path, content: bytes, mode: int = 0o600) -> None:

@@ -72,7 +72,7 @@ class Preparer:
             claim_span("prepare", call.uid, call.span_attributes, [call.traceparent]) as span,
             self.locks.holding(call.uid, call.patience()),
         ):
-            with tracer.start_as_current_span("fetch"):
+            with tracer.start_span("fetch"):
                 claim = self._fetch(call)
             add_link(span, claim.metadata.annotations.get(TRANSLATION_ANNOTATION))
             record = self._prepare(call, claim)
@@ -144,7 +144,7 @@ class Preparer:
         return claim
 
     def _prepare(self, call: Call, claim: Claim) -> Record:
-        with tracer.start_as_current_span("checks"):
+        with tracer.start_span("checks"):
             offers = self.inventory.current_offers(call.patience())
             plan = plan_claim(claim, self.hardware.machine, offers)
         record = self.bookings.get(call.uid)
@@ -169,7 +169,7 @@ class Preparer:
         except BaseException:
             self._release(call.uid)
             raise
-        log.info("prepared claim %s", record.title, extra={"gpus": sorted(record.gpus)})
+        self.reporter.log_later(log, "prepared claim %s", record.title, gpus=sorted(record.gpus))
         self.reporter.describe_shares(record)
         for pod in record.pods:
             for message in plan.capped:
@@ -177,12 +177,12 @@ class Preparer:
         return record
 
     def _book(self, call: Call, record: Record, offers: Mapping[str, Offer]) -> None:
-        with tracer.start_as_current_span("record"):
+        with tracer.start_span("record"):
             conflict = self.bookings.book(record, offers)
         if conflict is None:
             return
         # A failure would cost the pod over a minute, so a claim that is on its way out is waited for.
-        with tracer.start_as_current_span("wait", attributes={"gpufrac.conflict": conflict.reason}):
+        with tracer.start_span("wait", attributes={"gpufrac.conflict": conflict.reason}):
             while conflict := self.bookings.book(record, offers, min(_RECHECK_SECONDS, call.patience())):
                 leaving = [each for each in self.bookings.records_on(conflict.gpu) if self._is_leaving(each)]
                 if call.patience() <= 0 and leaving:
@@ -210,11 +210,11 @@ class Preparer:
         for gpu in record.gpus:
             self.gpu_settings.settle(gpu)
         if needing_mps := {share.mps: share for share in record.shares if share.mps}:
-            with tracer.start_as_current_span("mps"):
+            with tracer.start_span("mps"):
                 deadline = time.monotonic() + _MPS_WAIT_SECONDS
                 for share in needing_mps.values():
-                    self.mps.provide(share, lambda: min(deadline - time.monotonic(), call.patience()))
-        with tracer.start_as_current_span("cdi"):
+                    self.mps.require(share, lambda: min(deadline - time.monotonic(), call.patience()))
+        with tracer.start_span("cdi"):
             self._write_spec(record)
 
     def _write_spec(self, record: Record) -> None:

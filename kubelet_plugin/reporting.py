@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from contextvars import copy_context
 from datetime import UTC, datetime
 from functools import partial
 
@@ -43,6 +44,10 @@ class Reporter:
         # `kubectl describe node` finds events whose UID is the node's name, as the kubelet writes them.
         subject = {"kind": "Node", "name": self._node, "uid": self._node}
         self._event(subject, "Warning" if warning else "Normal", reason, message)
+
+    def log_later(self, logger: logging.Logger, message: str, *arguments: object, **fields: object) -> None:
+        """Keeps the writing of a line off a pod's path. It still names the claim and the span."""
+        self._submit(partial(copy_context().run, logger.info, message, *arguments, extra=fields))
 
     def describe_shares(self, record: Record) -> None:
         self._submit(partial(self._write_status, record))

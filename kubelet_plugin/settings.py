@@ -1,6 +1,7 @@
 """Everything that an administrator can set on the plugin, and the paths that follow from it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from dra_driver.names import DEFAULT_NAMESPACE, DRIVER
@@ -33,18 +34,18 @@ class Settings:
     status_address: str = ""
     status_port: int = 9410
 
-    @property
+    @cached_property
     def plugin_dir(self) -> Path:
         return self.kubelet_dir / "plugins" / DRIVER
 
-    @property
+    @cached_property
     def registry_dir(self) -> Path:
         return self.kubelet_dir / "plugins_registry"
 
-    @property
+    @cached_property
     def hook_program(self) -> Path:
         return self.plugin_dir / "gpufrac-hook"
 
-    @property
+    @cached_property
     def hook_socket(self) -> Path:
         return self.state_dir / "hook.sock"

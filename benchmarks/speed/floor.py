@@ -43,7 +43,7 @@ def floor(kube: Kube) -> Iterator[Callable[[str], None]]:
 
 
 if __name__ == "__main__":
-    methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]]
+    methods: "dict[str, grpc.RpcMethodHandler[bytes, bytes]]"
     methods = {"Empty": grpc.unary_unary_rpc_method_handler(lambda request, context: b"")}
     server = grpc.server(ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler("floor", methods)])
     server.add_insecure_port(f"unix:{sys.argv[1]}")

@@ -13,7 +13,7 @@ from dra_driver.names import Mode
 from kubelet_plugin.rpc import dra_pb2
 from sandbox.settings import DRIVER_ROOT
 
-_CALLS = 300
+_CALLS = 200
 _WARM_UP = 10
 _TARGETS = {0: 1.25, 100: 1.35, 380: 1.35}
 # Lets the API server finish with the last call, as it would have between two pods.

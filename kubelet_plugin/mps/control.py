@@ -7,6 +7,7 @@ import csv
 import re
 import time
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -102,8 +103,12 @@ class _Program:
     def servers(self) -> dict[str, Server]:
         raise NotImplementedError
 
+    @cached_property
+    def _program(self) -> Path:
+        return self._root.require(PROGRAM)
+
     def _run(self, *arguments: str, stdin: str = "") -> str:
-        command: list[str | Path] = [self._root.require(PROGRAM), *arguments]
+        command: list[str | Path] = [self._program, *arguments]
         return self._root.run(command, stdin=stdin, environment=self.environment())
 
     def _started(self, name: str) -> Server:

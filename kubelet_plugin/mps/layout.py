@@ -9,6 +9,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 
 from dra_driver.errors import GpufracError
@@ -32,10 +33,11 @@ class Layout:
     directory: Path
 
     @classmethod
+    @cache
     def under(cls, state_dir: Path) -> "Layout":
         return cls(state_dir / "mps")
 
-    @property
+    @cached_property
     def pipe(self) -> Path:
         return self.directory / "pipe"
 
@@ -48,7 +50,7 @@ class Layout:
         """A file for each namespace that the daemon must have. Only the plugin writes here."""
         return self.directory / "namespaces"
 
-    @property
+    @cached_property
     def ready_socket(self) -> Path:
         """Answers only while the daemon is ready, with a name for this run of it."""
         return self.directory / "supervisor.sock"
@@ -72,6 +74,11 @@ class Layout:
             except OSError:
                 reason = "its supervisor, `gpufrac mps`, is not running on this node"
             raise MpsDownError(f"MPS is not ready: {reason}") from None
+
+    def is_ready(self) -> bool:
+        """Quicker than `generation`, since it does not wait for the supervisor's answer."""
+        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as connection:
+            return connection.connect_ex(str(self.ready_socket)) == 0
 
     def node_has_claims(self) -> bool:
         return any(self.directory.parent.glob("claims/*.json"))

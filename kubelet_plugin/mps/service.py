@@ -45,6 +45,11 @@ class MpsService:
                     raise
             time.sleep(0.2)
 
+    def require(self, share: Share, patience: Callable[[], float]) -> None:
+        """`provide`, for a caller that needs no instance."""
+        if share.mode is Mode.SM_SHARING or not self.layout.is_ready():
+            self.provide(share, patience)
+
     def withdraw(self, access: MpsAccess) -> None:
         """Succeeds whatever state MPS is in, which must not keep a pod from ending."""
         if not access.directory:
