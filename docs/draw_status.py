@@ -19,8 +19,8 @@ PODS = [
     ("llm-server", "40Gi", "40Gi", "sm-sharing"),
     ("embeddings", "16Gi", "16Gi", "sm-sharing"),
     ("reranker", "8Gi", "8Gi", "sm-sharing"),
-    ("notebook-ana", "10Gi", "40Gi", "time-slicing"),
-    ("notebook-raj", "20Gi", "40Gi", "time-slicing"),
+    ("notebook-one", "10Gi", "40Gi", "time-slicing"),
+    ("notebook-two", "20Gi", "40Gi", "time-slicing"),
     ("fine-tune", "60Gi", "60Gi", "time-slicing"),
 ]
 
