@@ -20,12 +20,8 @@ rules:
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaims]
   verbs: [get, list, watch, patch]
-# An annotation, which has the scheduler retry waiting pods after the guard has refused an allocation.
-- apiGroups: [resource.k8s.io]
-  resources: [deviceclasses]
-  resourceNames: [fraction-time-slicing, fraction-sm-sharing, whole-device]
-  verbs: [patch]
-# The classes that follow from a node policy. Their names are not known in advance.
+# The classes that follow from a node policy, whose names are not known in advance. Also an annotation on a
+# standard class, which has the scheduler retry waiting pods after the guard has refused an allocation.
 - apiGroups: [resource.k8s.io]
   resources: [deviceclasses]
   verbs: [create, patch, delete]
@@ -44,7 +40,7 @@ metadata:
   name: gpufrac-controller
   namespace: gpufrac
 rules:
-# The mode guard's ledgers, one a node.
+# The ledgers: the mode guard's, one a node, and one for each budget.
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
   verbs: [get, list, watch, create, update, delete]

@@ -4,7 +4,7 @@ metadata:
   name: gpufrac-controller
   namespace: gpufrac
 spec:
-  # No selector: whatever runs the controller keeps the EndpointSlice.
+  # The chart adds a selector. The sandbox, whose controllers are not pods, keeps the EndpointSlice itself.
   ports:
   - {name: https, port: 443, targetPort: 9443}
 ---

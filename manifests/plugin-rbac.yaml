@@ -23,7 +23,7 @@ rules:
   resources: [resourceclaims/driver]
   resourceNames: [fractions.dra.internal]
   verbs: ["associated-node:patch"]
-# Its own Node only: the owner of its slices, and the labels that a policy selects on.
+# It watches its own Node: the owner of its slices, and the labels that a policy selects on.
 - apiGroups: [""]
   resources: [nodes]
   verbs: [list, watch]
