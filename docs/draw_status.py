@@ -1,4 +1,4 @@
-"""Redraws status.svg from real pods. Run it inside an idle sandbox, as cli.md shows."""
+"""Redraws status.svg from real pods. Run it inside an idle sandbox, as CONTRIBUTING.md shows."""
 
 import io
 import json
