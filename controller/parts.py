@@ -26,15 +26,15 @@ class Settings:
     tls_cert_file: Path | None
     tls_key_file: Path | None
     drain_seconds: float
-    gpu_memory: Sequence[str] = ()
-    tolerate: Sequence[str] = ()
-    translate_namespaces: str = ""
-    template_grace_seconds: float = 600
-    placement: str = "pack"
-    plain_claims: bool = False
-    policy: Path | None = None
-    translate_hami: bool = False
-    translate_whole_gpus: bool = False
+    gpu_memory: Sequence[str]
+    tolerate: Sequence[str]
+    translate_namespaces: str
+    template_grace_seconds: float
+    placement: str
+    plain_claims: bool
+    policy: Path | None
+    translate_hami: bool
+    translate_whole_gpus: bool
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,10 @@ from typing import Any
 
 import click
 
-from dra_driver.logs import LEVELS, configure_logs
+from dra_driver.logs import configure_logs
 from dra_driver.names import DEFAULT_NAMESPACE
+from gpufrac.daemon import log_level_option
+from gpufrac.translation_options import translation_options
 
 _PORT = click.IntRange(1, 65535)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -28,19 +30,6 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     help="How long to go on answering after SIGTERM.",
 )
 @click.option(
-    "--gpu-memory",
-    metavar="SIZE[,LABEL=VALUE...]",
-    multiple=True,
-    help="A GPU size for portions, for a pool that may have no nodes, with its nodes' labels. Repeatable.",
-)
-@click.option(
-    "--tolerate",
-    metavar="KEY[:EFFECT]",
-    multiple=True,
-    default=["nvidia.com/gpu"],
-    help="A taint of GPU nodes for translated pods to tolerate, or '' for none. Repeatable.",
-)
-@click.option(
     "--translate-namespaces",
     metavar="SELECTOR",
     default="",
@@ -53,24 +42,14 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     default=600,
     help="How long a template that it made must be unused before it is deleted.",
 )
-@click.option(
-    "--policy",
-    metavar="FILE",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="The node policy, for its DeviceClasses and resource names. Followed as it changes.",
-)
-@click.option(
-    "--translate-hami", is_flag=True, help="Translate HAMi's resource names, like nvidia.com/gpumem."
-)
-@click.option("--translate-whole-gpus", is_flag=True, help="Translate plain nvidia.com/gpu to whole-device.")
-@click.option(
-    "--placement",
-    type=click.Choice(["pack", "spread", "none"], case_sensitive=False),
-    default="pack",
-    help="Whether translated pods prefer nodes and GPUs that are in use, idle ones, or neither.",
+@translation_options(
+    gpu_memory_help="A GPU size for portions, for a pool that may have no nodes, with its nodes' labels. "
+    "Repeatable.",
+    policy_help="The node policy, for its DeviceClasses and resource names. Followed as it changes.",
+    placement="pack",
 )
 @click.option("--plain-claims", is_flag=True, help="Apply --placement to nodes only, with no firstAvailable.")
-@click.option("--log-level", type=click.Choice(LEVELS, case_sensitive=False), default="info")
+@log_level_option
 def command(kubeconfig: str | None, log_level: str, **options: Any) -> None:
     """Run the admission webhooks, one or more replicas a cluster."""
     import asyncio

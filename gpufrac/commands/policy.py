@@ -1,6 +1,5 @@
 """`gpufrac policy`: shows what a node policy means before any node gets it."""
 
-import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ from dra_driver.policy.files import read_policy_text
 from dra_driver.policy.matching import Match
 from dra_driver.policy.rules import Rule
 from dra_driver.policy.schema import policy_schema
+from gpufrac.kubectl import output_option, print_json
 
 
 @click.group("policy")
@@ -23,13 +23,7 @@ def command() -> None:
 
 @command.command()
 @click.argument("file", type=click.Path(allow_dash=True, readable=False))
-@click.option(
-    "-o",
-    "--output",
-    type=click.Choice(["text", "json"], case_sensitive=False),
-    default="text",
-    help="Format.",
-)
+@output_option
 def check(file: str, output: str) -> None:
     """Print what FILE means, or its first mistake. No cluster is needed.
 
@@ -37,13 +31,16 @@ def check(file: str, output: str) -> None:
     """
     source, name = (sys.stdin.buffer, "<stdin>") if file == "-" else (Path(file), file)
     policy = parse_policy(read_policy_text(source, name=name), name=name)
-    click.echo(json.dumps(_as_json(policy), indent=2) if output == "json" else "\n".join(_as_text(policy)))
+    if output == "json":
+        print_json(_as_json(policy))
+    else:
+        click.echo("\n".join(_as_text(policy)))
 
 
 @command.command()
 def schema() -> None:
     """Print the JSON schema of the policy file."""
-    click.echo(json.dumps(policy_schema(), indent=2))
+    print_json(policy_schema())
 
 
 def _criteria(match: Match) -> dict[str, Any]:

@@ -7,49 +7,26 @@ from pathlib import Path
 import click
 
 from dra_driver.sharing import MOST_SHARES
+from gpufrac.kubectl import cluster_options
+from gpufrac.translation_options import translation_options
 
 
 @click.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
-@click.option(
-    "--gpu-memory",
-    metavar="SIZE[,LABEL=VALUE...]",
-    multiple=True,
-    help="The memory that a GPU offers, for portions, with any labels of its nodes. Repeatable. "
+@translation_options(
+    gpu_memory_help="The memory that a GPU offers, for portions, with any labels of its nodes. Repeatable. "
     "Default: the current cluster's.",
+    policy_help="A node policy, to translate its resource names.",
+    placement="none",
 )
-@click.option(
-    "--tolerate",
-    metavar="KEY[:EFFECT]",
-    multiple=True,
-    default=["nvidia.com/gpu"],
-    help="A taint of GPU nodes, or '' for none. Repeatable.",
-)
-@click.option(
-    "--policy",
-    metavar="FILE",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="A node policy, to translate its resource names.",
-)
-@click.option(
-    "--translate-hami", is_flag=True, help="Translate HAMi's resource names, like nvidia.com/gpumem."
-)
-@click.option("--translate-whole-gpus", is_flag=True, help="Translate plain nvidia.com/gpu to whole-device.")
 @click.option(
     "--fallback-slots",
     metavar="N",
     type=click.IntRange(1, MOST_SHARES),
     help="Translate for a cluster without consumable capacity, whose GPUs have N slots.",
 )
-@click.option(
-    "--placement",
-    type=click.Choice(["pack", "spread", "none"], case_sensitive=False),
-    default="none",
-    help="Add the preferences that the controller's --placement does.",
-)
 @click.option("-o", "--output", type=click.Choice(["yaml", "json"], case_sensitive=False), default="yaml")
-@click.option("--kubeconfig", metavar="FILE", help="Default: $KUBECONFIG, or ~/.kube/config.")
-@click.option("--context", metavar="NAME", help="Default: the kubeconfig's current context.")
+@cluster_options
 def command(
     files: tuple[str, ...],
     gpu_memory: tuple[str, ...],

@@ -72,16 +72,12 @@ class Controller:
         return Verdict(warnings=["two\nlines"], patch=PATCH)
 
     def run(self, scenario, cert=None, key=None):
-        settings = Settings(
-            namespace="gpufrac",
-            service="gpufrac-controller",
-            bind_address="127.0.0.1",
-            port=self.port,
-            status_port=self.status_port,
-            tls_cert_file=cert,
-            tls_key_file=key,
-            drain_seconds=0,
+        flags = (
+            f"--bind-address=127.0.0.1 --port={self.port} --status-port={self.status_port} --drain-seconds=0"
         )
+        options = command.make_context("controller", flags.split()).params
+        del options["kubeconfig"], options["log_level"]
+        settings = Settings(**options | {"tls_cert_file": cert, "tls_key_file": key})
 
         async def both():
             serving = asyncio.create_task(app.serve(self.api, settings))

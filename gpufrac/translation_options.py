@@ -1,0 +1,47 @@
+"""The options that `gpufrac controller` and `gpufrac translate` share, so that both translate alike."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+
+def translation_options(
+    *, gpu_memory_help: str, policy_help: str, placement: str
+) -> Callable[[_Command], _Command]:
+    """Passes each under its own name. `placement` is the default of that option."""
+    options = [
+        click.option("--gpu-memory", metavar="SIZE[,LABEL=VALUE...]", multiple=True, help=gpu_memory_help),
+        click.option(
+            "--tolerate",
+            metavar="KEY[:EFFECT]",
+            multiple=True,
+            default=["nvidia.com/gpu"],
+            help="A taint of GPU nodes for translated pods to tolerate, or '' for none. Repeatable.",
+        ),
+        click.option(
+            "--policy", metavar="FILE", type=click.Path(dir_okay=False, path_type=Path), help=policy_help
+        ),
+        click.option(
+            "--translate-hami", is_flag=True, help="Translate HAMi's resource names, like nvidia.com/gpumem."
+        ),
+        click.option(
+            "--translate-whole-gpus", is_flag=True, help="Translate plain nvidia.com/gpu to whole-device."
+        ),
+        click.option(
+            "--placement",
+            type=click.Choice(["pack", "spread", "none"], case_sensitive=False),
+            default=placement,
+            help="Whether translated pods prefer nodes and GPUs that are in use, idle ones, or neither.",
+        ),
+    ]
+
+    def decorate(command: _Command) -> _Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
