@@ -1,11 +1,12 @@
-"""The match conditions that several webhooks on claims share. They keep other drivers' claims away."""
+"""What the webhooks on claims share: the match conditions that keep others' claims away, and the spec."""
 
 from collections.abc import Iterable, Mapping
 
-from controller.admission import cel_literal
+from controller.admission import Review, cel_literal
 from controller.policy import PolicyKeeper
 from controller.policy_classes import StoredClass
 from dra_driver.charges import our_classes
+from dra_driver.kube import Json
 from dra_driver.names import DRIVER
 
 DEVICES = "(request.kind.kind == 'ResourceClaim' ? object.?spec : object.?spec.?spec).?devices"
@@ -16,6 +17,12 @@ GAINS_OUR_ALLOCATION = {
     "allocated-by-this-driver": "object.?status.?allocation.?devices.?results.orValue([])"
     f".exists(result, result.driver == {cel_literal(DRIVER)})",
 }
+
+
+def claim_spec(review: Review) -> Json:
+    """Of the claim under review, or of the claims that a template would give."""
+    spec: Json = review.object.get("spec") or {}
+    return spec if review.kind.kind == "ResourceClaim" else spec.get("spec") or {}
 
 
 def names_class(classes: Iterable[str]) -> str:

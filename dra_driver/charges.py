@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from dra_driver.claim_specs import options_of, requests_of, selectors_of
 from dra_driver.devices import PublishedGpu
 from dra_driver.errors import GpufracError
 from dra_driver.names import CLASS_OF_MODE, DRIVER, MEMORY
@@ -105,17 +106,7 @@ def read_demand(claim: Mapping[str, Any]) -> Demand:
 
 def read_wanted(spec: Mapping[str, Any]) -> Wanted:
     """`spec` is a claim's, or a template's `spec.spec`."""
-    requests = (spec.get("devices") or {}).get("requests") or ()
-    return _shared(Wanted(tuple(tuple(map(_option, _chargeable(request))) for request in requests)))
-
-
-def options_of(request: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return [request["exactly"]] if request.get("exactly") else request.get("firstAvailable") or []
-
-
-def selectors_of(holder: Mapping[str, Any]) -> tuple[str, ...]:
-    """Of a class's spec, or of a request's option."""
-    return tuple((each.get("cel") or {}).get("expression", "") for each in holder.get("selectors") or ())
+    return _shared(Wanted(tuple(tuple(map(_option, _chargeable(request))) for request in requests_of(spec))))
 
 
 def _chargeable(request: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:

@@ -1,6 +1,6 @@
 """Finds each model server's request and limit, in its annotations or its claim, and passes on the advice."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -15,11 +15,11 @@ from controller.translation.pods import view_pod
 from controller.translation.reading import read_fractions
 from controller.translation.record import read_record
 from controller.translation.workloads import Site, sites_of
-from controller.validation.specs import Devices
+from controller.validation.specs import Devices, read_class
 from dra_driver.errors import GpufracError
 from dra_driver.fraction_config import combine, parse_config
 from dra_driver.kube import CLAIM_TEMPLATES, CLAIMS, Json, Kube
-from dra_driver.names import DRIVER, MEMORY, Mode
+from dra_driver.names import MEMORY, Mode
 from dra_driver.sizes import parse_quantity
 
 _MOST_SERVERS = 8
@@ -28,10 +28,10 @@ _TIMEOUT_SECONDS = 2
 # From an entry of a pod's resourceClaims to that claim's spec, if it can be read.
 ClaimReader = Callable[[Json], Json | None]
 # From a class's name to its parameters for this driver. Empty for another driver's class.
-ClassReader = Callable[[str], list[object]]
+ClassReader = Callable[[str], Sequence[object]]
 
 
-def advice_for(manifest: Json, read_claim: ClaimReader, read_class: ClassReader) -> list[str]:
+def advice_for(manifest: Json, read_claim: ClaimReader, parameters_of: ClassReader) -> list[str]:
     servers = [
         (site, container, sizing)
         for site in sites_of(manifest)
@@ -44,7 +44,7 @@ def advice_for(manifest: Json, read_claim: ClaimReader, read_class: ClassReader)
         with suppress(GpufracError, ValidationError, ValueError):
             name = str(container.get("name"))
             allowance = _annotated(site, name) or next(
-                _claimed(site, container, read_claim, read_class), None
+                _claimed(site, container, read_claim, parameters_of), None
             )
             if allowance and (warning := advise(name, sizing, allowance)):
                 warnings.append(warning)
@@ -81,23 +81,17 @@ def _annotated(site: Site, container: str) -> Allowance | None:
 
 
 def _claimed(
-    site: Site, container: Json, read_claim: ClaimReader, read_class: ClassReader
+    site: Site, container: Json, read_claim: ClaimReader, parameters_of: ClassReader
 ) -> Iterator[Allowance]:
     entries = {str(each.get("name")): each for each in _listed(site.template["spec"], "resourceClaims")}
     for use in _listed(container.get("resources"), "claims"):
-        spec = read_claim(entries.get(str(use.get("name")), {})) or {}
-        devices = Devices.model_validate({k: v for k, v in (spec.get("devices") or {}).items() if v})
+        devices = Devices.of(read_claim(entries.get(str(use.get("name")), {})) or {})
         for ask in devices.asks():
-            of_class = read_class(ask.device_class_name)
+            of_class = parameters_of(ask.device_class_name)
             mine = use.get("request") in (None, ask.name.partition("/")[0])
             if not (mine and of_class and MEMORY in ask.capacity.requests):
                 continue
-            of_claim = [
-                entry.opaque.parameters
-                for entry in devices.config
-                if entry.opaque and entry.opaque.driver == DRIVER and entry.covers(ask.name)
-            ]
-            config = combine(map(parse_config, of_class), map(parse_config, of_claim))
+            config = combine(map(parse_config, of_class), map(parse_config, devices.parameters_for(ask)))
             request = parse_quantity(str(ask.capacity.requests[MEMORY]))
             # A portionLimit is a size only once the GPU is known.
             by_portion = config.from_claim.portion_limit or config.from_class.portion_limit
@@ -117,14 +111,14 @@ def _read_claim(kube: Kube, namespace: str, entry: Json) -> Json | None:
 
 
 def server_advice(shared: Shared) -> Part:
-    def read_class(name: str) -> list[object]:
+    def parameters_of(name: str) -> Sequence[object]:
         stored = shared.policy.watcher.get(name)
-        entries = [each.get("opaque") or {} for each in _listed(stored.spec if stored else None, "config")]
-        return [each.get("parameters") for each in entries if each.get("driver") == DRIVER]
+        ours = read_class({"spec": stored.spec}) if stored else None
+        return ours.parameters if ours else ()
 
     def review(review: Review) -> Verdict:
         read_claim = partial(_read_claim, shared.kube, review.namespace)
-        return Verdict(warnings=advice_for(review.object, read_claim, read_class))
+        return Verdict(warnings=advice_for(review.object, read_claim, parameters_of))
 
     webhook = Webhook(
         name="server-advice",

@@ -5,12 +5,12 @@ ever trying them. What is left is to send a tier's own namespaces there, and to 
 """
 
 import copy
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from controller.admission import cel_literal
 from controller.inventory import GpuKind
-from dra_driver.charges import options_of, selectors_of
+from dra_driver.claim_specs import all_options, selectors_of
 from dra_driver.errors import GpufracError
 from dra_driver.kube import Json
 from dra_driver.names import CLASS_OF_MODE, DRIVER, Mode
@@ -50,7 +50,7 @@ def check(spec: Json, namespace: str, reservations: Reservations) -> None:
     """Raises GpufracError if a claim's spec names the class of someone else's tier."""
     others = reservations.tiers.keys() - set(reservations.of(namespace))
     closed = {tier_class_name(mode, tier): tier for tier in others for mode in Mode}
-    for option in _options(spec):
+    for option in all_options(spec):
         if (tier := closed.get(option.get("deviceClassName", ""))) and not option.get("adminAccess"):
             raise GpufracError(reservations.keeps_out(namespace, tier))
 
@@ -61,7 +61,7 @@ def steer(
     """`classes` has the selectors of each class that reaches our GPUs."""
     spec, own = copy.deepcopy(spec), reservations.of(namespace)
     own_classes = {tier_class_name(mode, tier) for tier in own for mode in Mode}
-    for option in _options(spec):
+    for option in all_options(spec):
         name = option.get("deviceClassName", "")
         if option.get("adminAccess") or name in own_classes or name not in classes:
             continue
@@ -77,18 +77,13 @@ def steer(
 def as_stored(spec: Json, stored: Json) -> Json:
     """A claim's spec cannot change, so a manifest that is applied again gets what was done to it before."""
     spec = copy.deepcopy(spec)
-    for option, old in zip(_options(spec), _options(stored), strict=False):
+    for option, old in zip(all_options(spec), all_options(stored), strict=False):
         name, old_name = option.get("deviceClassName", ""), old.get("deviceClassName", "")
         if name in _MODE_OF_CLASS and old_name.startswith(f"{name}-"):
             option["deviceClassName"] = old_name
         if old.get("selectors") and _unfenced(old) == (option.get("selectors") or []):
             option["selectors"] = old["selectors"]
     return spec
-
-
-def _options(spec: Json) -> Iterator[Json]:
-    for request in (spec.get("devices") or {}).get("requests") or ():
-        yield from options_of(request)
 
 
 def _unfenced(option: Json) -> list[Json]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import jsonpatch
 
 from controller.admission import Kind, Review, Rule, Verdict, Webhook
-from controller.claim_matching import LiveClasses, names_class
+from controller.claim_matching import LiveClasses, claim_spec, names_class
 from controller.parts import Part, Shared
 from controller.tiers.rules import Reservations, as_stored, check, steer
 from dra_driver.claims import Allocation
@@ -29,9 +29,9 @@ class Tiers:
         }
 
     def review_claim(self, review: Review) -> Verdict:
-        spec, reservations = review.object.get("spec") or {}, self._reservations()
+        spec, reservations = claim_spec(review), self._reservations()
         if review.kind.kind == "ResourceClaimTemplate":
-            check(spec.get("spec") or {}, review.namespace, reservations)
+            check(spec, review.namespace, reservations)
             return Verdict()
         if review.old_object:
             steered = as_stored(spec, review.old_object["spec"])

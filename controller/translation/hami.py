@@ -7,9 +7,10 @@ from typing import Any
 from controller.translation.model import GpuFraction, Portion, Size, whole_gpus
 from controller.translation.pods import PodSpec
 from controller.translation.reading import WHOLE_GPU
-from controller.translation.values import LARGEST_SIZE, MOST_DEVICES, Annotation, ResourceAmount, is_zero
+from controller.translation.values import Annotation, ResourceAmount, is_zero
+from dra_driver.claim_specs import MOST_DEVICES
 from dra_driver.names import Mode
-from dra_driver.sizes import MIB
+from dra_driver.sizes import LARGEST_SIZE, MIB
 
 MEMORY = "nvidia.com/gpumem"
 PERCENTAGE = "nvidia.com/gpumem-percentage"

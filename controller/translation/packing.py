@@ -16,6 +16,7 @@ from controller.translation.record import read_record
 from controller.translation.templates import Template
 from controller.translation.translator import Translation
 from controller.translation.workloads import Site, is_pod, metadata_map, sites_of
+from dra_driver.claim_specs import all_options, options_of
 from dra_driver.kube import Json
 from dra_driver.names import CLASS_OF_MODE, DRIVER, IDLE, Mode, shorten
 
@@ -79,7 +80,7 @@ def place(translation: Translation, packing: Packing) -> Translation:
         templates = [plain[each["resourceClaimTemplateName"]] for each in claims]
         if not templates:
             continue
-        _prefer_nodes(site.template, next(_options(templates[0].claim_spec))["deviceClassName"], packing)
+        _prefer_nodes(site.template, next(all_options(templates[0].claim_spec))["deviceClassName"], packing)
         if not packing.plain_claims and _may_rank(site, templates):
             templates = [ranked(template, packing.placement) for template in templates]
             _refer_to(site, claims, templates)
@@ -101,16 +102,11 @@ def ranked(template: Template, placement: Placement) -> Template:
 
 def _in_order(request: Json, states: Sequence[str]) -> Iterator[Json]:
     for state in states:
-        for option in request.get("firstAvailable") or [request["exactly"]]:
+        for option in options_of(request):
             yield option | {
                 "name": f"{option['name']}-{state}" if "name" in option else state,
                 "selectors": [*option.get("selectors", ()), {"cel": {"expression": _STATES[state]}}],
             }
-
-
-def _options(claim_spec: Json) -> Iterator[Json]:
-    for request in claim_spec["devices"]["requests"]:
-        yield from request.get("firstAvailable") or [request["exactly"]]
 
 
 def _is_rankable(claim_spec: Json) -> bool:
@@ -119,8 +115,8 @@ def _is_rankable(claim_spec: Json) -> bool:
     return (
         all(len(each.get("firstAvailable", ())) * len(_STATES) <= MOST_BANDS for each in devices["requests"])
         # Several devices for one request may need GPUs of both kinds.
-        and all(option.get("count") == 1 for option in _options(claim_spec))
-        and all(option["deviceClassName"] != CLASS_OF_MODE[Mode.WHOLE] for option in _options(claim_spec))
+        and all(option.get("count") == 1 for option in all_options(claim_spec))
+        and all(option["deviceClassName"] != CLASS_OF_MODE[Mode.WHOLE] for option in all_options(claim_spec))
         # Subrequests are about to be renamed.
         and not any("/" in name for each in scoped for name in each.get("requests", ()))
     )

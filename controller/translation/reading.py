@@ -9,7 +9,8 @@ from typing import TypeVar
 from controller.translation import keys
 from controller.translation.model import GpuFraction, Portion, Size, TranslationError
 from controller.translation.pods import PodSpec
-from controller.translation.values import MOST_DEVICES, Annotation, is_zero
+from controller.translation.values import Annotation, is_zero
+from dra_driver.claim_specs import MOST_DEVICES
 from dra_driver.names import Mode
 
 Amount = TypeVar("Amount", int, Fraction)

@@ -11,9 +11,8 @@ from pydantic import Field, ValidationError
 
 from controller.translation import keys
 from controller.translation.model import MOST_SLOTS, Supply, TranslationError
-from controller.translation.values import LARGEST_SIZE
 from dra_driver.claims import ApiModel
-from dra_driver.sizes import MIB
+from dra_driver.sizes import LARGEST_SIZE, MIB
 
 
 class RecordedClaim(ApiModel):

@@ -9,7 +9,8 @@ from controller.translation.model import MOST_SLOTS, GpuFraction, Slots, Transla
 from controller.translation.pods import Container, PodSpec
 from controller.translation.reading import MOST_FRACTIONS, WHOLE_GPU, Reading
 from controller.translation.record import Record
-from controller.translation.values import MOST_DEVICES, ResourceAmount, is_zero
+from controller.translation.values import ResourceAmount, is_zero
+from dra_driver.claim_specs import MOST_DEVICES
 from dra_driver.names import Mode
 from dra_driver.policy import Resource
 

@@ -5,12 +5,7 @@ from fractions import Fraction
 
 from controller.translation.model import TranslationError
 from dra_driver.names import Mode
-from dra_driver.sizes import GIB, MIB, format_size, parse_decimal, parse_quantity, round_up_to_mib
-
-# Far above any GPU, and far below where the scheduler's arithmetic wraps.
-LARGEST_SIZE = 16 * 1024 * GIB
-# An allocation holds no more results.
-MOST_DEVICES = 32
+from dra_driver.sizes import LARGEST_SIZE, MIB, format_size, parse_decimal, parse_quantity, round_up_to_mib
 
 _MODES = {"time-slicing": Mode.TIME_SLICING, "time-sharing": Mode.TIME_SLICING, "sm-sharing": Mode.SM_SHARING}
 _UNITS = ("i", "k", "M", "G", "T", "P", "E")

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from controller.admission import Kind, Review, Rule, Verdict, Webhook
+from controller.claim_matching import claim_spec
 from controller.gates import CapacityGate
 from controller.validation.specs import Devices
 from dra_driver.names import DRIVER
@@ -19,8 +20,7 @@ _GATE = "the API server would drop it, because its feature gate DRAConsumableCap
 def would_lose(spec: Mapping[str, Any], classes: Collection[str]) -> str | None:
     """Why a claim with this spec must not be stored while the gate is off."""
     try:
-        given = {name: value for name, value in (spec.get("devices") or {}).items() if value is not None}
-        devices = Devices.model_validate(given)
+        devices = Devices.of(spec)
     except ValidationError:
         return None  # Validation proper says what is wrong.
     ours = [ask for ask in devices.asks() if ask.device_class_name in classes]
@@ -41,10 +41,7 @@ def dropped_fields(
     gate: CapacityGate, classes: Callable[[], Collection[str]], conditions: Callable[[], Mapping[str, str]]
 ) -> Webhook:
     def review(review: Review) -> Verdict:
-        spec = review.object.get("spec") or {}
-        reason = would_lose(
-            spec if review.kind.kind == "ResourceClaim" else spec.get("spec") or {}, classes()
-        )
+        reason = would_lose(claim_spec(review), classes())
         if reason:
             gate.probe()  # It may just have been turned on.
         return Verdict(None if gate.is_on else reason)

@@ -10,20 +10,17 @@ from pydantic import ValidationError
 from controller.inventory import GpuKind
 from controller.validation.reach import Reach, reach
 from controller.validation.specs import STANDARD_CLASSES, Ask, DeviceClass, Devices
+from dra_driver.claim_specs import MOST_DEVICES
 from dra_driver.errors import GpufracError
 from dra_driver.fraction_config import ConfigError, RequestConfig, combine, parse_config
 from dra_driver.names import DRIVER, MEMORY, SHARES, Mode
-from dra_driver.sizes import GIB, MIB, format_size, parse_quantity, round_up_to_mib
+from dra_driver.sizes import LARGEST_SIZE, MIB, format_size, parse_quantity, round_up_to_mib
 
 Version = tuple[int, int, int]
 
 OLDEST_VERSION: Version = (1, 34, 0)
-# Far beyond any GPU, and far below where the scheduler's arithmetic wraps round.
-LARGEST_AMOUNT = 16 * 1024 * GIB
 # Roughly what a CUDA context takes before the program has allocated anything.
 CONTEXT_SIZE = 512 * MIB
-# The API's limit on an allocation's results, and on each list in a claim.
-MOST_DEVICES = 32
 # Up to this much above half of a GPU, the user probably meant half.
 _NEAR_HALF = 1.1
 
@@ -60,8 +57,7 @@ class _Share:
 def validate(spec: Mapping[str, Any], facts: ClusterFacts) -> Findings:
     """`spec` is a ResourceClaim's `spec`, or a template's `spec.spec`."""
     try:
-        given = {name: value for name, value in (spec.get("devices") or {}).items() if value is not None}
-        devices = Devices.model_validate(given)
+        devices = Devices.of(spec)
     except ValidationError as error:
         first = error.errors()[0]
         return Findings((f"devices.{'.'.join(map(str, first['loc']))}: {first['msg']}",))
@@ -109,12 +105,7 @@ def _resolve(ask: Ask, devices: Devices, facts: ClusterFacts) -> _Share:
         from_class = [parse_config(parameters) for parameters in device_class.parameters]
     except ConfigError as error:
         raise ConfigError(f"DeviceClass {ask.device_class_name} needs mending: {error}") from None
-    from_claim = [
-        parse_config(entry.opaque.parameters)
-        for entry in devices.config
-        if entry.opaque and entry.opaque.driver == DRIVER and entry.covers(ask.name)
-    ]
-    config = combine(from_class, from_claim)
+    config = combine(from_class, map(parse_config, devices.parameters_for(ask)))
     selectors = [*device_class.selectors, *(selector.cel.expression for selector in ask.selectors)]
     return _Share(ask, config, reach(config.mode, selectors, facts.gpus))
 
@@ -143,7 +134,7 @@ def _memory(share: _Share) -> int | None:
         raise GpufracError(f"memory {text} must be above zero: write {_AMOUNT}")
     if memory < MIB:
         raise GpufracError(f"memory {text} is in bytes, and less than 1Mi: give a unit, as in {_AMOUNT}")
-    if memory > LARGEST_AMOUNT:
+    if memory > LARGEST_SIZE:
         raise GpufracError(
             f"memory {text} is more than any GPU has: give the amount on each, as in {_AMOUNT}"
         )
@@ -241,7 +232,7 @@ def _size_warnings(share: _Share, memory: int | None) -> Iterator[str]:
     limits = [share.config.limit_on(kind.memory) for kind in kinds if kind.memory >= memory]
     if limits and all(limit is not None and limit < memory for limit in limits):
         yield f"portionLimit comes to less than the request of {size} on every GPU that fits it: raise it"
-    if max(memory, share.config.limit_on(kinds[-1].memory if kinds else LARGEST_AMOUNT) or 0) < CONTEXT_SIZE:
+    if max(memory, share.config.limit_on(kinds[-1].memory if kinds else LARGEST_SIZE) or 0) < CONTEXT_SIZE:
         yield f"{size} may not hold a CUDA context, which takes hundreds of MiB: request 1Gi or more"
     if share.reach.kinds and memory > (largest := max(map(_takes, share.reach.kinds))):
         yield f"no GPU offers {size} now, so its pod will wait: the largest offers {format_size(largest)}"

@@ -1,6 +1,6 @@
-"""The parts of a claim's spec and of a DeviceClass that validation reads."""
+"""The parts of a claim's spec and of a DeviceClass that validation and advice read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +56,12 @@ class Devices(ApiModel):
     constraints: tuple[Constraint, ...] = ()
     config: tuple[ConfigEntry, ...] = ()
 
+    @classmethod
+    def of(cls, spec: Mapping[str, Any]) -> "Devices":
+        """Raises ValidationError. The API server writes an empty `requests` as null."""
+        devices = spec.get("devices") or {}
+        return cls.model_validate({name: value for name, value in devices.items() if value is not None})
+
     def asks(self) -> Iterator[Ask]:
         """Each under the name by which config and constraints refer to it."""
         for request in self.requests:
@@ -63,6 +69,14 @@ class Devices(ApiModel):
                 yield request.exactly.model_copy(update={"name": request.name})
             for option in request.first_available:
                 yield option.model_copy(update={"name": f"{request.name}/{option.name}"})
+
+    def parameters_for(self, ask: Ask) -> list[Any]:
+        """The claim's own opaque parameters for this driver that apply to `ask`."""
+        return [
+            entry.opaque.parameters
+            for entry in self.config
+            if entry.opaque and entry.opaque.driver == DRIVER and entry.covers(ask.name)
+        ]
 
 
 @dataclass(frozen=True)

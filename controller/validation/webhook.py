@@ -3,7 +3,7 @@
 import re
 
 from controller.admission import Kind, Review, Rule, Verdict, Webhook, cel_literal
-from controller.claim_matching import DEVICES, names_class
+from controller.claim_matching import DEVICES, claim_spec, names_class
 from controller.parts import Chore, Part, Shared
 from controller.validation.dropped import dropped_fields
 from controller.validation.rules import OLDEST_VERSION, ClusterFacts, Version, validate
@@ -41,10 +41,7 @@ class ClaimValidation:
         }
 
     def review(self, review: Review) -> Verdict:
-        spec = review.object.get("spec") or {}
-        findings = validate(
-            spec if review.kind.kind == "ResourceClaim" else spec.get("spec") or {}, self.facts()
-        )
+        findings = validate(claim_spec(review), self.facts())
         return Verdict(
             "; ".join(findings.errors[:_MOST_MESSAGES]) or None, findings.warnings[:_MOST_MESSAGES]
         )

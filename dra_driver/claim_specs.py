@@ -1,0 +1,27 @@
+"""The shape of a claim's spec as plain JSON, and the API's limits on it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+# An allocation holds no more results.
+MOST_DEVICES = 32
+
+
+def requests_of(spec: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """`spec` is a claim's, or a template's `spec.spec`."""
+    return (spec.get("devices") or {}).get("requests") or []
+
+
+def options_of(request: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Its `exactly`, or else its `firstAvailable`."""
+    return [request["exactly"]] if request.get("exactly") else request.get("firstAvailable") or []
+
+
+def all_options(spec: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    for request in requests_of(spec):
+        yield from options_of(request)
+
+
+def selectors_of(holder: Mapping[str, Any]) -> tuple[str, ...]:
+    """Of a class's spec, or of a request's option."""
+    return tuple((each.get("cel") or {}).get("expression", "") for each in holder.get("selectors") or ())
