@@ -9,5 +9,5 @@ The pure steps, in order, which `translator` joins:
 - `rewriting` attaches the claims to the pod and leaves a `record` of it.
 - `packing` then adds the preferences that keep whole GPUs and nodes free.
 
-`webhooks`, `store` and `collector` serve that in a cluster, and `offline` on files.
+`webhooks`, `store` and `collector` serve that in a cluster, and `offline` and `manifests` on files.
 """

@@ -1,15 +1,12 @@
-"""What the API server sends to the translation webhooks, in CEL. It keeps all else from depending on them."""
+"""What the API server sends to the webhooks on pods and workloads, in CEL. Nothing else depends on them."""
 
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from controller.admission import Rule, cel_literal
 from controller.translation import keys
 from controller.translation.slips import LOOKALIKE_PATTERN
 from controller.translation.workloads import KINDS
-from dra_driver.errors import GpufracError
-from dra_driver.kube import Json
 
 POD_RULES = (Rule("", ["pods"], ("CREATE", "UPDATE")),)
 WORKLOAD_RULES = tuple(
@@ -153,32 +150,3 @@ def _templates(value: str, path: Sequence[str]) -> str:
     if step == "[]":
         return f"{value}.orValue([]).map({name}, {_templates(name, rest)})"
     return _templates(f"{value}.?{step}", rest)
-
-
-_KEY = r"(?P<key>(?:[a-z0-9][a-z0-9.-]*/)?[A-Za-z0-9][\w.-]*)"
-_REQUIREMENTS = {
-    "In": rf"{_KEY}(?:\s*==?\s*(?P<one>[\w.-]*)|\s+in\s*\((?P<many>[\w.,\s-]+)\))",
-    "NotIn": rf"{_KEY}(?:\s*!=\s*(?P<one>[\w.-]*)|\s+notin\s*\((?P<many>[\w.,\s-]+)\))",
-    "Exists": _KEY,
-    "DoesNotExist": rf"!\s*{_KEY}",
-}
-
-
-def parse_selector(text: str) -> Json:
-    """A label selector as kubectl takes it, such as `team in (a,b),!legacy`."""
-    if not text.strip():
-        return {}
-    return {"matchExpressions": [_requirement(part.strip()) for part in re.split(r",(?![^(]*\))", text)]}
-
-
-def _requirement(text: str) -> Json:
-    for operator, pattern in _REQUIREMENTS.items():
-        if match := re.fullmatch(pattern, text, re.ASCII):
-            groups = match.groupdict()
-            values: Iterable[str] = (groups["many"] or groups["one"]).split(",") if "one" in groups else ()
-            listed = {"values": [value.strip() for value in values]} if values else {}
-            return {"key": match["key"], "operator": operator, **listed}
-    raise GpufracError(
-        f"{text[:64]!r} is not a label selector: write it like team=vision "
-        "or 'kubernetes.io/metadata.name in (staging,research)'"
-    )

@@ -12,6 +12,7 @@ from controller.parts import Chore, Part, Shared
 from controller.translation import matching
 from controller.translation.collector import TICK_SECONDS, Collector
 from controller.translation.fleet import LiveFleet
+from controller.translation.label_selectors import parse_selector
 from controller.translation.packing import Packing, Placement
 from controller.translation.placement import parse_declared_size
 from controller.translation.placer import Placer
@@ -72,7 +73,7 @@ def translation(shared: Shared) -> Part:
     placer = Placer(shared.kube, Packing(Placement(options.placement), options.plain_claims))
     translator = Translator(fleet, store, placer, lambda: Settings(taints, names()))
     collector = Collector(shared.kube, store, timedelta(seconds=options.template_grace_seconds))
-    scope = {"namespaceSelector": matching.parse_selector(options.translate_namespaces)}
+    scope = {"namespaceSelector": parse_selector(options.translate_namespaces)}
 
     mutating = [
         Webhook(

@@ -45,7 +45,7 @@ def command(
     Each FILE holds YAML or JSON, and - is standard input. Prints the ResourceClaimTemplates and every object,
     and changes nothing in the cluster.
     """
-    from controller.translation import offline
+    from controller.translation import manifests, offline
     from controller.translation.fleet import read_fleet
     from controller.translation.packing import Placement
     from controller.translation.placement import Fleet, parse_declared_size
@@ -75,12 +75,12 @@ def command(
     found = []
     for file in files:
         name, source = ("<stdin>", sys.stdin.buffer) if file == "-" else (file, Path(file))
-        found += offline.read_manifests(read_text(source, name=name, limit=offline.LARGEST_FILE), name)
+        found += manifests.read_manifests(read_text(source, name=name, limit=manifests.LARGEST_FILE), name)
 
-    manifests, warnings = offline.translate_documents(
+    translated, warnings = offline.translate_documents(
         found, fleet, settings, None if gpu_memory else ask_cluster, Placement(placement)
     )
     for warning in warnings if found else ["the input holds no objects"]:
         click.echo(f"Warning: {warning}", err=True)
     # As bytes: a manifest is UTF-8 whatever the locale says.
-    click.echo((offline.as_json if output == "json" else offline.as_yaml)(manifests).encode(), nl=False)
+    click.echo((manifests.as_json if output == "json" else manifests.as_yaml)(translated).encode(), nl=False)

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from controller.translation.fleet import LiveFleet
+from controller.translation.manifests import read_manifests
 from controller.translation.model import UnknownSizeError
-from controller.translation.offline import read_manifests, translate_documents
+from controller.translation.offline import translate_documents
 from controller.translation.placement import DeclaredSize, Fleet
 from controller.translation.translator import Settings
 from dra_driver.names import Mode

@@ -6,7 +6,7 @@ import json
 import pytest
 import yaml
 
-from controller.translation.matching import parse_selector
+from controller.translation.label_selectors import parse_selector
 from controller.translation.model import TranslationError
 from controller.translation.placement import Fleet
 from controller.translation.rewriting import parse_taints
