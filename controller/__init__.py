@@ -1,1 +1,1 @@
-"""The cluster: annotation translation, claim validation and the mode guard."""
+"""The cluster: translation, claim validation, the mode guard, budgets and reserved tiers."""

@@ -8,7 +8,8 @@ from dataclasses import dataclass, fields
 
 from dra_driver.devices import PublishedGpu, read_slice
 from dra_driver.kube import SLICES, Json, Kube
-from dra_driver.names import DRIVER, Burst, Enforcement, Mode
+from dra_driver.names import DRIVER, Mode
+from dra_driver.sharing import DEFAULT_TIER
 from dra_driver.watching import Watcher
 
 log = logging.getLogger(__name__)
@@ -20,10 +21,8 @@ class GpuKind:
 
     memory: int
     product: str = "GPU"
-    tier: str = "default"
+    tier: str = DEFAULT_TIER
     offers: frozenset[Mode] = frozenset(Mode)
-    enforcement: Enforcement = Enforcement.CGROUP
-    burst: Burst = Burst.ALL
     slots: int | None = None
     fallback: bool = False
     resource_name: str | None = None

@@ -4,10 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dra_driver.names import IDLE, MEMORY, OFFER_ATTRIBUTE, SHARES, Burst, Enforcement, Mode, gpu_of_pool
+from dra_driver.names import (
+    DRIVER,
+    IDLE,
+    MEMORY,
+    OFFER_ATTRIBUTE,
+    SHARES,
+    Burst,
+    Enforcement,
+    Mode,
+    gpu_of_pool,
+)
 from dra_driver.sizes import parse_quantity
 
-UNHEALTHY_TAINT = "fractions.dra.internal/unhealthy"
+UNHEALTHY_TAINT = f"{DRIVER}/unhealthy"
 
 
 @dataclass(frozen=True, slots=True)

@@ -72,6 +72,9 @@ class FakeApi:
             items = [each for at, each in self.objects.items() if _within(at, path)]
             return [{"metadata": {"resourceVersion": str(len(self._events))}, "items": copy.deepcopy(items)}]
 
+    def items(self, path, **selectors):
+        return self.pages(path)[0]["items"]
+
     def watch(self, path, version, **selectors):
         with self._changed:
             self._changed.wait_for(lambda: len(self._events) > int(version))

@@ -181,16 +181,11 @@ def test_a_budget_that_cannot_be_read_is_zero_and_says_how_to_mend_it(text):
     assert budget_of("0").problem is None
 
 
-class Api(FakeApi):
-    def items(self, path, **selectors):
-        return self.pages(path)[0]["items"]
-
-
 class World:
     """Two replicas, whose watches move only when told to."""
 
     def __init__(self, budget):
-        self.api, self.now, self.budget, self.count = Api(), 1000.0, budget * GIB, 0
+        self.api, self.now, self.budget, self.count = FakeApi(), 1000.0, budget * GIB, 0
         self.accounts = [Accounts(self.api, Inventory(self.api), lambda: CLASSES) for _ in range(2)]
         self.ledgers = [Ledgers(self.api, "gpufrac", each, lambda: self.now) for each in self.accounts]
         for replica in range(2):

@@ -22,8 +22,8 @@ from gpufrac.doctor.cluster_facts import shipped_classes
 from gpufrac.insight.findings import Reason
 from gpufrac.insight.team_findings import over_budget, refused_allocation
 from gpufrac.insight.teams import Demands, assemble_teams
-from tests.controller.fake_api import allocation, catch_up, claim_path
-from tests.controller.test_budgets import H100, WHOLE, Api, ask, spec
+from tests.controller.fake_api import FakeApi, allocation, catch_up, claim_path
+from tests.controller.test_budgets import H100, WHOLE, ask, spec
 
 OPEN = replace(H100, node="node-a", pool=pool_name("node-a", "gpu-0"), memory=80000 * MIB)
 KEPT = replace(OPEN, pool=pool_name("node-a", "gpu-1"), memory=44400 * MIB, tier="kept", reserved=True)
@@ -34,7 +34,7 @@ class Controller:
     """For the namespace `team`."""
 
     def __init__(self, monkeypatch, budget=None, reserved_for="others"):
-        self.api = Api()
+        self.api = FakeApi()
         annotations = {BUDGET_ANNOTATION: budget} if budget else {}
         self.api.put(NAMESPACES.path(name="team"), {"metadata": {"annotations": annotations}})
         del self.api.objects[NAMESPACES.path(name="team")]["metadata"]["namespace"]

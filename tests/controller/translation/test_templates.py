@@ -39,7 +39,7 @@ class Api(FakeApi):
         return [page]
 
     def items(self, path, **selectors):
-        items = self.pages(path)[0]["items"]
+        items = super().items(path)
         self.on_list()
         return items
 
