@@ -22,9 +22,9 @@ class Tiers:
 
     def claim_conditions(self) -> Mapping[str, str]:
         # An update is only ever a second apply of a claim that was steered, even under an earlier policy.
-        created = "request.operation == 'CREATE'"
+        created, in_force = "request.operation == 'CREATE'", "true" if self._in_force() else "false"
         return {
-            "is-new-or-applied-again": f"{created} ? {self._in_force()} : object.spec != oldObject.spec",
+            "is-new-or-applied-again": f"{created} ? {in_force} : object.spec != oldObject.spec",
             "names-our-class": names_class(self._classes()),
         }
 
@@ -42,7 +42,7 @@ class Tiers:
 
     def steered(self, spec: Json, namespace: str) -> Json:
         """The spec of a claim that is created with `spec` now."""
-        return steer(spec, namespace, self._reservations(), self._classes())
+        return steer(spec, namespace, self._reservations(), self._classes()) if self._in_force() else spec
 
     def review_allocation(self, review: Review) -> Verdict:
         """The last line, for a claim from before the reservation or of a class not seen to be ours."""
@@ -59,10 +59,9 @@ class Tiers:
     def _reservations(self) -> Reservations:
         return Reservations(self._policy.reservations(), self._inventory.kinds)
 
-    def _in_force(self) -> str:
+    def _in_force(self) -> bool:
         """GPUs count too: if the controller lacks the nodes' policy, they are kept from everyone."""
-        reserved = self._policy.reservations() or any(gpu.reserved for gpu in self._inventory.kinds)
-        return "true" if reserved else "false"
+        return bool(self._policy.reservations()) or any(gpu.reserved for gpu in self._inventory.kinds)
 
 
 def reserved_tiers(shared: Shared) -> Part:

@@ -5,6 +5,7 @@ import re
 from controller.admission import Kind, Review, Rule, Verdict, Webhook, cel_literal
 from controller.claim_matching import DEVICES, claim_spec, names_class
 from controller.parts import Chore, Part, Shared
+from controller.tiers.webhooks import Tiers
 from controller.validation.dropped import dropped_fields
 from controller.validation.rules import OLDEST_VERSION, ClusterFacts, Version, validate
 from controller.validation.specs import STANDARD_CLASSES, read_class
@@ -19,6 +20,7 @@ class ClaimValidation:
     def __init__(self, shared: Shared) -> None:
         self.classes = Watcher(shared.kube, CLASSES.path(), read_class)
         self._shared = shared
+        self._tiers = Tiers(shared)
         self._version: Version | None = None
 
     def facts(self) -> ClusterFacts:
@@ -41,7 +43,11 @@ class ClaimValidation:
         }
 
     def review(self, review: Review) -> Verdict:
-        findings = validate(claim_spec(review), self.facts())
+        spec = claim_spec(review)
+        if review.kind.kind == "ResourceClaimTemplate":
+            # It keeps the class that was written, but a reserved tier may give its claims another.
+            spec = self._tiers.steered(spec, review.namespace)
+        findings = validate(spec, self.facts())
         return Verdict(
             "; ".join(findings.errors[:_MOST_MESSAGES]) or None, findings.warnings[:_MOST_MESSAGES]
         )

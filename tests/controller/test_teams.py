@@ -1,4 +1,4 @@
-"""Where the mode guard, budgets and reserved tiers meet, put together as in the controller."""
+"""Where the mode guard, validation, budgets and reserved tiers meet, put together as in the controller."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -12,9 +12,10 @@ from controller.inventory import Inventory
 from controller.parts import Shared
 from controller.policy_classes import StoredClass, classes_for
 from controller.tiers.webhooks import reserved_tiers
+from controller.validation.webhook import claim_validation
 from dra_driver.approvals import lease_name, read_ledger
 from dra_driver.charges import BUDGET_ANNOTATION
-from dra_driver.kube import CLAIM_TEMPLATES, LEASES, NAMESPACES, PODS
+from dra_driver.kube import CLAIM_TEMPLATES, CLASSES, LEASES, NAMESPACES, PODS
 from dra_driver.names import DRIVER, pool_name
 from dra_driver.policy import parse_policy
 from dra_driver.sizes import MIB
@@ -33,7 +34,7 @@ MODES = LEASES.path("gpufrac", lease_name("node-a"))
 class Controller:
     """For the namespace `team`."""
 
-    def __init__(self, monkeypatch, budget=None, reserved_for="others"):
+    def __init__(self, monkeypatch, budget=None, reserved_for="others", kept=KEPT):
         self.api = FakeApi()
         annotations = {BUDGET_ANNOTATION: budget} if budget else {}
         self.api.put(NAMESPACES.path(name="team"), {"metadata": {"annotations": annotations}})
@@ -47,15 +48,18 @@ class Controller:
             name: {"metadata": {"name": name}, "spec": spec} for name, spec in shipped_classes().items()
         }
         self.classes = classes | classes_for(policy)
+        for name, each in self.classes.items():
+            self.api.put(CLASSES.path(name=name), each)
         stored = {name: StoredClass.of(each) for name, each in self.classes.items()}
         keeper = SimpleNamespace(
             watcher=SimpleNamespace(snapshot=lambda: stored), reservations=lambda: policy.reservations
         )
         inventory = Inventory(self.api)
-        monkeypatch.setattr(inventory.watcher, "snapshot", lambda: {gpu.pool: gpu for gpu in (OPEN, KEPT)})
-        for gpu in (OPEN, KEPT):
+        monkeypatch.setattr(inventory.watcher, "snapshot", lambda: {gpu.pool: gpu for gpu in (OPEN, kept)})
+        for gpu in (OPEN, kept):
             inventory._update(gpu.pool, None, gpu)
-        monkeypatch.setattr(app, "PARTS", [each for each in app.PARTS if each in (budgets, reserved_tiers)])
+        wanted = (budgets, claim_validation, reserved_tiers)
+        monkeypatch.setattr(app, "PARTS", [each for each in app.PARTS if each in wanted])
         monkeypatch.setattr("controller.budget.accounts._LAG_SECONDS", 0)
         settings = SimpleNamespace(namespace="gpufrac")
         self.parts = app.guarded_parts(Shared(settings, self.api, inventory, keeper, None))
@@ -68,6 +72,11 @@ class Controller:
         claims = [{"name": name, "resourceClaimTemplateName": "whole"} for name in "ab"]
         pod = {"metadata": {"creationTimestamp": "2026-01-01T00:00:00Z"}, "spec": {"resourceClaims": claims}}
         return self.api.put(PODS.path("team", "pair"), pod)
+
+    def validate_template(self, asked):
+        template = {"spec": {"spec": {"devices": {"requests": [{"name": "gpu", "exactly": asked}]}}}}
+        review = Review(uid="1", kind={"kind": "ResourceClaimTemplate"}, namespace="team", object=template)
+        return self.webhooks["claims"].handler(review)
 
     def allocate(self, gpu):
         """The refusals of every webhook that the API server would call."""
@@ -138,3 +147,20 @@ def test_a_pod_is_admitted_woken_and_explained_at_the_price_of_its_tier(monkeypa
     absent = SimpleNamespace(claim=None, **spec(ask(device_class=WHOLE)))
     finding = over_budget(pod, [absent, absent], teams)
     assert finding is None if fits else "needs 88800Mi" in finding.message
+
+
+@pytest.mark.parametrize(("reserved_for", "largest"), [("team", 140000), ("others", 80000)])
+def test_a_template_is_measured_against_the_gpus_that_its_claims_go_to(monkeypatch, reserved_for, largest):
+    controller = Controller(monkeypatch, reserved_for=reserved_for, kept=replace(KEPT, memory=140000 * MIB))
+    assert controller.validate_template(ask(f"{largest}Mi")).warnings == ()
+    (warning,) = controller.validate_template(ask(f"{largest + 1}Mi")).warnings
+    assert f"will wait: the largest offers {largest}Mi" in warning
+
+
+def test_a_template_may_count_slots_only_where_its_claims_get_slots(monkeypatch):
+    def refusal(reserved_for):
+        controller = Controller(monkeypatch, reserved_for=reserved_for, kept=replace(KEPT, slots=4))
+        return controller.validate_template(ask(count=2)).refusal
+
+    assert refusal("team") is None
+    assert "can crash the scheduler" in refusal("others")
