@@ -12,6 +12,7 @@ from enum import StrEnum
 
 from controller.translation import keys
 from controller.translation.planning import MOST_BANDS
+from controller.translation.pods import check_placeable
 from controller.translation.record import read_record
 from controller.translation.templates import Template
 from controller.translation.translator import Translation
@@ -66,20 +67,20 @@ def place_at_admission(translation: Translation, packing: Packing, old: Json | N
 
 
 def place(translation: Translation, packing: Packing) -> Translation:
-    """Adds the preferences to each pod, or pod template, that uses the translation's templates."""
+    """Adds the preferences to each pod, or pod template, that uses the translation's templates.
+
+    Raises TranslationError.
+    """
     manifest = copy.deepcopy(translation.manifest)
     plain = {template.name: template for template in translation.templates}
     needed: dict[str, Template] = {}
     for site in sites_of(manifest) if plain else ():
-        spec = site.template.get("spec") or {}
-        claims = [
-            each
-            for each in spec.get("resourceClaims") or ()
-            if each.get("resourceClaimTemplateName") in plain
-        ]
-        templates = [plain[each["resourceClaimTemplateName"]] for each in claims]
-        if not templates:
+        listed = _listed(site.template, "spec", "resourceClaims")
+        claims = [each for each in listed if str(_within(each, "resourceClaimTemplateName")) in plain]
+        if not claims:
             continue
+        check_placeable(site.template)
+        templates = [plain[each["resourceClaimTemplateName"]] for each in claims]
         _prefer_nodes(site.template, next(all_options(templates[0].claim_spec))["deviceClassName"], packing)
         if not packing.plain_claims and _may_rank(site, templates):
             templates = [ranked(template, packing.placement) for template in templates]
@@ -151,17 +152,17 @@ def _refer_to(site: Site, claims: Sequence[Json], templates: Sequence[Template])
 
 
 def _prefer_nodes(pod: Json, device_class: str, packing: Packing) -> None:
-    spec, metadata = pod["spec"], pod["metadata"]
+    spec = pod["spec"]
     # A copy of a pod, or one that is admitted a second time, has been here before.
     for kind in _AFFINITY.values():
         _set_ours(spec, kind, [])
     if LABEL in metadata_map(pod, "labels"):
-        del metadata["labels"][LABEL]
+        del pod["metadata"]["labels"][LABEL]
     if packing.placement is Placement.NONE or _has_own_preference(spec):
         return
 
     value = shorten(device_class, _LONGEST_LABEL)
-    metadata["labels"] = {**metadata_map(pod, "labels"), LABEL: value}
+    pod["metadata"] = (pod.get("metadata") or {}) | {"labels": {**metadata_map(pod, "labels"), LABEL: value}}
     neighbours: list[Json] = [{"key": LABEL, "operator": "Exists"}]
     if packing.placement is Placement.PACK:
         # These count twice, because only their GPUs can be shared.
@@ -200,13 +201,17 @@ def _set_ours(spec: Json, kind: str, ours: Sequence[Json]) -> None:
 
 
 def _preferred(spec: Json, kind: str) -> list[Json]:
-    terms = _within(spec, "affinity", kind, _PREFERRED)
-    return terms if isinstance(terms, list) else []
+    return _listed(spec, "affinity", kind, _PREFERRED)
 
 
 def _is_ours(term: Json) -> bool:
-    expressions = _within(term, "podAffinityTerm", "labelSelector", "matchExpressions")
-    return isinstance(expressions, list) and [_within(each, "key") for each in expressions] == [LABEL]
+    expressions = _listed(term, "podAffinityTerm", "labelSelector", "matchExpressions")
+    return [_within(each, "key") for each in expressions] == [LABEL]
+
+
+def _listed(value: object, *path: str) -> list[Json]:
+    found = _within(value, *path)
+    return found if isinstance(found, list) else []
 
 
 def _within(value: object, *path: str) -> object:

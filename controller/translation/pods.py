@@ -1,7 +1,7 @@
 """A typed view of the parts of a pod, or a pod template, that translation reads."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import Field, ValidationError, model_validator
 
@@ -97,10 +97,46 @@ class Pod(_View):
     spec: PodSpec
 
 
+class _PodAffinity(_View):
+    preferred_during_scheduling_ignored_during_execution: tuple[dict[str, Any], ...] = ()
+
+
+class _PodAffinities(_View):
+    pod_affinity: _PodAffinity | None = None
+    pod_anti_affinity: _PodAffinity | None = None
+
+
+class _PlaceableSpec(_View):
+    affinity: _PodAffinities | None = None
+    topology_spread_constraints: tuple[dict[str, Any], ...] = ()
+    resource_claims: tuple[PodClaim, ...] = ()
+
+
+class _Labels(_View):
+    labels: dict[str, Any] | None = None
+
+
+class _Placeable(_View):
+    metadata: _Labels | None = None
+    spec: _PlaceableSpec
+
+
+_V = TypeVar("_V", bound=_View)
+
+
 def view_pod(template: Mapping[str, Any]) -> Pod:
     """Raises TranslationError: neither a file nor a custom resource has been checked as a pod yet."""
+    return _view(Pod, template)
+
+
+def check_placeable(template: Mapping[str, Any]) -> None:
+    """Likewise for the parts that only `packing` reads and edits."""
+    _view(_Placeable, template)
+
+
+def _view(model: type[_V], template: Mapping[str, Any]) -> _V:
     try:
-        return Pod.model_validate(template)
+        return model.model_validate(template)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(str(part)[:320] for part in first["loc"])

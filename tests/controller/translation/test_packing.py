@@ -23,8 +23,9 @@ from tests.controller.translation.samples import (
     pod,
     pod_from,
     pod_template,
+    workload,
 )
-from tests.controller.translation.test_command import H100, items
+from tests.controller.translation.test_command import H100, items, run
 
 SIZE = {"gpu-memory": "4096"}
 PACK, SPREAD = Packing(Placement.PACK), Packing(Placement.SPREAD)
@@ -190,3 +191,27 @@ def test_translate_prints_plain_claims_unless_it_is_told_to_pack():
 
     queued = json.dumps(job(pod_template(SIZE), labels=QUEUE))
     assert items(queued, *H100, "--placement=pack")[0] == items(queued, *H100)[0]
+
+
+@pytest.mark.parametrize(
+    ("manifest", "says"),
+    [
+        (pod(SIZE, affinity={"podAffinity": [{}]}), "spec.affinity.podAffinity must be a mapping"),
+        (pod(SIZE, affinity={"podAffinity": {PREFERRED: {"weight": 9}}}), f"{PREFERRED} must be a list"),
+        (pod(SIZE, topologySpreadConstraints=1), "spec.topologySpreadConstraints must be a list"),
+        (job(pod_template(SIZE) | {"metadata": {"annotations": SIZE, "labels": ["a"]}}), "labels must be a"),
+    ],
+)
+def test_translate_refuses_a_malformed_field_that_it_would_pack_into(manifest, says):
+    result = run(json.dumps(manifest), *H100, "--placement=pack")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert says in result.stderr
+
+
+@pytest.mark.parametrize("claims", [1, "text", [{"resourceClaimTemplateName": ["a"]}]])
+def test_translate_packs_beside_a_malformed_pod_template_that_asks_for_nothing(claims):
+    manifest = workload("Pair", pod_template(SIZE), "example.com/v1")
+    manifest["spec"]["otherTemplate"] = other = pod_template({}, resourceClaims=claims)
+    _, packed = items(json.dumps(manifest), *H100, "--placement=pack")
+    assert packed["spec"]["otherTemplate"] == other
+    assert LABEL in packed["spec"]["template"]["metadata"]["labels"]
