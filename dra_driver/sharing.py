@@ -6,6 +6,8 @@ from dra_driver.names import Burst, Mode
 from dra_driver.sizes import MIB
 
 MOST_SHARES = 48  # MPS's limit on clients of one GPU, up to CUDA 13.0
+# Slots for each GPU where the cluster has no consumable capacity.
+FALLBACK_SLOTS, MOST_FALLBACK_SLOTS = 8, 32
 DEFAULT_TIER = "default"
 TIME_SLICES = ("default", "short", "medium", "long")  # in the order of nvidia-smi's numbers
 

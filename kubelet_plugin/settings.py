@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from dra_driver.names import DEFAULT_NAMESPACE, DRIVER
+from dra_driver.sharing import FALLBACK_SLOTS
 
 # A tmpfs on purpose: a reboot resets the GPUs and the kubelet prepares again, so this state lasts exactly
 # as long as what it describes, and needs no fsync.
@@ -29,7 +30,7 @@ class Settings:
     allow_unenforced: bool = False
     restart_evicted: bool = True
     # The scheduler tries slots in every order before it gives up on a request, so more is not better.
-    fallback_slots: int = 8
+    fallback_slots: int = FALLBACK_SLOTS
     health_recovery_seconds: float = 120
     status_address: str = ""
     status_port: int = 9410

@@ -1,95 +1,166 @@
-"""The cluster's GPU nodes with their labels: followed by the controller, read once by `gpufrac translate`."""
+"""Which GPUs a pod could land on, going by its namespace, node name, node selector and required affinity."""
 
-import itertools
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 
-from controller.gates import CapacityGate
-from controller.inventory import GpuKind, Inventory
-from controller.policy import PolicyKeeper
-from controller.policy_classes import StoredClass
-from controller.translation.placement import DeclaredSize, Fleet, GpuNode
-from dra_driver.devices import read_slice
+from controller.inventory import GpuKind
+from controller.tiers.rules import Reservations
+from controller.translation.pods import PodSpec, Requirement, Term
+from controller.translation.values import parse_size
 from dra_driver.errors import GpufracError
-from dra_driver.kube import CLASSES, NODES, SLICES, Json, Kube
-from dra_driver.names import DRIVER
-from dra_driver.policy.classes import read_reservations
-from dra_driver.watching import Watcher
+from dra_driver.names import Mode
+from dra_driver.sharing import FALLBACK_SLOTS
+
+_LABEL = re.compile(r"\s*([\w./-]+)\s*=\s*([\w.-]*)\s*", re.ASCII)
+_INTEGER = re.compile(r"-?[0-9]{1,19}")
 
 
-def _labels(node: Json) -> Mapping[str, str]:
-    return dict(node["metadata"].get("labels") or {})
+@dataclass(frozen=True)
+class GpuNode:
+    name: str
+    labels: Mapping[str, str]
+    # How many of each kind.
+    gpus: Mapping[GpuKind, int]
 
 
-def _fleet(
-    nodes: Sequence[GpuNode], declared: Sequence[DeclaredSize] = (), gate: bool | None = None
-) -> Fleet:
-    """Where the gate's state is not known, the slices tell what the plugins have found."""
-    kinds = {gpu for node in nodes for gpu in node.gpus}
-    fallback = [gpu.slots for gpu in kinds if gpu.fallback and gpu.slots]
-    if gate is None:
-        gate = not fallback or any(gpu.slots is None for gpu in kinds)
-    return Fleet(nodes, declared, gate, max(fallback, default=Fleet.fallback_slots))
+@dataclass(frozen=True)
+class DeclaredSize:
+    """A GPU size that the administrator vouches for, with those of its nodes' labels that are known."""
+
+    memory: int
+    labels: Mapping[str, str] = field(default_factory=dict)
 
 
-class LiveFleet:
-    """Safe to read from any thread."""
+def parse_declared_size(text: str) -> DeclaredSize:
+    """Reads `SIZE[,LABEL=VALUE...]`."""
+    size, *pairs = text.split(",")
+    try:
+        memory = parse_size(size)
+    except ValueError as error:
+        raise GpufracError(f"the GPU memory {size[:64]!r} {error}") from None
+    labels = {}
+    for pair in pairs:
+        if not (match := _LABEL.fullmatch(pair)):
+            raise GpufracError(f"{pair[:64]!r} is not a node label: write it like 80000Mi,pool=h100")
+        labels[match[1]] = match[2]
+    return DeclaredSize(memory, labels)
 
-    def __init__(
-        self,
-        kube: Kube,
-        inventory: Inventory,
-        gate: CapacityGate,
-        policy: PolicyKeeper,
-        declared: Sequence[DeclaredSize],
-    ) -> None:
-        self.watcher = Watcher(kube, NODES.path(), _labels, self._relabelled)
-        self._inventory = inventory
-        self._gate = gate
-        self._policy = policy
-        self._declared = declared
-        self._revisions = itertools.count(1)
-        self._revision = 0
-        self._cached: tuple[object, Fleet] = None, Fleet()
 
-    def current(self) -> Fleet:
-        gate, reservations, slots = (
-            self._gate.is_on,
-            self._policy.reservations(),
-            self._policy.has_open_slots(),
-        )
-        revision = self._inventory.revision, self._revision, gate, reservations, slots
-        cached_at, fleet = self._cached
-        if cached_at != revision:
-            nodes = self._inventory.nodes().items()
-            fleet = _fleet(
-                [GpuNode(name, self.watcher.get(name) or {}, gpus) for name, gpus in nodes],
-                self._declared,
-                gate,
+@dataclass(frozen=True)
+class Fleet:
+    nodes: Sequence[GpuNode] = ()
+    declared: Sequence[DeclaredSize] = ()
+    consumable_capacity: bool = True
+    # Without that, the slots of a declared GPU. This is the plugin's default.
+    fallback_slots: int = FALLBACK_SLOTS
+    # Whether the policy makes slots that a fraction's class selects, even if no node has them yet.
+    expects_slots: bool = False
+    # The namespaces of each reserved tier.
+    reservations: Mapping[str, Collection[str]] = field(default_factory=dict)
+    # The reserved tier that claims are steered to, for each mode that has one. `seen_from` sets it.
+    homes: Mapping[Mode, str] = field(default_factory=dict)
+
+    def seen_from(self, namespace: str) -> "Fleet":
+        reservations = Reservations(self.reservations, self._kinds)
+        homes = tuple((mode, tier) for mode in Mode if (tier := reservations.home_of(namespace, mode)))
+        return self._at_home(homes) if homes else self
+
+    def serves(self, gpu: GpuKind, mode: Mode) -> bool:
+        """Whether a claim of the standard class of `mode`, which is what a fraction gets, can get `gpu`."""
+        is_open = gpu.tier == self.homes[mode] if mode in self.homes else not gpu.reserved
+        return is_open and mode in gpu.offers and gpu.resource_name is None
+
+    @cached_property
+    def slotted(self) -> Mapping[Mode, Sequence[GpuKind]]:
+        """For each mode, the kinds of GPU that hand it out in slots."""
+        kinds = {mode: [gpu for gpu in self._kinds if gpu.slots and self.serves(gpu, mode)] for mode in Mode}
+        if not self.consumable_capacity:
+            for mode in set(Mode) - {Mode.WHOLE}:
+                kinds[mode] += (GpuKind(each.memory, slots=self.fallback_slots) for each in self.declared)
+        return kinds
+
+    @cached_property
+    def sizes(self) -> Mapping[Mode, tuple[int, ...]]:
+        """For each mode, the distinct sizes that a portion can be taken of, smallest first."""
+        declared = {each.memory for each in self.declared}
+        divisible = [gpu for gpu in self._kinds if gpu.slots is None]
+        return {
+            mode: tuple(sorted(declared | {gpu.memory for gpu in divisible if self.serves(gpu, mode)}))
+            for mode in Mode
+        }
+
+    def reachable_by(self, pod: PodSpec) -> "Fleet":
+        """Taints are left aside: they come and go while a pod waits."""
+        selector = tuple(Requirement(key=k, operator="In", values=(v,)) for k, v in pod.node_selector.items())
+        return self._narrowed(_Constraints(pod.node_name, selector, pod.required_terms))
+
+    @cached_property
+    def _kinds(self) -> frozenset[GpuKind]:
+        return frozenset(gpu for node in self.nodes for gpu in node.gpus)
+
+    @cached_property
+    def _at_home(self) -> Callable[[tuple[tuple[Mode, str], ...]], "Fleet"]:
+        # The namespaces of a tier share one view, and so what it has worked out.
+        fleet = replace(self)
+        return lru_cache(maxsize=32)(lambda homes: replace(fleet, homes=dict(homes)))
+
+    @cached_property
+    def _narrowed(self) -> Callable[["_Constraints"], "Fleet"]:
+        # Replicas ask the same question, and the answer costs a pass over every node.
+        nodes, declared, empty = self.nodes, self.declared, replace(self, nodes=(), declared=())
+        return lru_cache(maxsize=32)(
+            lambda wanted: replace(
+                empty, nodes=list(filter(wanted.fit, nodes)), declared=list(filter(wanted.may_fit, declared))
             )
-            fleet = replace(fleet, expects_slots=slots, reservations=reservations)
-            self._cached = revision, fleet
-        return fleet
-
-    def _relabelled(self, name: str, old: Mapping[str, str] | None, new: Mapping[str, str] | None) -> None:
-        self._revision = next(self._revisions)
+        )
 
 
-def read_fleet(kube: Kube) -> Fleet:
-    """Raises GpufracError."""
-    gpus: dict[str, Counter[GpuKind]] = defaultdict(Counter)
-    for resource_slice in kube.items(SLICES.path(), fieldSelector=f"spec.driver={DRIVER}"):
-        try:
-            gpu = read_slice(resource_slice)
-        except (KeyError, ValueError, TypeError):
-            name = resource_slice["metadata"]["name"]
-            raise GpufracError(f"ResourceSlice {name} was not written by this version of gpufrac") from None
-        if gpu:
-            gpus[gpu.node][GpuKind.of(gpu)] += 1
-    labels = {node["metadata"]["name"]: _labels(node) for node in kube.items(NODES.path())}
-    fleet = _fleet([GpuNode(name, labels.get(name, {}), kinds) for name, kinds in gpus.items()])
-    if not any(gpu.reserved for kinds in gpus.values() for gpu in kinds):
-        return fleet
-    classes = map(StoredClass.of, kube.items(CLASSES.path()))
-    return replace(fleet, reservations=read_reservations(each.reservation for each in classes))
+@dataclass(frozen=True)
+class _Constraints:
+    node_name: str
+    selector: tuple[Requirement, ...]
+    terms: tuple[Term, ...] | None
+
+    def fit(self, node: GpuNode) -> bool:
+        if self.node_name not in ("", node.name) or not all(
+            _holds(each, node.labels) for each in self.selector
+        ):
+            return False
+        return self.terms is None or any(
+            (term.match_expressions or term.match_fields)
+            and all(_holds(each, node.labels) for each in term.match_expressions)
+            and all(_holds(each, {"metadata.name": node.name}) for each in term.match_fields)
+            for term in self.terms
+        )
+
+    def may_fit(self, declared: DeclaredSize) -> bool:
+        """Of a node that does not exist yet: only a label that is known can rule it out."""
+
+        def possible(requirements: Sequence[Requirement]) -> bool:
+            known = declared.labels
+            return all(each.key not in known or _holds(each, known) for each in requirements)
+
+        if self.node_name or not possible(self.selector):
+            return False
+        return self.terms is None or any(
+            possible(term.match_expressions) and not any(each.operator == "In" for each in term.match_fields)
+            for term in self.terms
+        )
+
+
+def _holds(requirement: Requirement, labels: Mapping[str, str]) -> bool:
+    value = labels.get(requirement.key)
+    match requirement.operator, requirement.values:
+        case "In", values:
+            return value in values
+        case "NotIn", values:
+            return value not in values
+        case "Exists", _:
+            return value is not None
+        case "DoesNotExist", _:
+            return value is None
+        case "Gt" | "Lt" as operator, (bound,) if value and all(map(_INTEGER.fullmatch, (value, bound))):
+            return int(value) > int(bound) if operator == "Gt" else int(value) < int(bound)
+    return False

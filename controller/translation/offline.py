@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable
 
+from controller.translation.fleet import Fleet
 from controller.translation.manifests import Document
 from controller.translation.model import TranslationError, UnknownSizeError
 from controller.translation.packing import Packing, Placement, place
-from controller.translation.placement import Fleet
 from controller.translation.slips import nominal_sizes
 from controller.translation.templates import KEEP_ANNOTATION
 from controller.translation.translator import Settings, Translation, translate_to_native

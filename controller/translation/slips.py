@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from controller.translation import keys
+from controller.translation.fleet import DeclaredSize, Fleet, GpuNode
 from controller.translation.model import GpuFraction, Size, Slots
-from controller.translation.placement import DeclaredSize, Fleet, GpuNode
 from controller.translation.workloads import Site, metadata_map
 from dra_driver.names import Mode
 from dra_driver.sizes import MIB, format_size

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from controller.inventory import GpuKind
+from controller.translation.fleet import Fleet
 from controller.translation.model import (
     MOST_SLOTS,
     GpuFraction,
@@ -14,7 +15,6 @@ from controller.translation.model import (
     TranslationError,
     UnknownSizeError,
 )
-from controller.translation.placement import Fleet
 from controller.translation.slots import slot_counts
 from dra_driver.names import Mode
 from dra_driver.sizes import format_size

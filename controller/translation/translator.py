@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from controller.translation import keys, rewriting, slips, volcano
+from controller.translation.fleet import Fleet
 from controller.translation.model import Slots, TranslationError, UnknownSizeError
-from controller.translation.placement import Fleet
 from controller.translation.planning import plan_claim
 from controller.translation.pods import PodSpec, view_pod
 from controller.translation.reading import Reading, read_fractions

@@ -11,10 +11,10 @@ from controller.admission import Kind, Review, Verdict, Webhook
 from controller.parts import Chore, Part, Shared
 from controller.translation import matching
 from controller.translation.collector import TICK_SECONDS, Collector
-from controller.translation.fleet import LiveFleet
+from controller.translation.fleet import parse_declared_size
 from controller.translation.label_selectors import parse_selector
+from controller.translation.live_fleet import LiveFleet
 from controller.translation.packing import Packing, Placement
-from controller.translation.placement import parse_declared_size
 from controller.translation.placer import Placer
 from controller.translation.resources import ResourceNames
 from controller.translation.rewriting import parse_taints

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from dra_driver.sharing import MOST_SHARES
+from dra_driver.sharing import MOST_FALLBACK_SLOTS
 from gpufrac.kubectl import cluster_options
 from gpufrac.translation_options import translation_options
 
@@ -22,7 +22,7 @@ from gpufrac.translation_options import translation_options
 @click.option(
     "--fallback-slots",
     metavar="N",
-    type=click.IntRange(1, MOST_SHARES),
+    type=click.IntRange(1, MOST_FALLBACK_SLOTS),
     help="Translate for a cluster without consumable capacity, whose GPUs have N slots.",
 )
 @click.option("-o", "--output", type=click.Choice(["yaml", "json"], case_sensitive=False), default="yaml")
@@ -46,9 +46,9 @@ def command(
     and changes nothing in the cluster.
     """
     from controller.translation import manifests, offline
-    from controller.translation.fleet import read_fleet
+    from controller.translation.fleet import Fleet, parse_declared_size
+    from controller.translation.live_fleet import read_fleet
     from controller.translation.packing import Placement
-    from controller.translation.placement import Fleet, parse_declared_size
     from controller.translation.resources import ResourceNames
     from controller.translation.rewriting import parse_taints
     from controller.translation.translator import Settings

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from controller.translation.placement import Fleet, GpuNode
+from controller.translation.fleet import Fleet, GpuNode
 from controller.translation.pods import view_pod
 from dra_driver.devices import UNHEALTHY_TAINT
 from dra_driver.kube import Json

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from controller.admission import Review
 from controller.translation.collector import _template_called
+from controller.translation.fleet import Fleet
 from controller.translation.model import TranslationError
 from controller.translation.packing import LABEL, Packing, Placement, place_at_admission
-from controller.translation.placement import Fleet
 from controller.translation.placer import Placer
 from controller.translation.workloads import sites_of
 from tests.controller.translation.samples import (

@@ -2,8 +2,8 @@
 
 import pytest
 
+from controller.translation.fleet import Fleet, parse_declared_size
 from controller.translation.model import TranslationError, UnknownSizeError
-from controller.translation.placement import Fleet, parse_declared_size
 from dra_driver.errors import GpufracError
 from dra_driver.names import Mode
 from tests.controller.translation.samples import H100, L40S, MIXED, QUEUE, admit, granted, node, pod

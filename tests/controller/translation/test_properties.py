@@ -7,9 +7,9 @@ from fractions import Fraction
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from controller.translation.fleet import Fleet
 from controller.translation.keys import is_fraction_key
 from controller.translation.model import TranslationError
-from controller.translation.placement import Fleet
 from controller.translation.translator import Settings, translate_to_native
 from controller.validation.rules import ClusterFacts, validate
 from tests.controller.translation.samples import admit, granted, job, long, node, pod, pod_from, pod_template

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from controller.translation import hami
+from controller.translation.fleet import Fleet
 from controller.translation.matching import workload_conditions
 from controller.translation.model import TranslationError
-from controller.translation.placement import Fleet
 from controller.translation.resources import ResourceNames
 from controller.translation.translator import Settings, recorded_templates, translate, translate_to_native
 from controller.translation.workloads import sites_of

@@ -6,9 +6,9 @@ import json
 import pytest
 import yaml
 
+from controller.translation.fleet import Fleet
 from controller.translation.label_selectors import parse_selector
 from controller.translation.model import TranslationError
-from controller.translation.placement import Fleet
 from controller.translation.rewriting import parse_taints
 from controller.translation.translator import Settings, translate
 from controller.translation.workloads import KINDS, Claims, sites_of

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from controller.inventory import GpuKind
+from controller.translation.fleet import Fleet, GpuNode
 from controller.translation.model import TranslationError
-from controller.translation.placement import Fleet, GpuNode
 from controller.translation.translator import recorded_templates
 from controller.translation.workloads import sites_of
 from controller.validation.dropped import would_lose
