@@ -4,12 +4,12 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from controller.admission import TIMEOUT_SECONDS
 from controller.guard.rules import ClaimState, Conflict, Draft, read_claim
+from controller.leases import Batcher, LedgerLeases
 from dra_driver.approvals import ANNOTATION, Ledger, NewerLedgerError, lease_name, read_ledger
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLAIMS, LEASES, ApiError, Json, Kube
@@ -17,7 +17,6 @@ from dra_driver.watching import Watcher
 
 log = logging.getLogger(__name__)
 
-_LABELS = {"app.kubernetes.io/name": "gpufrac", "app.kubernetes.io/component": "mode-guard"}
 # Long enough for an approval to commit and show on the watch, which saves reading the claim.
 _RECHECK_SECONDS = 1.0
 
@@ -29,8 +28,7 @@ class _Node:
     watched: dict[str, ClaimState] = field(default_factory=dict)
     # The newest that this replica knows of. If it is stale, the write fails and it is read again.
     lease: Json | None = None
-    waiting: list[tuple[ClaimState, Future[Conflict | None]]] = field(default_factory=list)
-    writing: threading.Lock = field(default_factory=threading.Lock)
+    batcher: Batcher[ClaimState, Conflict | None] = field(default_factory=Batcher)
 
 
 class Ledgers:
@@ -49,7 +47,7 @@ class Ledgers:
         self.leases = Watcher(kube, LEASES.path(namespace), _ours, self._lease_changed)
         self.work_due = threading.Event()
         self._kube = kube
-        self._namespace = namespace
+        self._store = LedgerLeases(kube, namespace, "mode-guard", ANNOTATION)
         self._has_gpus = has_gpus
         self._clock = clock
         self._lock = threading.Lock()
@@ -57,28 +55,14 @@ class Ledgers:
         self._due: dict[str, float] = {}
 
     def approve(self, claim: ClaimState) -> Conflict | None:
-        """Records `claim` unless it conflicts. Those that arrive during a node's write share the next one."""
-        outcome: Future[Conflict | None] = Future()
+        """Records `claim` unless it conflicts."""
         with self._lock:
             node = self._node(claim.node)
-            node.waiting.append((claim, outcome))
-        with node.writing:
-            if not outcome.done():
-                with self._lock:
-                    batch, node.waiting = node.waiting, []
-                try:
-                    _, conflicts = self._update(node, [each for each, _ in batch])
-                except Exception as error:
-                    for _, waiter in batch:
-                        waiter.set_exception(error)
-                else:
-                    for (_, waiter), conflict in zip(batch, conflicts, strict=True):
-                        waiter.set_result(conflict)
-        return outcome.result()
+        return node.batcher.ask(claim, lambda claims: self._update(node, claims)[1])
 
     def rehearse(self, claim: ClaimState) -> Conflict | None:
         """What `approve` would answer."""
-        ledger = _readable(self._kube.find(self._path(claim.node)))
+        ledger = _readable(self._store.find(lease_name(claim.node)))
         return self._draft(claim.node, ledger or Ledger()).admit(claim)
 
     def tidy(self) -> None:
@@ -92,7 +76,7 @@ class Ledgers:
         for node in nodes:
             unsettled = True
             try:
-                with node.writing:
+                with node.batcher.writing:
                     draft, _ = self._update(node, [])
                     unsettled = bool(draft.doubts())
                     if not draft.entries and not self._has_gpus(node.name):
@@ -125,13 +109,13 @@ class Ledgers:
             # An approval is always written: only the write shows that `lease` was current.
             if ledger is not None and draft.entries == ledger.claims and all(conflicts):
                 return draft, conflicts
-            try:
-                self._remember(node.name, self._write(node.name, lease, Ledger(claims=draft.entries)))
+            text = Ledger(claims=draft.entries).model_dump_json()
+            if stored := self._store.swap(lease_name(node.name), lease, text, {"holderIdentity": node.name}):
+                self._remember(node.name, stored)
                 return draft, conflicts
-            except ApiError as error:
-                if error.status not in ((404, 409) if lease else (409,)) or time.monotonic() > deadline:
-                    raise
-            lease = node.lease = self._kube.find(self._path(node.name))
+            if time.monotonic() > deadline:
+                raise ApiError(409, f"Lease {lease_name(node.name)} keeps changing")
+            lease = node.lease = self._store.find(lease_name(node.name))
 
     def _draft(self, name: str, ledger: Ledger) -> Draft:
         with self._lock:
@@ -142,29 +126,15 @@ class Ledgers:
         claim = self._kube.find(CLAIMS.path(namespace, name))
         return read_claim(claim) if claim else None
 
-    def _write(self, node: str, lease: Json | None, ledger: Ledger) -> Json:
-        metadata: Json = dict(lease["metadata"]) if lease else {"name": lease_name(node)}
-        metadata.pop("managedFields", None)
-        metadata["labels"] = metadata.get("labels", {}) | _LABELS
-        metadata["annotations"] = metadata.get("annotations", {}) | {ANNOTATION: ledger.model_dump_json()}
-        body = {"metadata": metadata, "spec": {"holderIdentity": node}}
-        if lease:
-            return self._kube.replace(self._path(node), body)
-        return self._kube.create(LEASES.path(self._namespace), body)
-
     def _retire(self, node: _Node) -> None:
         if lease := node.lease:
             if (ledger := _readable(lease)) and ledger.claims:
                 return  # An approval has just come in through another replica.
-            preconditions = {key: lease["metadata"][key] for key in ("uid", "resourceVersion")}
-            self._kube.delete(self._path(node.name), {"preconditions": preconditions})
+            self._store.delete(lease)
             node.lease = None
         with self._lock:
-            if not (node.watched or node.waiting or node.lease):
+            if not (node.watched or node.batcher.is_waited_for or node.lease):
                 self._nodes.pop(node.name, None)
-
-    def _path(self, node: str) -> str:
-        return LEASES.path(self._namespace, lease_name(node))
 
     def _node(self, name: str) -> _Node:
         if name not in self._nodes:

@@ -1,4 +1,4 @@
-"""Has the scheduler look again at waiting pods after the guard has refused an allocation.
+"""Has the scheduler look again at waiting pods after an allocation has been refused.
 
 The refused pod is retried anyway. But while its allocation was in flight it held memory, for want of which
 another pod may have been found unschedulable, and no event tells the scheduler that the memory is free again:

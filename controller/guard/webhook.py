@@ -1,7 +1,7 @@
 """The one webhook on the write that allocates a claim: the other parts' checks, then the mode guard."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from prometheus_client import Counter
@@ -36,7 +36,7 @@ def mode_guard(shared: Shared, checks: Sequence[AllocationCheck]) -> Part:
         kind=Kind.VALIDATING,
         rules=[Rule("resource.k8s.io", ["resourceclaims/status"], ["UPDATE"])],
         conditions=GAINS_OUR_ALLOCATION.copy,
-        handler=partial(_first_refusal, [*checks, partial(review_allocation, ledgers, nudger.note_refusal)]),
+        handler=partial(first_refusal, [*checks, partial(review_allocation, ledgers)], nudger),
         side_effects=True,
     )
     return Part(
@@ -51,14 +51,16 @@ def mode_guard(shared: Shared, checks: Sequence[AllocationCheck]) -> Part:
     )
 
 
-def _first_refusal(checks: Sequence[AllocationCheck], review: Review) -> Verdict:
+def first_refusal(checks: Sequence[AllocationCheck], nudger: Nudger, review: Review) -> Verdict:
     for check in checks:
         if (verdict := check(review)).refusal is not None:
+            if not review.dry_run:
+                nudger.note_refusal()
             return verdict
     return Verdict()
 
 
-def review_allocation(ledgers: Ledgers, on_refusal: Callable[[], None], review: Review) -> Verdict:
+def review_allocation(ledgers: Ledgers, review: Review) -> Verdict:
     # The old object's metadata, for the version on top of which this write would commit.
     metadata = (review.old_object or review.object)["metadata"]
     claim = read_claim({"metadata": metadata, "status": review.object.get("status")})
@@ -80,7 +82,6 @@ def review_allocation(ledgers: Ledgers, on_refusal: Callable[[], None], review: 
         if refusal:
             span.set_attribute("gpufrac.reason", refusal)
             REFUSALS.inc()
-            on_refusal()
             log.info("refused %s/%s: %s", claim.namespace, claim.name, refusal)
     return Verdict(refusal)
 

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from hypothesis import settings
@@ -11,11 +12,11 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from controller.admission import Review
+from controller.admission import Review, Verdict
 from controller.guard.ledgers import Ledgers
 from controller.guard.nudging import Nudger
 from controller.guard.rules import COMMIT_SECONDS, read_claim
-from controller.guard.webhook import review_allocation
+from controller.guard.webhook import first_refusal, review_allocation
 from dra_driver import tracing
 from dra_driver.approvals import ANNOTATION, NewerLedgerError, lease_name, read_ledger
 from dra_driver.kube import LEASES, ApiError
@@ -48,7 +49,9 @@ class World:
 
     def review(self, old, status, replica=0, dry_run=False):
         review = Review(uid="1", object=old | {"status": status}, old_object=old, dry_run=dry_run)
-        return review_allocation(self.replicas[replica], self.nudger.note_refusal, review).refusal
+        return first_refusal(
+            [partial(review_allocation, self.replicas[replica])], self.nudger, review
+        ).refusal
 
     def ask(self, name, *shares, replica=0, dry_run=False, **options):
         return self.review(self.claim(name), allocation(*shares, **options), replica, dry_run)
@@ -229,6 +232,15 @@ def test_refusals_nudge_the_scheduler_once_a_tick_later(world):
     assert world.ask("other", ("gpu-0", SM))
     assert world.ask("third", ("gpu-0", SM))
     assert ticks() == [0, 1, 1]
+
+
+def test_a_refusal_by_another_check_nudges_the_scheduler_too(world):
+    patched = []
+    world.api.patch = lambda path, patch: patched.append(path)
+    verdict = first_refusal([lambda _: Verdict("over budget")], world.nudger, Review(uid="1", object={}))
+    world.nudger.tick()
+    world.nudger.tick()
+    assert (verdict.refusal, len(patched)) == ("over budget", 1)
 
 
 def test_a_newer_format_is_not_overwritten(world):
