@@ -22,7 +22,6 @@ from dra_driver.errors import GpufracError
 Json = dict[str, Any]
 
 MERGE_PATCH = "application/merge-patch+json"
-JSON_PATCH = "application/json-patch+json"
 APPLY_PATCH = "application/apply-patch+yaml"
 
 _TIMEOUT = 10.0

@@ -8,8 +8,6 @@ from opentelemetry import trace
 
 from dra_driver.tracing import claim_trace_id, current_claim
 
-LEVELS = ("debug", "info", "warning", "error")
-
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 

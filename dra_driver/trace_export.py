@@ -16,6 +16,9 @@ from dra_driver.errors import GpufracError
 from dra_driver.tracing import claim_trace_id, current_claim
 
 _LAST_EXPORT_SECONDS = 2
+# A quarter of the SDK's default: a batch is held in memory, and encoding it holds up the interpreter.
+_BATCH = 128
+_SIZE_VARIABLES = ("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "OTEL_BSP_MAX_QUEUE_SIZE")
 
 
 class _ClaimIdGenerator(RandomIdGenerator):
@@ -34,7 +37,8 @@ def export(service: str, attributes: Mapping[str, str]) -> Iterator[None]:
             shutdown_on_exit=False,
         )
         # The batch processor's queue is bounded, and drops spans rather than block.
-        provider.add_span_processor(BatchSpanProcessor(_exporter()))
+        batch = None if any(map(os.environ.get, _SIZE_VARIABLES)) else _BATCH
+        provider.add_span_processor(BatchSpanProcessor(_exporter(), max_export_batch_size=batch))
     except (OSError, ValueError) as error:
         raise GpufracError(f"cannot export traces: {error}: check the OTEL_* variables") from error
     trace.set_tracer_provider(provider)

@@ -177,6 +177,11 @@ class CdiStore:
                 raise GpufracError(f"the node has no {missing}: `nvidia-modprobe -u -c=0` creates such files")
             return self._edits
 
+    def restore_driver_spec(self) -> None:
+        """If it was deleted, which would keep every container from restarting."""
+        if self._edits:
+            self.driver_edits([])
+
     def write_claim(self, record: Record, gpus: list[Gpu]) -> None:
         spec = claim_spec(record, self.driver_edits(gpus), self._settings)
         write_if_changed(self._claim_file(record.uid), _encode(spec), 0o644)

@@ -83,7 +83,7 @@ class Stored(BaseModel):
             if (found := _Header.model_validate_json(content).format) > cls.FORMAT:
                 raise NewerFormatError(
                     f"{path} has format {found} and this gpufrac reads up to {cls.FORMAT}: "
-                    "run the newer release again, or drain and reboot the node first"
+                    "run the newer release again, or drain the node and delete this file"
                 )
             return cls.model_validate_json(content)
         except FileNotFoundError:

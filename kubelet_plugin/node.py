@@ -9,6 +9,7 @@ from functools import partial
 from dra_driver.errors import GpufracError
 from dra_driver.kube import Kube
 from dra_driver.names import Mode, pool_name
+from kubelet_plugin import heap
 from kubelet_plugin.bookings import Bookings
 from kubelet_plugin.cdi import CdiStore
 from kubelet_plugin.claim_locks import ClaimLocks
@@ -121,6 +122,7 @@ class Node:
         self.repairs.rewrite_specs(only_missing=True)
         self.repairs.release_abandoned()
         self._stop_unused_servers()
+        self.cdi.restore_driver_spec()
 
     def _follow_driver(self) -> None:
         while self.hardware.root.is_current():
@@ -128,6 +130,7 @@ class Node:
             for gpu in self.hardware.devices.keys() - self._tended:
                 self._tended.add(gpu)
                 self._spawn(f"upkeep {gpu}", partial(_repeat, partial(self._tend, gpu), _SAMPLE_SECONDS))
+            heap.give_back_free_pages()
             time.sleep(_SAMPLE_SECONDS)
         raise GpufracError("the NVIDIA driver was replaced: exiting, to load the new one")
 

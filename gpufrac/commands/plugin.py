@@ -2,6 +2,7 @@ from typing import Any
 
 import click
 
+from dra_driver.sharing import MOST_FALLBACK_SLOTS
 from gpufrac.daemon import PATH, driver_root_option, log_level_option, state_dir_option, stop_on_signals
 from kubelet_plugin.cgroups import BACKENDS
 from kubelet_plugin.settings import Settings
@@ -30,7 +31,7 @@ from kubelet_plugin.settings import Settings
 )
 @click.option(
     "--fallback-slots",
-    type=click.IntRange(1, 32),
+    type=click.IntRange(1, MOST_FALLBACK_SLOTS),
     default=Settings.fallback_slots,
     help="Slots for each GPU where the cluster has no consumable capacity.",
 )
@@ -73,8 +74,10 @@ def command(kubeconfig: str | None, log_level: str, **options: Any) -> None:
     """
     from dra_driver import logs, tracing
     from dra_driver.kube import Kube
+    from kubelet_plugin import heap
     from kubelet_plugin.plugin import Plugin
 
+    heap.share_one_arena()
     stop = stop_on_signals()
     logs.configure_logs(log_level)
     settings = Settings(**options)

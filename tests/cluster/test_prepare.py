@@ -81,6 +81,10 @@ def test_each_claim_gets_its_own_answer_and_the_same_one_again(cluster, kubelet,
     assert defined == set(device.cdi_device_ids)
     assert "apply-cuda-memory-limits" not in json.dumps(specs)
 
+    # A container's restart needs it too, and no prepare comes before that.
+    (node_wide := cluster.path(f"/run/cdi/{DRIVER}-driver.json")).unlink()
+    cluster.wait_for(node_wide.exists, "the node's CDI spec to return")
+
 
 def test_concurrent_prepares_never_overbook_a_gpu(kubelet, claim, gpus):
     claims = [claim(result(gpus[1], "20000Mi")) for _ in range(8)]
