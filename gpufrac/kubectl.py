@@ -15,6 +15,11 @@ if TYPE_CHECKING:
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
+# Selects the plugin's pods, as the chart labels them.
+PLUGIN_LABELS = "app.kubernetes.io/name=gpufrac,app.kubernetes.io/component=plugin"
+# The exit status after Ctrl-C.
+INTERRUPTED = 130
+
 # Wide enough that a pipe gets one record a line, as from kubectl.
 _UNWRAPPED = 10_000
 _COMPLETION_SECONDS = 2

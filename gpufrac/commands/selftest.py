@@ -3,9 +3,7 @@ from pathlib import Path
 import click
 
 from gpufrac.doctor.options import finish, node_options, refuse_misplaced_options
-from gpufrac.kubectl import cluster_options, make_console, namespace_option, output_option
-
-_INTERRUPTED = 130
+from gpufrac.kubectl import INTERRUPTED, cluster_options, make_console, namespace_option, output_option
 
 
 @click.command(short_help="Try whether memory limits, burst and MPS really hold.")
@@ -73,5 +71,5 @@ def command(
                 )
     except interruption.Interrupted:
         console.print("Interrupted. What the selftest made has been removed.")
-        raise SystemExit(_INTERRUPTED) from None
+        raise SystemExit(INTERRUPTED) from None
     finish(report, output)

@@ -11,9 +11,10 @@ from dra_driver.names import DRIVER, MEMORY, Enforcement
 from dra_driver.sizes import parse_quantity
 from gpufrac.doctor import versions
 from gpufrac.doctor.cluster_facts import LISTS_GATE, TAINTS_GATE, Answer, ClusterFacts, Node
-from gpufrac.doctor.findings import Finding, Status, Unreadable, count, some
+from gpufrac.doctor.findings import Finding, Status, Unreadable
 from gpufrac.doctor.quotas import check_quotas
 from gpufrac.doctor.schedulers import GATE, KAI, KUBE_SCHEDULER, VOLCANO, check_scheduler
+from gpufrac.wording import counted, some
 
 _REINSTALL = "Run `helm upgrade --install` for gpufrac again."
 _ON_THE_NODE = "Run `gpufrac doctor --node` there."
@@ -38,22 +39,18 @@ def check_cluster(facts: ClusterFacts) -> Iterator[Finding]:
     yield _controller(facts.bad_claim)
     yield from check_quotas(facts.quotas)
     if isinstance(facts.slices, Unreadable):
-        yield from (_unread(check, facts.slices) for check in ("gpus", "kubelets", "allocators"))
+        yield from (facts.slices.skips(check) for check in ("gpus", "kubelets", "allocators"))
         return
     ours = [each for each in facts.slices if each["spec"]["driver"] == DRIVER]
     gpus = [gpu for gpu in map(read_slice, ours) if gpu]
     yield from _gpus(gpus, withdrawn=[each["spec"]["pool"]["name"] for each in ours if not read_slice(each)])
     if isinstance(facts.nodes, Unreadable):
-        yield from (_unread(check, facts.nodes) for check in ("kubelets", "allocators"))
+        yield from (facts.nodes.skips(check) for check in ("kubelets", "allocators"))
         return
     names = {gpu.node for gpu in gpus}
     nodes = [node for node in facts.nodes if node.name in names]
     yield versions.check_kubelets({node.name: node.kubelet_version for node in nodes})
     yield from _allocators(gpus, nodes, facts.slices)
-
-
-def _unread(check: str, fact: Unreadable) -> Finding:
-    return Finding(check, Status.SKIP, f"Cannot tell: {fact.reason}", "Run this as a cluster administrator.")
 
 
 def _gates(gates: Mapping[str, bool] | Unreadable) -> Iterator[Finding]:
@@ -83,7 +80,7 @@ def _schedulers(facts: ClusterFacts) -> Iterator[Finding]:
         yield allocated
     for product, name in ((KAI, "KAI Scheduler"), (VOLCANO, "Volcano")):
         if isinstance(facts.schedulers, Unreadable):
-            yield _unread(product.check, facts.schedulers)
+            yield facts.schedulers.skips(product.check)
         elif not any(each.product is product for each in found):
             yield Finding(product.check, Status.NOTE, f"No Deployment runs {name}'s image.")
 
@@ -122,13 +119,13 @@ def _check_allocations(facts: ClusterFacts) -> Finding:
 
 def _classes(classes: Mapping[str, Json] | Unreadable, shipped: Mapping[str, Json]) -> Iterator[Finding]:
     if isinstance(classes, Unreadable):
-        yield _unread("classes", classes)
+        yield classes.skips("classes")
         return
-    if missing := shipped.keys() - classes.keys():
+    if missing := sorted(shipped.keys() - classes.keys()):
         yield Finding("classes", Status.FAIL, f"There is no DeviceClass {some(missing)}.", _REINSTALL)
     edited = [
         name
-        for name in shipped.keys() & classes.keys()
+        for name in sorted(shipped.keys() & classes.keys())
         if any(classes[name].get(key) != shipped[name][key] for key in ("selectors", "config"))
     ]
     if edited:
@@ -151,7 +148,7 @@ def _registration(
     ):
         title = f"{kind}WebhookConfiguration {CONFIGURATION}"
         if isinstance(found, Unreadable):
-            problems.append(_unread("webhooks", found))
+            problems.append(found.skips("webhooks"))
         elif CONFIGURATION not in found:
             problems.append(Finding("webhooks", Status.FAIL, f"{title} is missing.", _REINSTALL))
         elif f"{webhook}.{DRIVER}" not in found[CONFIGURATION]:
@@ -193,7 +190,8 @@ def _gpus(gpus: Sequence[PublishedGpu], withdrawn: Sequence[str]) -> Iterator[Fi
         fix = f"See that the plugin's pods run on the GPU nodes. {_ON_THE_NODE}"
         yield Finding("gpus", Status.FAIL, "No node publishes a GPU.", fix)
     if enforcing := [gpu for gpu in gpus if gpu.enforcement is Enforcement.CGROUP]:
-        where = f"{count(len(enforcing), 'GPU')} on {count(len({gpu.node for gpu in enforcing}), 'node')}"
+        hosts = {gpu.node for gpu in enforcing}
+        where = f"{counted(len(enforcing), 'GPU')} on {counted(len(hosts), 'node')}"
         yield Finding("gpus", Status.PASS, f"{where} can limit each container's memory.")
     for enforcement, meaning in (
         (Enforcement.MPS, "limit memory only under sm-sharing, for each process that cooperates"),

@@ -30,7 +30,6 @@ from gpufrac.doctor.schedulers import GATE, Scheduler, find_schedulers
 
 T = TypeVar("T")
 
-PLUGIN_LABELS = "app.kubernetes.io/name=gpufrac,app.kubernetes.io/component=plugin"
 TAINTS_GATE = "DRADeviceTaints"
 LISTS_GATE = "DRAPrioritizedList"
 

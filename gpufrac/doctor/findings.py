@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from enum import StrEnum
 from importlib import metadata
@@ -13,7 +13,6 @@ from rich.text import Text
 
 from dra_driver.names import CONFIG_API_VERSION
 
-_MOST_NAMES = 4
 _NARROWEST_TEXT = 40
 
 
@@ -63,6 +62,12 @@ class Unreadable:
 
     reason: str
 
+    def skips(self, check: str) -> Finding:
+        """For a fact about a cluster."""
+        return Finding(
+            check, Status.SKIP, f"Cannot tell: {self.reason}", "Run this as a cluster administrator."
+        )
+
 
 @dataclass(frozen=True)
 class Report:
@@ -74,17 +79,6 @@ class Report:
     @property
     def failed(self) -> bool:
         return any(finding.status is Status.FAIL for finding in self.findings)
-
-
-def some(names: Iterable[str]) -> str:
-    """A few of the names, so that a finding about 1,000 nodes is still a sentence."""
-    unique = sorted(set(names))
-    more = f" and {len(unique) - _MOST_NAMES} more" if len(unique) > _MOST_NAMES else ""
-    return ", ".join(unique[:_MOST_NAMES]) + more
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def as_json(report: Report) -> dict[str, object]:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from gpufrac.doctor import runtime
-from gpufrac.doctor.findings import Finding, Status, Unreadable, count, some
+from gpufrac.doctor.findings import Finding, Status, Unreadable
 from gpufrac.doctor.node_facts import NodeFacts
+from gpufrac.wording import counted, some
 from kubelet_plugin.discovery import Machine
 
 FIRST_BRANCH_WITH_LIMITS = 615
@@ -76,7 +77,7 @@ def _gpus(machine: Machine) -> Iterator[Finding]:
     fix = "Turn MIG off on a GPU that is to be shared, and check a silent one with nvidia-smi."
     if gpus := machine.gpus.values():
         products = some(gpu.description.product for gpu in gpus)
-        yield Finding("gpus", Status.PASS, f"{count(len(gpus), 'GPU')} can be shared: {products}.")
+        yield Finding("gpus", Status.PASS, f"{counted(len(gpus), 'GPU')} can be shared: {products}.")
     else:
         yield Finding("gpus", Status.FAIL, "The driver shows no GPU that can be shared.", fix)
     for index, reason in machine.left_out.items():

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from dra_driver.charges import BUDGET_ANNOTATION, Budget, read_budget
 from dra_driver.kube import NAMESPACES, PODS, ApiError, Json, Kube, Resource
-from gpufrac.doctor.findings import Finding, Status, Unreadable, count, some
+from gpufrac.doctor.findings import Finding, Status, Unreadable
+from gpufrac.wording import counted, some
 
 QUEUE_LABEL = "kai.scheduler/queue"
 
@@ -71,13 +72,11 @@ def bounded_queues(queues: Sequence[Json]) -> list[str]:
 def check_quotas(facts: QuotaFacts | Unreadable) -> Iterator[Finding]:
     """Says nothing of a cluster that has neither quotas nor budgets."""
     if isinstance(facts, Unreadable):
-        yield Finding(
-            "budgets", Status.SKIP, f"Cannot tell: {facts.reason}", "Run this as a cluster administrator."
-        )
+        yield facts.skips("budgets")
         return
     findings = list(_problems(facts))
     if facts.budgets and not findings:
-        message = f"GPU memory is budgeted in {count(len(facts.budgets), 'namespace')}."
+        message = f"GPU memory is budgeted in {counted(len(facts.budgets), 'namespace')}."
         findings.append(Finding("budgets", Status.PASS, message))
     yield from findings
 
@@ -86,7 +85,7 @@ def _problems(facts: QuotaFacts) -> Iterator[Finding]:
     if broken := [name for name, budget in facts.budgets.items() if budget.problem]:
         message = f"The budget of {some(broken)} is not a size, so every new claim there is refused."
         yield Finding("budgets", Status.FAIL, message, f"Write {BUDGET_ANNOTATION} like 320Gi.")
-    if unbound := set(facts.with_quota) - facts.budgets.keys():
+    if unbound := sorted(set(facts.with_quota) - facts.budgets.keys()):
         message = f"A ResourceQuota on {_GPU_RESOURCE} does not count gpufrac's claims, in {some(unbound)}."
         yield Finding("budgets", Status.WARN, message, _FIX)
     # Nothing says where an idle queue's pods will come from, so any budget is taken to be the answer.
@@ -96,6 +95,6 @@ def _problems(facts: QuotaFacts) -> Iterator[Finding]:
         if namespaces - facts.budgets.keys() or not (namespaces or facts.budgets)
     }
     if queues:
-        where = some(name for names in queues.values() for name in names) or "the namespaces that use it"
+        where = some(sorted(set().union(*queues.values()))) or "the namespaces that use it"
         message = f"The GPU quota of KAI's queue {some(queues)} does not count gpufrac's claims, in {where}."
         yield Finding("budgets", Status.WARN, message, _FIX)

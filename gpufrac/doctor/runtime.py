@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from dra_driver.errors import GpufracError
-from gpufrac.doctor.findings import Finding, Status, Unreadable, some
+from gpufrac.doctor.findings import Finding, Status, Unreadable
 from gpufrac.doctor.host import Host, Process
+from gpufrac.wording import some
 
 ENVIRONMENT_KEY = "accept-nvidia-visible-devices-envvar-when-unprivileged"
 MOUNTS_KEY = "accept-nvidia-visible-devices-as-volume-mounts"

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from controller.validation.rules import Version
 from controller.validation.webhook import parse_version
-from gpufrac.doctor.findings import Finding, Status, some
+from gpufrac.doctor.findings import Finding, Status
+from gpufrac.wording import some
 
 OLDEST = (1, 34, 0)
 

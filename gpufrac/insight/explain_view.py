@@ -11,7 +11,7 @@ from gpufrac.insight.explanation import Explanation, Outcome
 from gpufrac.insight.layout import Line, paragraph, piece, unseen_lines
 from gpufrac.insight.needs import Ask
 from gpufrac.insight.snapshot import Gpu
-from gpufrac.insight.wording import counted, some
+from gpufrac.wording import counted, some
 
 _STATE_STYLES = {"Running": "green", "Succeeded": "green", "Failed": "red"}
 

@@ -12,7 +12,7 @@ from gpufrac.insight.needs import Need, PodClaim, read_needs
 from gpufrac.insight.snapshot import Gpu, Snapshot, assemble, read_shares
 from gpufrac.insight.team_findings import kept_off, over_budget, refused_allocation
 from gpufrac.insight.waiting import undecided, why_unplaced
-from gpufrac.insight.wording import some
+from gpufrac.wording import some
 
 # What the plugin reports about a container that has run, by the event's reason.
 _INCIDENT_FIXES = {

@@ -26,11 +26,11 @@ from gpufrac.insight.needs import PodClaim, extended_resource_claim
 from gpufrac.insight.snapshot import Gpu, Share, Snapshot, assemble, read_gpu, read_node, read_shares
 from gpufrac.insight.teams import Demands, Teams, assemble_teams
 from gpufrac.insight.usage import NodeMetrics, Use, combine, read_metrics
-from gpufrac.insight.wording import some
+from gpufrac.kubectl import PLUGIN_LABELS
+from gpufrac.wording import some
 
 T = TypeVar("T")
 
-PLUGIN_LABELS = "app.kubernetes.io/name=gpufrac,app.kubernetes.io/component=plugin"
 
 _FORBIDDEN, _NOT_FOUND = 403, 404
 _SCRAPE_SECONDS = 5

@@ -10,11 +10,10 @@ from rich.live import Live
 
 from dra_driver.kube import ApiError, Json
 from gpufrac.insight.layout import Line, paragraph, renderable
-from gpufrac.kubectl import make_console, print_json
+from gpufrac.kubectl import INTERRUPTED, make_console, print_json
 
 T = TypeVar("T")
 
-_INTERRUPTED = 130
 _REFRESH_SECONDS = 2
 # A watcher of a large cluster keeps the API server busy for at most a fifth of the time.
 _REST_FACTOR = 4
@@ -54,7 +53,7 @@ def show(
                 emit(reading)
             last = now
     except KeyboardInterrupt:
-        raise click.exceptions.Exit(_INTERRUPTED) from None
+        raise click.exceptions.Exit(INTERRUPTED) from None
 
 
 def _redraw(

@@ -22,7 +22,7 @@ from gpufrac.insight.layout import (
 )
 from gpufrac.insight.snapshot import Gpu, Node, Share, Snapshot
 from gpufrac.insight.teams import describe_teams, teams_json
-from gpufrac.insight.wording import counted, short_size, some
+from gpufrac.wording import counted, short_size, some
 
 _HEADINGS = ("GPU", "MODEL", "MODE", "MEMORY", "ALLOCATED", "FITS", "HEALTH")
 _BAR, _NUMBERS = 3, frozenset({0, 4, 5})

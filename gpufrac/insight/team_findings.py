@@ -12,7 +12,7 @@ from gpufrac.insight.needs import Need, PodClaim
 from gpufrac.insight.snapshot import Gpu, Snapshot
 from gpufrac.insight.teams import Teams
 from gpufrac.insight.waiting import why_unplaced
-from gpufrac.insight.wording import some
+from gpufrac.wording import some
 
 _RAISE = f"have the namespace's {BUDGET_ANNOTATION} raised"
 _JOIN = "have its namespace added to the tier's reservedFor in the node policy"

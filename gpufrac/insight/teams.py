@@ -10,7 +10,7 @@ from dra_driver.charges import Budget, Demand, Tariff, our_classes, read_budget,
 from dra_driver.devices import PublishedGpu
 from dra_driver.kube import Json
 from dra_driver.policy.classes import RESERVATION_ANNOTATION, read_reservations
-from gpufrac.insight.wording import short_size, some
+from gpufrac.wording import short_size, some
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from gpufrac.insight.layout import (
     unseen_lines,
 )
 from gpufrac.insight.usage import Use
-from gpufrac.insight.wording import short_size
+from gpufrac.wording import short_size
 
 _NAMES = ("NAMESPACE", "POD", "CONTAINER", "NODE")
 _NUMBERS = ("GPU", "REQUEST", "LIMIT", "USED", "PEAK", "SM", "SUGGESTED")

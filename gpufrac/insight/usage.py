@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -47,7 +47,7 @@ class Use:
 class NodeMetrics:
     uses: tuple[Use, ...] = ()
     # Index and memory in use, by the GPU's name.
-    gpus: Mapping[str, tuple[int, int | None]] | None = None
+    gpus: Mapping[str, tuple[int, int | None]] = field(default_factory=dict)
 
 
 def read_metrics(node: str, text: str) -> NodeMetrics:
@@ -113,7 +113,7 @@ def _unmeasured(
     key: tuple[str, str, str, str], shares: list[Share], metrics: Mapping[str, NodeMetrics]
 ) -> Iterator[Use]:
     namespace, pod, node, gpu = key
-    index, used = (metrics.get(node, NodeMetrics()).gpus or {}).get(gpu, (None, None))
+    index, used = metrics.get(node, NodeMetrics()).gpus.get(gpu, (None, None))
     for share in shares:
         whole = share.mode is Mode.WHOLE  # All that is used on such a GPU is this pod's.
         limit = share.memory if whole else share.limit

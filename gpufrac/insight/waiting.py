@@ -15,7 +15,7 @@ from gpufrac.insight.findings import Finding, Reason
 from gpufrac.insight.fitting import ALL, OCCUPANCY, BrokenSelectorError, Check, Fitter, UndecidedError
 from gpufrac.insight.needs import Need
 from gpufrac.insight.snapshot import Gpu, Snapshot, blocking_taints
-from gpufrac.insight.wording import counted, short_size, some
+from gpufrac.wording import counted, short_size, some
 
 _LASTING = [check for check in Check if check not in OCCUPANCY]
 _PASSING = (Check.NODE_TAINT, Check.HEALTH, Check.DEVICE_TAINT, Check.MODE, Check.SHARES, Check.SLOTS)

@@ -10,8 +10,9 @@ from dra_driver.errors import GpufracError
 from dra_driver.kube import NODES, PODS, SLICES, ApiError, Json, Kube
 from dra_driver.names import DRIVER, MEMORY, Mode
 from dra_driver.sizes import format_size, parse_quantity
-from gpufrac.doctor.cluster_facts import PLUGIN_LABELS, read_allocations
+from gpufrac.doctor.cluster_facts import read_allocations
 from gpufrac.doctor.findings import Finding, Report, Status
+from gpufrac.kubectl import PLUGIN_LABELS
 from gpufrac.selftest.choosing import is_named, require_a_test
 from gpufrac.selftest.cluster_trials import SHARE, Plan, plan_mode, run_plan
 from gpufrac.selftest.cluster_verdicts import judge

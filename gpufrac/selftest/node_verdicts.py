@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dra_driver.sizes import MIB
-from gpufrac.doctor.findings import Finding, Status, count
+from gpufrac.doctor.findings import Finding, Status
 from gpufrac.selftest.limit_trials import (
     LARGEST_CONTEXT,
     LIMIT,
@@ -24,6 +24,7 @@ from gpufrac.selftest.mps_trials import (
     SharingTrial,
 )
 from gpufrac.selftest.probe import OUT_OF_MEMORY
+from gpufrac.wording import counted
 from kubelet_plugin.nvml import Limits
 
 REPORT = "If `gpufrac doctor --node` finds no cause, send the output of -o json to gpufrac's maintainers."
@@ -194,7 +195,7 @@ def judge_reclaim(check: str, trial: ReclaimTrial) -> Iterator[Finding]:
     success = ""
     if victims:
         which = "older" if victims[0] is trial.borrowers[0] else "younger"
-        who = f"the {which} of two borrowers" if len(victims) == 1 else count(len(victims), "borrower")
+        who = f"the {which} of two borrowers" if len(victims) == 1 else counted(len(victims), "borrower")
         fate = "It exited" if victims[0].exited else f"Its next call gave {victims[0].afterwards}"
         success = f"An owner got {mib(RECLAIMED)} back from {who} in {trial.seconds * 1000:.0f} ms. {fate}."
     yield _verdict(check, trial, faults, success, _NO_BURST)

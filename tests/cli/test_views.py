@@ -9,7 +9,7 @@ from gpufrac.insight.snapshot import read_shares
 from gpufrac.insight.status_view import bar_cells, draw_status, status_json
 from gpufrac.insight.top_view import draw_top
 from gpufrac.insight.usage import combine, read_metrics
-from gpufrac.insight.wording import short_size
+from gpufrac.wording import short_size
 from tests.cli.insight_samples import gpu_slice, held, node, snapshot, text
 
 LONG = "a-deployment-with-a-name-that-goes-on-and-on-and-on-7d9f8b6c5d-x2x9q"

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 from dra_driver.sizes import GIB, MIB
 
+_MOST_NAMES = 3
+
 
 def short_size(size: int, *, up: bool = False) -> str:
     """A quantity in at most a tenth of a Gi. Rounded down it still fits, and rounded `up` it still covers."""
@@ -16,8 +18,9 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def some(names: Iterable[object], most: int = 3) -> str:
+def some(names: Iterable[object]) -> str:
+    """The first few, so that a sentence about 1,000 nodes is still a sentence."""
     distinct = list(dict.fromkeys(map(str, names)))
-    if len(distinct) > most:
-        distinct[most:] = [f"{len(distinct) - most} more"]
+    if len(distinct) > _MOST_NAMES:
+        distinct[_MOST_NAMES:] = [f"{len(distinct) - _MOST_NAMES} more"]
     return " and ".join(filter(None, [", ".join(distinct[:-1]), *distinct[-1:]]))
