@@ -13,10 +13,11 @@ from dra_driver.sizes import format_size, parse_quantity
 from gpufrac.doctor.cluster_facts import read_allocations
 from gpufrac.doctor.findings import Finding, Report, Status
 from gpufrac.kubectl import PLUGIN_LABELS
-from gpufrac.selftest.choosing import is_named, require_a_test
+from gpufrac.selftest.choosing import is_named
 from gpufrac.selftest.cluster_trials import SHARE, Plan, plan_mode, run_plan
 from gpufrac.selftest.cluster_verdicts import judge
 from gpufrac.selftest.pods import LeftBehindError, Placement, Pods, Site
+from gpufrac.selftest.verdicts import require_a_test
 
 # The sandbox's, spelt out because gpufrac's image has no `sandbox` package.
 WORKLOAD_IMAGE = "gpufrac.invalid/workload:1"

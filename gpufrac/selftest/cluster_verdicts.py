@@ -7,8 +7,8 @@ from dra_driver.names import Enforcement, Mode
 from dra_driver.sizes import GIB, MIB
 from gpufrac.doctor.findings import Finding, Status
 from gpufrac.selftest.cluster_trials import Plan, Run, beyond, borrowed, owned, within
-from gpufrac.selftest.node_verdicts import mib
 from gpufrac.selftest.pods import HOLD, Step
+from gpufrac.selftest.verdicts import is_capped, mib
 
 _OUT_OF_MEMORY, _NO_SUCH_COMMAND = 2, 127
 # How nvidia-smi counts the driver's reserved memory in a limited total is not documented.
@@ -18,26 +18,14 @@ _MOST_RESERVED = GIB
 _Verdict = tuple[Status, str]
 
 
-def checks_of(mode: Mode) -> list[str]:
-    return [
-        "limit",
-        "view",
-        "smi",
-        "isolation",
-        *(["mps"] if mode is Mode.SM_SHARING else []),
-        "burst",
-        "reclaim",
-    ]
-
-
-def on_the_node(node: str) -> str:
+def _on_the_node(node: str) -> str:
     return f"Run `gpufrac doctor --node` and `gpufrac selftest --node` on {node}."
 
 
 def judge(plan: Plan, run: Run) -> Iterator[Finding]:
     info = run.tenant.get("info", run.tenant[HOLD])
     if info.status:
-        fix = on_the_node(plan.gpu.node)
+        fix = _on_the_node(plan.gpu.node)
         if info.status == _NO_SUCH_COMMAND:
             fix = "Pass an --image that has gpu-alloc, such as gpufrac's own."
         yield Finding(
@@ -49,13 +37,13 @@ def judge(plan: Plan, run: Run) -> Iterator[Finding]:
         "view": _view,
         "smi": _smi,
         "isolation": _isolation,
-        "mps": _mps,
+        **({"mps": _mps} if plan.mode is Mode.SM_SHARING else {}),
         "burst": _burst,
         "reclaim": _reclaim,
     }
-    for check in checks_of(plan.mode):
-        status, message = judges[check](plan, run)
-        advice = on_the_node(plan.gpu.node) if status is Status.FAIL else None
+    for check, verdict in judges.items():
+        status, message = verdict(plan, run)
+        advice = _on_the_node(plan.gpu.node) if status is Status.FAIL else None
         yield Finding(f"{check}/{plan.mode}", status, message, advice, run if check == "limit" else None)
 
 
@@ -132,8 +120,7 @@ def _mps(plan: Plan, run: Run) -> _Verdict:
     if len(readings) < 2 or not plan.percent:
         return Status.PASS, "The container is an MPS client. No ceiling on SMs was tried."
     whole, part = (int(match[1]) for match in readings)
-    # SMs are handed out in pairs, or in larger groups.
-    status = Status.PASS if part <= whole * (plan.percent + 10) / 100 else Status.FAIL
+    status = Status.PASS if is_capped(part, whole, plan.percent) else Status.FAIL
     return status, f"Both are MPS clients. At {plan.percent}%, one has {part} of {whole} SMs."
 
 

@@ -16,8 +16,9 @@ from gpufrac.doctor.node_facts import examine
 from gpufrac.selftest import limit_trials, mps_trials
 from gpufrac.selftest import node_verdicts as verdicts
 from gpufrac.selftest.bench import Bench, Target
-from gpufrac.selftest.choosing import is_named, require_a_test
+from gpufrac.selftest.choosing import is_named
 from gpufrac.selftest.interruption import pause
+from gpufrac.selftest.verdicts import mib, require_a_test
 from kubelet_plugin.cgroups import Hierarchy
 from kubelet_plugin.discovery import Gpu, Hardware, Machine
 from kubelet_plugin.driver_root import DriverRoot
@@ -121,7 +122,7 @@ def why_not(trial: Trial, occupancy: Occupancy) -> str | None:
     if not occupancy.shareable:
         return "Not tried: the GPU's compute mode admits no second process."
     if occupancy.room < limit_trials.ROOM:
-        needed, spare = verdicts.mib(limit_trials.ROOM), verdicts.mib(occupancy.room)
+        needed, spare = mib(limit_trials.ROOM), mib(occupancy.room)
         return f"Not tried: it takes {needed}, and the GPU has {spare} to spare."
     if trial.needs_idle_gpu and occupancy.in_use:
         return "Not tried: a share, a process or an MPS server is on this GPU, and could be disturbed."

@@ -24,6 +24,7 @@ from gpufrac.selftest.mps_trials import (
     SharingTrial,
 )
 from gpufrac.selftest.probe import OUT_OF_MEMORY
+from gpufrac.selftest.verdicts import is_capped, mib
 from gpufrac.wording import counted
 from kubelet_plugin.nvml import Limits
 
@@ -34,10 +35,6 @@ _NO_SHARING = f"Take sm-sharing out of this node's policy. {REPORT}"
 _NO_BURST = f"Turn burst off in this node's policy. {REPORT}"
 # The cells that the plugin reads from each list, by position.
 _COLUMNS = {"server": {0: "name", 2: "pid", 3: "status"}, "namespace": {0: "name", 4: "thread"}}
-
-
-def mib(size: int | None) -> str:
-    return "unknown" if size is None else f"{size // MIB} MiB"
 
 
 def _verdict(check: str, trial: object, faults: list[str], success: str, fix: str) -> Finding:
@@ -137,8 +134,7 @@ def judge_sharing(trial: SharingTrial) -> Iterator[Finding]:
     faults = _overrun("An MPS client", trial.fill)
     if trial.client_under_mps is False:
         faults.append("A client of the daemon ran without MPS.")
-    # SMs are handed out in pairs, or in larger groups.
-    if trial.client_sms > trial.all_sms * (PERCENT + 10) / 100:
+    if not is_capped(trial.client_sms, trial.all_sms, PERCENT):
         faults.append(f"At {PERCENT}%, a client had {trial.client_sms} of {trial.all_sms} SMs.")
     if trial.client_listed is False:
         faults.append("NVML does not list an MPS client as one, so the plugin could take it for lost.")
