@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from dra_driver import assets
 from dra_driver.errors import GpufracError
+from dra_driver.policy.files import read_policy_text
 from sandbox import image, nvidia, readiness
 from sandbox.control import Progress
 from sandbox.settings import CONFIG, DRIVER_ROOT, NAMESPACE, NODE_NAME, Settings
@@ -61,7 +62,8 @@ def values(settings: Settings, telemetry: dict[str, str]) -> dict[str, Any]:
         chosen[name]["extraArgs"] = []
         for argument in settings.args.get(name, ()):
             if argument.startswith(_POLICY_FLAG):  # A pod cannot see this machine's files.
-                chosen["policy"] = _read_text(Path(argument.removeprefix(_POLICY_FLAG)))
+                path = argument.removeprefix(_POLICY_FLAG)
+                chosen["policy"] = read_policy_text(Path(path), name=path)
             else:
                 chosen[name]["extraArgs"].append(argument)
     return chosen
@@ -87,11 +89,6 @@ def install(sandbox: "Sandbox", archive: Path, chosen: dict[str, Any], progress:
         if time.monotonic() > deadline:
             raise _failure(sandbox, f"The plugin published no GPU within {_PUBLISH_SECONDS} s.")
         time.sleep(0.2)
-
-
-def _read_text(path: Path) -> str:
-    content = path.read_bytes()
-    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
 
 
 def _run(sandbox: "Sandbox", *command: str | Path) -> None:

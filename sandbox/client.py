@@ -252,7 +252,7 @@ class Sandbox:
             "PYTHONSAFEPATH": "1",
         }
         with socket.socket(socket.AF_UNIX) as listener, self.state.log("supervisor").open("ab") as log:
-            with self.state.socket_address() as address:
+            with linux.short_address(self.state.socket) as address:
                 listener.bind(address)
                 Path(address).chmod(0o600)
             listener.listen()
@@ -304,7 +304,7 @@ class Sandbox:
     def _connect(self) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX)
         try:
-            with self._permitted(), self.state.socket_address() as address:
+            with self._permitted(), linux.short_address(self.state.socket) as address:
                 connection.connect(address)
         except (OSError, GpufracError) as error:
             connection.close()

@@ -1,18 +1,19 @@
-"""The system calls for namespaces and mounts that Python 3.11's `os` lacks."""
+"""What the sandbox needs of Linux and Python 3.11 lacks: namespaces, mounts and deep sockets."""
 
 import ctypes
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-CLONE_NEWNET = 0x40000000
 # By their names in /proc/PID/ns. Mount comes last: entering it changes what /proc means.
 NAMESPACES = {
     "cgroup": 0x02000000,
     "ipc": 0x08000000,
     "uts": 0x04000000,
-    "net": CLONE_NEWNET,
+    "net": 0x40000000,
     "pid": 0x20000000,
     "mnt": 0x00020000,
 }
@@ -78,6 +79,16 @@ def enter_namespaces(pid: int, *names: str) -> None:
 
 def signal_on_parent_death(number: int) -> None:
     _check(_libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number), 0, 0, 0), "prctl")
+
+
+@contextmanager
+def short_address(path: Path) -> Iterator[str]:
+    """A name for a socket that fits `sockaddr_un`, however deep its directory lies."""
+    directory = os.open(path.parent, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{directory}/{path.name}"
+    finally:
+        os.close(directory)
 
 
 def _check(result: int, action: str) -> None:

@@ -13,7 +13,6 @@ from pathlib import Path
 from dra_driver.errors import GpufracError
 from sandbox import cgroups
 
-_SOCKET = "control.sock"
 _CGROUP_PREFIX = "gpufrac-sandbox-"
 
 
@@ -25,6 +24,10 @@ class State:
     def record(self) -> Path:
         """Marks the directory as a sandbox's."""
         return self.path / "gpufrac-sandbox.json"
+
+    @property
+    def socket(self) -> Path:
+        return self.path / "control.sock"
 
     @property
     def logs(self) -> Path:
@@ -41,15 +44,6 @@ class State:
         except FileNotFoundError:
             return ""
         return "\n".join(line[:500] for line in text.splitlines()[-lines:])
-
-    @contextlib.contextmanager
-    def socket_address(self) -> Iterator[str]:
-        """The control socket by a name that fits a Unix address, however long the directory's is."""
-        folder = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            yield f"/proc/self/fd/{folder}/{_SOCKET}"
-        finally:
-            os.close(folder)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -86,7 +80,7 @@ class State:
         cgroups.destroy(self.cgroups())
         if self.record.exists():
             shutil.rmtree(self.logs, ignore_errors=True)
-            (self.path / _SOCKET).unlink(missing_ok=True)
+            self.socket.unlink(missing_ok=True)
             self.record.unlink()
 
     @property

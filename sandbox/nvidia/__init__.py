@@ -5,6 +5,6 @@ with `kernel_command`, which plays the kernel module. docs/simulator.md says wha
 """
 
 from sandbox.nvidia.root import install, is_ready, kernel_command
-from sandbox.nvidia.spec import MODELS, DriverSpec, GpuSpec, parse_gpus
+from sandbox.nvidia.spec import DriverSpec, parse_gpus
 
-__all__ = ["MODELS", "DriverSpec", "GpuSpec", "install", "is_ready", "kernel_command", "parse_gpus"]
+__all__ = ["DriverSpec", "install", "is_ready", "kernel_command", "parse_gpus"]

@@ -10,8 +10,7 @@ import click
 
 from dra_driver.errors import GpufracError
 from sandbox.nvidia import wire
-
-NVML_ERROR_UNKNOWN = 999
+from sandbox.nvidia.kernel.codes import Nvml
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Control:
         """Blocks NVML calls on a GPU's handle, until this is called with False."""
         self._ask("hang", gpu, hung)
 
-    def fail_limits(self, gpu: int | str, code: int = NVML_ERROR_UNKNOWN) -> None:
+    def fail_limits(self, gpu: int | str, code: int = Nvml.UNKNOWN.value) -> None:
         """Makes both limit calls on a GPU return an NVML code, until this is called with 0."""
         self._ask("fail-limits", gpu, code)
 
@@ -99,7 +98,7 @@ _command("lose", Control.lose, _GPU)
 _command("recover", Control.recover, _GPU)
 _command("fault-server", Control.fault_server, click.Argument(["server"]), click.Option(["--gpu"]))
 _command("hang", Control.hang, _GPU, click.Argument(["hung"], type=bool, default=True))
-_command("fail-limits", Control.fail_limits, _GPU, click.Argument(["code"], default=NVML_ERROR_UNKNOWN))
+_command("fail-limits", Control.fail_limits, _GPU, click.Argument(["code"], default=Nvml.UNKNOWN.value))
 _command("enforce", Control.enforce, click.Argument(["enforce"], type=bool))
 
 if __name__ == "__main__":

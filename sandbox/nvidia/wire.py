@@ -7,25 +7,15 @@ environment, a verb and arguments. A reply is a code, a length and bytes laid ou
 import os
 import socket
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+
+from sandbox.linux import short_address
 
 SOCKET = Path("run/nvidia-simulator/kernel.sock")
 ALL_DEVICES = "*"
 
 REQUEST_HEADER = struct.Struct("=I")
 REPLY_HEADER = struct.Struct("=iI")
-
-
-@contextmanager
-def short_address(path: Path) -> Iterator[str]:
-    """A name for a socket that fits `sockaddr_un`, however deep its directory lies."""
-    directory = os.open(path.parent, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{directory}/{path.name}"
-    finally:
-        os.close(directory)
 
 
 def call(root: Path, verb: str, *args: str, timeout: float = 30) -> tuple[int, bytes]:

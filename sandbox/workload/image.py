@@ -14,7 +14,7 @@ from sandbox.nvidia.compiler import cached_file, compile_c
 from sandbox.nvidia.root import LIBRARY_DIRECTORY
 
 IMAGE = "gpufrac.invalid/workload:1"
-GPU_ALLOC_SOURCE = Path(__file__).parent / "gpu-alloc.c"
+_GPU_ALLOC_SOURCE = Path(__file__).parent / "gpu-alloc.c"
 
 # As a container's first process, a bare `sleep` would ignore SIGTERM.
 _SLEEP_UNTIL_STOPPED = ["sh", "-c", "trap 'exit 0' TERM INT; sleep 2147483647 & wait"]
@@ -28,7 +28,7 @@ def build_gpu_alloc(cache: Path) -> Path:
     """`gpu-alloc` for this machine's C library."""
     # The image has no ld.so.cache, and not every distribution's loader looks in this directory by itself.
     search_path = f"-Wl,--enable-new-dtags,-rpath,/{LIBRARY_DIRECTORY}"
-    return compile_c(cache, "gpu-alloc", [GPU_ALLOC_SOURCE], [search_path, "-ldl"])
+    return compile_c(cache, "gpu-alloc", [_GPU_ALLOC_SOURCE], [search_path, "-ldl"])
 
 
 def build_image(cache: Path, busybox: Path) -> Path:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from sandbox import linux
+
 _ROOT = PurePosixPath("/")
 
 
@@ -25,10 +27,9 @@ class Hierarchy:
     def __init__(self) -> None:
         self._mount: Path | None = None
         self._top = _ROOT
-        for line in Path("/proc/self/mountinfo").read_text().splitlines():
-            fields = line.split()
-            top, mount = PurePosixPath(fields[3]), Path(fields[4])
-            if " - cgroup2 " not in line or ".." in top.parts or not (mount / "cgroup.controllers").exists():
+        for each in linux.mounts():
+            top, mount = PurePosixPath(each.root), each.point
+            if each.type != "cgroup2" or ".." in top.parts or not (mount / "cgroup.controllers").exists():
                 continue  # another filesystem, another cgroup namespace's view, or covered by a later mount
             if self._mount is None or len(top.parts) <= len(self._top.parts):
                 self._mount, self._top = mount, top

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sandbox.linux import short_address
 from sandbox.nvidia import wire
 from sandbox.nvidia.kernel.caller import Caller
 from sandbox.nvidia.kernel.codes import NotYet, Nvml, Refused
@@ -83,7 +84,7 @@ class Loop:
     def listen(self, path: Path) -> socket.socket:
         """Serves a new socket at `path`, open to every user."""
         listener = socket.socket(socket.AF_UNIX)
-        with wire.short_address(path) as address:
+        with short_address(path) as address:
             listener.bind(address)
         path.chmod(0o666)
         listener.listen(socket.SOMAXCONN)
