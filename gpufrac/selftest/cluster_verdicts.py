@@ -24,6 +24,10 @@ def _on_the_node(node: str) -> str:
 
 def judge(plan: Plan, run: Run) -> Iterator[Finding]:
     info = run.tenant.get("info", run.tenant[HOLD])
+    if not info.status and "beyond" not in run.tenant:
+        message = f"A container ended before its last step: {_said(run.tenant[HOLD])}"
+        yield Finding(f"pods/{plan.mode}", Status.FAIL, message, _on_the_node(plan.gpu.node), run)
+        return
     if info.status:
         fix = _on_the_node(plan.gpu.node)
         if info.status == _NO_SUCH_COMMAND:

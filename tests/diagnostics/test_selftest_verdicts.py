@@ -116,6 +116,12 @@ RUN = Run(TENANT, NEIGHBOUR, True, {"hold": HOLDING}, True)
         ({}, {}, set()),
         ({}, {"tenant": TENANT | {"info": Step(127, "sh: gpu-alloc: not found")}}, {"fail pods"}),
         ({}, {"tenant": {"hold": Step(137, "")}}, {"fail pods"}),
+        ({}, {"tenant": {"info": TENANT["info"], "hold": Step(137, "")}}, {"fail pods"}),
+        (
+            {},
+            {"tenant": {"info": TENANT["info"], "smi": TENANT["smi"], "hold": Step(137, "")}},
+            {"fail pods"},
+        ),
         ({}, {"tenant": TENANT | {"beyond": Step(1, "error 999")}}, {"fail limit"}),
         ({}, {"tenant": TENANT | {"smi": Step(127, "")}}, {"skip smi"}),
         ({}, {"tenant": TENANT | {"smi": Step(0, "2048\n81559")}}, {"fail smi"}),
