@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from controller.registration import CONFIGURATION
 from controller.validation.webhook import parse_version
-from dra_driver.devices import PublishedGpu, read_slice
+from dra_driver.devices import PublishedGpu
 from dra_driver.kube import Json
 from dra_driver.names import DRIVER, MEMORY, Enforcement
 from dra_driver.sizes import parse_quantity
@@ -14,6 +14,7 @@ from gpufrac.doctor.cluster_facts import LISTS_GATE, TAINTS_GATE, Answer, Cluste
 from gpufrac.doctor.findings import Finding, Status, Unreadable
 from gpufrac.doctor.quotas import check_quotas
 from gpufrac.doctor.schedulers import GATE, KAI, KUBE_SCHEDULER, VOLCANO, check_scheduler
+from gpufrac.insight.snapshot import read_gpu
 from gpufrac.wording import counted, some
 
 _REINSTALL = "Run `helm upgrade --install` for gpufrac again."
@@ -41,9 +42,15 @@ def check_cluster(facts: ClusterFacts) -> Iterator[Finding]:
     if isinstance(facts.slices, Unreadable):
         yield from (facts.slices.skips(check) for check in ("gpus", "kubelets", "allocators"))
         return
-    ours = [each for each in facts.slices if each["spec"]["driver"] == DRIVER]
-    gpus = [gpu for gpu in map(read_slice, ours) if gpu]
-    yield from _gpus(gpus, withdrawn=[each["spec"]["pool"]["name"] for each in ours if not read_slice(each)])
+    ours = [read_gpu(each) for each in facts.slices if each["spec"]["driver"] == DRIVER]
+    gpus = [gpu.published for gpu in ours if gpu.published]
+    if strange := [gpu.pool for gpu in ours if not (gpu.published or gpu.withdrawn)]:
+        message = f"This release cannot read the ResourceSlice of {some(strange)}."
+        for check in ("gpus",) if gpus else ("gpus", "kubelets", "allocators"):
+            yield Finding(check, Status.SKIP, message, "Run the release of gpufrac that the nodes run.")
+        if not gpus:
+            return
+    yield from _gpus(gpus, withdrawn=[gpu.pool for gpu in ours if gpu.withdrawn])
     if isinstance(facts.nodes, Unreadable):
         yield from (facts.nodes.skips(check) for check in ("kubelets", "allocators"))
         return

@@ -5,13 +5,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from dra_driver.devices import PublishedGpu, read_slice
+from controller.inventory import GpuKind
+from controller.tiers.rules import Reservations
+from dra_driver.devices import PublishedGpu
 from dra_driver.errors import GpufracError
-from dra_driver.kube import NODES, PODS, SLICES, ApiError, Json, Kube
+from dra_driver.kube import CLASSES, NODES, PODS, SLICES, ApiError, Json, Kube
 from dra_driver.names import DRIVER, MEMORY, Mode
+from dra_driver.policy.classes import RESERVATION_ANNOTATION, read_reservations
 from dra_driver.sizes import format_size, parse_quantity
 from gpufrac.doctor.cluster_facts import read_allocations
 from gpufrac.doctor.findings import Finding, Report, Status
+from gpufrac.insight.snapshot import read_gpu, read_node
 from gpufrac.kubectl import PLUGIN_LABELS
 from gpufrac.selftest.choosing import is_named
 from gpufrac.selftest.cluster_trials import SHARE, Plan, plan_mode, run_plan
@@ -32,22 +36,28 @@ def run_cluster_selftest(
     stop: threading.Event,
     progress: Callable[[str], None],
 ) -> Report:
-    nodes = {node["metadata"]["name"]: node for node in kube.items(NODES.path()) if _is_ready(node)}
+    nodes = {node["metadata"]["name"]: node for node in kube.items(NODES.path()) if read_node(node).ready}
     slices = kube.items(SLICES.path(), fieldSelector=f"spec.driver={DRIVER}")
-    gpus = sorted((gpu for gpu in map(read_slice, slices) if gpu and gpu.node in nodes), key=_place)
+    published = [gpu.published for gpu in map(read_gpu, slices) if gpu.published]
+    gpus = sorted((gpu for gpu in published if gpu.node in nodes), key=_place)
     if not gpus:
         raise GpufracError("no ready node publishes a GPU: `gpufrac doctor` says why")
     if not (gpus := [gpu for gpu in gpus if is_named(wanted, gpu.uuid, gpu.index, gpu.node)]):
         raise GpufracError(f"--gpu {wanted!r:.60} is no GPU of a ready node: `gpufrac status` lists them")
     site = Site(namespace, image or choose_image(_plugin_pods(kube), nodes.values()), timeout)
+    reservations = _reservations(kube, published)
 
     taken, plans, findings = _taken(kube, gpus), list[Plan](), list[Finding]()
     for mode in (Mode.TIME_SLICING, Mode.SM_SHARING):
-        if plan := plan_mode(mode, gpus, taken, avoid=plans[0].gpu if plans else None):
+        # The controller sends a namespace's claims to its reserved tier, and keeps all others off it.
+        home = reservations.home_of(namespace, mode)
+        reachable = [gpu for gpu in gpus if (gpu.tier == home if home else not gpu.reserved)]
+        if plan := plan_mode(mode, reachable, taken, avoid=plans[0].gpu if plans else None):
             plans.append(plan)
         else:
             message = (
-                f"Not tried: no healthy GPU offers {mode} now with a share of {format_size(SHARE)} to spare."
+                f"Not tried: no healthy GPU that namespace {namespace} may use offers {mode} now "
+                f"with a share of {format_size(SHARE)} to spare."
             )
             findings.append(
                 Finding(f"pods/{mode}", Status.SKIP, message, "`gpufrac status` shows what is free.")
@@ -107,8 +117,18 @@ def choose_image(plugin_pods: Iterable[Json], nodes: Iterable[Json]) -> str:
 
 
 def _plugin_pods(kube: Kube) -> list[Json]:
+    return _unless_forbidden(kube, PODS.path(), labelSelector=PLUGIN_LABELS)
+
+
+def _reservations(kube: Kube, gpus: Iterable[PublishedGpu]) -> Reservations:
+    classes = _unless_forbidden(kube, CLASSES.path())
+    notes = (each["metadata"].get("annotations", {}).get(RESERVATION_ANNOTATION) for each in classes)
+    return Reservations(read_reservations(notes), frozenset(map(GpuKind.of, gpus)))
+
+
+def _unless_forbidden(kube: Kube, path: str, **query: str) -> list[Json]:
     try:
-        return list(kube.items(PODS.path(), labelSelector=PLUGIN_LABELS))
+        return list(kube.items(path, **query))
     except ApiError as error:
         if error.status != 403:
             raise
@@ -130,11 +150,6 @@ def _taken(kube: Kube, gpus: Sequence[PublishedGpu]) -> Mapping[str, Sequence[in
             amount = result.consumed_capacity.get(MEMORY)
             taken[result.pool].append(parse_quantity(amount) if amount else by_pool[result.pool].slot_memory)
     return taken
-
-
-def _is_ready(node: Json) -> bool:
-    conditions = node["status"].get("conditions", [])
-    return any(each["type"] == "Ready" and each["status"] == "True" for each in conditions)
 
 
 def _place(gpu: PublishedGpu) -> tuple[str, int]:

@@ -96,6 +96,8 @@ def troubles(findings):
         ({"bad_claim": Answer(400, 'admission webhook "policy" denied the request')}, {"skip controller"}),
         ({"slices": []}, {"fail gpus", "skip scheduler", "skip kubelets", "skip allocators"}),
         ({"slices": [gpu_slice("mps")]}, {"warn gpus"}),
+        ({"slices": [gpu_slice(), gpu_slice("of-a-later-release")]}, {"skip gpus"}),
+        ({"slices": [gpu_slice("of-a-later-release")]}, {"skip gpus", "skip kubelets", "skip allocators"}),
         ({"slices": [gpu_slice(taints=[{"key": f"{DRIVER}/unhealthy", "value": "xid-79"}])]}, {"warn gpus"}),
         ({"nodes": node(allocatable={"nvidia.com/gpu.shared": "4"})}, {"fail allocators"}),
         (
