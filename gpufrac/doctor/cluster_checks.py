@@ -94,8 +94,8 @@ def _schedulers(facts: ClusterFacts) -> Iterator[Finding]:
 
 def _check_allocations(facts: ClusterFacts) -> Finding:
     """A managed cluster hides its scheduler's flags, but what that allocates shows them."""
-    counted: list[str] = []
-    uncounted: list[str] = []
+    recorded: list[str] = []
+    unrecorded: list[str] = []
     if not isinstance(facts.allocations, Unreadable) and not isinstance(facts.slices, Unreadable):
         shareable = {
             (each["spec"]["pool"]["name"], device["name"])
@@ -106,15 +106,15 @@ def _check_allocations(facts: ClusterFacts) -> Finding:
         for claim, results in facts.allocations.items():
             for result in results:
                 if (result.pool, result.device) in shareable and not result.admin_access:
-                    (counted if MEMORY in result.consumed_capacity else uncounted).append(claim)
-    if uncounted:
+                    (recorded if MEMORY in result.consumed_capacity else unrecorded).append(claim)
+    if unrecorded:
         return Finding(
             "scheduler",
             Status.FAIL,
-            f"A scheduler without {GATE} allocated {some(uncounted)}, recording no amount of memory.",
+            f"A scheduler without {GATE} allocated {some(unrecorded)}, recording no amount of memory.",
             f"{KUBE_SCHEDULER.how_to_enable} Then delete those claims' pods.",
         )
-    if counted:
+    if recorded:
         return Finding("scheduler", Status.PASS, "Every allocated share records its amount of memory.")
     return Finding(
         "scheduler",
