@@ -60,8 +60,8 @@ class Batcher(Generic[Question, Answer]):
         self._waiting: list[tuple[Question, Future[Answer]]] = []
 
     @property
-    def is_waited_for(self) -> bool:
-        return bool(self._waiting)
+    def waiting(self) -> int:
+        return len(self._waiting)
 
     def ask(self, question: Question, answer_all: Callable[[Sequence[Question]], Sequence[Answer]]) -> Answer:
         outcome: Future[Answer] = Future()

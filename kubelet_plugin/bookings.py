@@ -2,8 +2,9 @@
 
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from dra_driver.errors import GpufracError
@@ -24,9 +25,17 @@ class Holding:
     shares: tuple[Share, ...]
     claim_uids: tuple[str, ...]
 
-    @property
-    def gpus(self) -> set[str]:
-        return {share.gpu for share in self.shares}
+    @cached_property
+    def gpus(self) -> frozenset[str]:
+        return frozenset(share.gpu for share in self.shares)
+
+    @cached_property
+    def may_borrow(self) -> bool:
+        return not self.container.capped and any(share.limit > share.memory for share in self.shares)
+
+    @cached_property
+    def mps_share(self) -> Share | None:
+        return next((share for share in self.shares if share.mps), None)
 
     def on(self, gpu: str) -> list[Share]:
         return [share for share in self.shares if share.gpu == gpu]
@@ -58,6 +67,7 @@ class Bookings:
         self._records: dict[str, Record] = {}
         self._by_gpu: dict[str, dict[str, Record]] = {}
         self._by_container: dict[str, dict[str, Record]] = {}
+        self._holdings: dict[str, Holding] = {}
         for path in sorted(directory.glob("*.json")):
             if record := Record.load(path):
                 self._index(record)
@@ -138,23 +148,12 @@ class Bookings:
 
     def holding(self, container_id: str) -> Holding | None:
         with self._changed:
-            held = [
-                (holder, record.shares[index], record.uid)
-                for record in self._by_container.get(container_id, {}).values()
-                for index, holder in record.holders.items()
-                if holder.id == container_id
-            ]
-        if not held:
-            return None
-        containers, shares, uids = zip(*held, strict=True)
-        return Holding(containers[0], shares, tuple(dict.fromkeys(uids)))
+            return self._holdings.get(container_id)
 
-    def holdings(self, gpu: str | None = None) -> Iterator[Holding]:
+    def holdings(self, gpu: str | None = None) -> list[Holding]:
         """Those on one GPU, or all. Their containers may have ended since."""
-        records = self.records_on(gpu) if gpu else self.records()
-        for container_id in {holder.id for record in records for holder in record.holders.values()}:
-            if (holding := self.holding(container_id)) and (gpu is None or gpu in holding.gpus):
-                yield holding
+        with self._changed:
+            return [each for each in self._holdings.values() if gpu is None or gpu in each.gpus]
 
     def _path(self, uid: str) -> Path:
         return self._directory / f"{uid}.json"
@@ -169,6 +168,7 @@ class Bookings:
         self._records[record.uid] = record
         for index, key in self._index_keys(record):
             index.setdefault(key, {})[record.uid] = record
+        self._gather_holdings(record)
 
     def _unindex(self, uid: str) -> Record | None:
         if record := self._records.pop(uid, None):
@@ -180,6 +180,21 @@ class Bookings:
             del index[key][record.uid]
             if not index[key]:
                 del index[key]
+        self._gather_holdings(record)
+
+    def _gather_holdings(self, changed: Record) -> None:
+        for container_id in {holder.id for holder in changed.holders.values()}:
+            held = [
+                (holder, record.shares[index], record.uid)
+                for record in self._by_container.get(container_id, {}).values()
+                for index, holder in record.holders.items()
+                if holder.id == container_id
+            ]
+            if held:
+                containers, shares, uids = zip(*held, strict=True)
+                self._holdings[container_id] = Holding(containers[0], shares, tuple(dict.fromkeys(uids)))
+            else:
+                self._holdings.pop(container_id, None)
 
     def _index_keys(self, record: Record) -> list[tuple[dict[str, dict[str, Record]], str]]:
         containers = {holder.id for holder in record.holders.values()}

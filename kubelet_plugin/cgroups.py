@@ -1,5 +1,6 @@
 """The cgroup v2 hierarchy, which holds both a container's processes and its GPU memory limit."""
 
+import io
 import os
 import re
 import signal
@@ -90,17 +91,17 @@ def detect_backend(mount: Path) -> str | None:
 
 
 def is_populated(cgroup: Path) -> bool:
-    try:
-        return "populated 1" in (cgroup / "cgroup.events").read_text()
-    except OSError:
-        return False
+    return "populated 1" in _read(f"{cgroup}/cgroup.events")
 
 
 def processes(cgroup: Path) -> set[int]:
     """Those of the cgroup and of any below it."""
-    return {
-        int(pid) for directory, _, _ in os.walk(cgroup) for pid in _words(Path(directory, "cgroup.procs"))
-    } - {0}
+    try:
+        is_leaf = cgroup.stat().st_nlink == 2
+    except OSError:
+        return set()
+    directories = [str(cgroup)] if is_leaf else [directory for directory, _, _ in os.walk(cgroup)]
+    return {int(pid) for directory in directories for pid in _read(f"{directory}/cgroup.procs").split()} - {0}
 
 
 def kill(cgroup: Path) -> None:
@@ -114,7 +115,13 @@ def kill(cgroup: Path) -> None:
 
 
 def _words(path: Path) -> list[str]:
+    return _read(str(path)).split()
+
+
+def _read(path: str) -> str:
+    """Empty if it cannot be read. Without pathlib's buffers, since every container's are polled."""
     try:
-        return path.read_text().split()
+        with io.FileIO(path) as file:
+            return file.readall().decode()
     except OSError:
-        return []
+        return ""

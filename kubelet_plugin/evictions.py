@@ -55,17 +55,16 @@ class Evictions:
         self._generation: str | None = None
 
     def check(self) -> None:
-        holdings = [
-            holding
-            for holding in self._bookings.holdings()
-            if holding.container.mps_instance and cgroups.is_populated(holding.container.cgroup)
-        ]
-        running = {holding.container.id for holding in holdings}
-        self._reported = {key: pids for key, pids in self._reported.items() if key in running}
-        self._missing_since = {key: since for key, since in self._missing_since.items() if key in running}
+        holdings = [each for each in self._bookings.holdings() if each.container.mps_instance]
+        known = {holding.container.id for holding in holdings}
+        self._reported = {key: pids for key, pids in self._reported.items() if key in known}
+        self._missing_since = {key: since for key, since in self._missing_since.items() if key in known}
         # After the holdings: a container that started in between would seem to be ahead of its MPS.
-        self._observe_mps(with_servers=any(each.shares[0].mode is Mode.SM_SHARING for each in holdings))
+        on_servers = (each for each in holdings if each.shares[0].mode is Mode.SM_SHARING)
+        self._observe_mps(with_servers=any(map(_is_running, on_servers)))
         for holding in holdings:
+            if self._is_undisturbed(holding) or not _is_running(holding):
+                continue
             try:
                 if self._mps_holds(holding):
                     self._check_borrower(holding)
@@ -76,13 +75,8 @@ class Evictions:
         """Before a newcomer starts, since it may take its memory back sooner than the next check."""
         for holding in self._bookings.holdings(gpu):
             try:
-                container = holding.container
-                if (
-                    container.id != besides
-                    and _may_borrow(holding)
-                    and cgroups.is_populated(container.cgroup)
-                ):
-                    self._sample(container.id)
+                if holding.container.id != besides and holding.may_borrow and _is_running(holding):
+                    self._sample(holding.container.id)
             except GpufracError as error:
                 log.debug("cannot check container %s: %s", holding.container.name, error)
 
@@ -97,9 +91,15 @@ class Evictions:
         faulted = [server.pid for server in state.servers.values() if server.faulted]
         self._faulted_since = {pid: self._faulted_since.get(pid, time.monotonic()) for pid in faulted}
 
+    def _is_undisturbed(self, holding: Holding) -> bool:
+        """Told from memory alone, so that a node full of such containers costs next to nothing."""
+        if holding.may_borrow or self._faulted_since or not (self._state and holding.mps_share):
+            return False
+        return self._state.instance_for(holding.mps_share) == holding.container.mps_instance
+
     def _check_borrower(self, holding: Holding) -> None:
         container = holding.container
-        if not _may_borrow(holding) or not (missing := self._sample(container.id)):
+        if not holding.may_borrow or not (missing := self._sample(container.id)):
             self._missing_since.pop(container.id, None)
             return
         if time.monotonic() - self._missing_since.setdefault(container.id, time.monotonic()) < _EXIT_SECONDS:
@@ -138,7 +138,8 @@ class Evictions:
 
     def _mps_holds(self, holding: Holding) -> bool:
         """Whether the container's MPS is the one that it started under, and well. If not, deals with that."""
-        container, share = holding.container, next(share for share in holding.shares if share.mps)
+        container, share = holding.container, holding.mps_share
+        assert share is not None
         instance = self._state.instance_for(share) if self._state else None
         server = self._state.server_for(share) if self._state else None
         hit = server is not None and self._is_hit_by_fault(holding, server.pid)
@@ -152,7 +153,7 @@ class Evictions:
         lost = {pid for pid in alive if _uses_cuda(pid)}
         if instance and self._has_stale_mount(alive, share):
             lost = alive
-        elif share.mode is Mode.TIME_SLICING and not _may_borrow(holding):
+        elif share.mode is Mode.TIME_SLICING and not holding.may_borrow:
             # It has its own context and carries on; only reclaim no longer works for it.
             self._bookings.amend(container.id, orphaned=container.orphaned or bool(lost))
             lost = set()
@@ -209,8 +210,8 @@ class Evictions:
                 self._mps.terminate_client(server, pid)
 
 
-def _may_borrow(holding: Holding) -> bool:
-    return not holding.container.capped and any(share.limit > share.memory for share in holding.shares)
+def _is_running(holding: Holding) -> bool:
+    return cgroups.is_populated(holding.container.cgroup)
 
 
 def _uses_cuda(pid: int) -> bool:

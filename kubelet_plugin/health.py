@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 # Graphics exception, page fault, stopped processing, preemptive cleanup, video processor, context switch.
 APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})
 _POLL_SECONDS = 5.0
+# While all is well, polling only backs up the driver's events, which arrive at once.
+_QUIET_POLL_SECONDS = 15.0
 
 
 class Fault(BaseModel):
@@ -97,7 +99,10 @@ class Health:
         while True:
             self._poll_due.clear()
             self._poll()
-            self._poll_due.wait(min(_POLL_SECONDS, self._recovery_seconds))
+            all_listened_to = all(listener.is_alive() for listener in self._listeners.values())
+            is_quiet = all_listened_to and not (self.faults or self._hardware.machine.left_out)
+            pause = _QUIET_POLL_SECONDS if is_quiet else _POLL_SECONDS
+            self._poll_due.wait(min(pause, self._recovery_seconds))
 
     def _poll(self) -> None:
         if self._hardware.look_again():

@@ -208,9 +208,8 @@ class Device:
         self._ask("nvmlDeviceRegisterEvents", kinds & supported, event_set)
 
     def _ask(self, name: str, *arguments: object) -> Any:
-        hung = NvmlError(TIMEOUT, f"{name}: GPU {self.index} has not answered for {_CALL_SECONDS} s")
         if self._stuck:
-            raise hung
+            raise self._hung(name)
         answer: Future[Any] = Future()
         self._calls.put((answer, name, arguments))
         try:
@@ -219,7 +218,10 @@ class Device:
             if not answer.cancel():
                 self._stuck = True
                 answer.add_done_callback(lambda _: setattr(self, "_stuck", False))
-            raise hung from None
+            raise self._hung(name) from None
+
+    def _hung(self, call: str) -> NvmlError:
+        return NvmlError(TIMEOUT, f"{call}: GPU {self.index} has not answered for {_CALL_SECONDS} s")
 
     def _serve(self) -> None:
         while True:

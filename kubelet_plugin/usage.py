@@ -76,13 +76,14 @@ class Usage(Collector):
             self._used[gpu] = memory.used
         else:
             self._used.pop(gpu, None)
-        processes = _known(device.processes) if holdings else None
+        by_process = any(each.on(gpu)[0].enforcement is not Enforcement.CGROUP for each in holdings)
+        processes = _known(device.processes) if by_process else None
         busy = _known(lambda: device.sm_percent_by_process(since)) if holdings else None
 
         earlier, samples = self._samples.get(gpu, {}), {}
         for holding in holdings:
             container = holding.container
-            pids = cgroups.processes(container.cgroup)
+            pids = cgroups.processes(container.cgroup) if busy or processes else set()
             used = self._memory_of(holding, gpu, pids, processes)
             peaks = (used, earlier[container.id].peak if container.id in earlier else None)
             samples[container.id] = _Sample(

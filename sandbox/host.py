@@ -24,7 +24,7 @@ def why_unsupported() -> str | None:
     if missing := _missing_capabilities():
         return f"The sandbox needs {', '.join(missing)}, which root lacks here. {_IN_A_CONTAINER}"
     if importlib.util.find_spec("rattler") is None:
-        return "The sandbox's dependencies are not installed. Run: pip install 'gpufrac[sandbox]'"
+        return "The sandbox's dependencies are not installed. In a checkout, run: pip install '.[sandbox]'"
     return _cgroup_problem()
 
 

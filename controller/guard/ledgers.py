@@ -133,7 +133,7 @@ class Ledgers:
             self._store.delete(lease)
             node.lease = None
         with self._lock:
-            if not (node.watched or node.batcher.is_waited_for or node.lease):
+            if not (node.watched or node.batcher.waiting or node.lease):
                 self._nodes.pop(node.name, None)
 
     def _node(self, name: str) -> _Node:

@@ -1,5 +1,6 @@
 """What is wrong with a claim's spec, as a pure function of the spec and a few facts about the cluster."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import combinations
@@ -245,3 +246,9 @@ def _size_warnings(share: _Share, memory: int | None) -> Iterator[str]:
                 f"which offers {format_size(kind.memory)}: two of {format_size(half)} would"
             )
             break
+
+
+def parse_version(text: str) -> Version:
+    """Reads the likes of v1.34.3-gke.100. One that cannot be read counts as the oldest, with every fault."""
+    match = re.match(r"v?(\d+)\.(\d+)\.(\d+)", text)
+    return (int(match[1]), int(match[2]), int(match[3])) if match else OLDEST_VERSION

@@ -1,13 +1,11 @@
 """Claim validation as a webhook on the creation of claims and templates, whose specs never change after."""
 
-import re
-
 from controller.admission import Kind, Review, Rule, Verdict, Webhook, cel_literal
 from controller.claim_matching import DEVICES, claim_spec, names_class
 from controller.parts import Chore, Part, Shared
 from controller.tiers.webhooks import Tiers
 from controller.validation.dropped import dropped_fields
-from controller.validation.rules import OLDEST_VERSION, ClusterFacts, Version, validate
+from controller.validation.rules import ClusterFacts, Version, parse_version, validate
 from controller.validation.specs import STANDARD_CLASSES, read_class
 from dra_driver.kube import CLASSES
 from dra_driver.names import DRIVER
@@ -54,12 +52,6 @@ class ClaimValidation:
 
     def _read_version(self) -> Version:
         return parse_version(self._shared.kube.get("/version").get("gitVersion", ""))
-
-
-def parse_version(text: str) -> Version:
-    """Reads the likes of v1.34.3-gke.100. One that cannot be read counts as the oldest, with every fault."""
-    match = re.match(r"v?(\d+)\.(\d+)\.(\d+)", text)
-    return (int(match[1]), int(match[2]), int(match[3])) if match else OLDEST_VERSION
 
 
 def claim_validation(shared: Shared) -> Part:

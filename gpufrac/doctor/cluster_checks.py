@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from controller.registration import CONFIGURATION
-from controller.validation.webhook import parse_version
+from controller.validation.rules import parse_version
 from dra_driver.devices import PublishedGpu
 from dra_driver.kube import Json
 from dra_driver.names import DRIVER, MEMORY, Enforcement

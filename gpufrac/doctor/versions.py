@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from controller.validation.rules import Version
-from controller.validation.webhook import parse_version
+from controller.validation.rules import Version, parse_version
 from gpufrac.doctor.findings import Finding, Status
 from gpufrac.wording import some
 

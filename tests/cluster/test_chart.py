@@ -6,6 +6,7 @@ The tests share one release, and run in this order.
 import contextlib
 import copy
 import itertools
+import re
 import threading
 
 import pytest
@@ -144,6 +145,8 @@ def test_the_pods_enforce_translate_and_pass_the_selftest(cluster):
     inside = ["kubectl", f"--namespace={NAMESPACE}", "exec", plugin, "--", "sh", "-ec"]
     contents = "gpufrac --help; command -v cc || python3 -c 'import sandbox' || echo lean"
     assert cluster.run(*inside, contents).stdout.endswith("\nlean\n")
+    findings = cluster.run(*inside, "gpufrac doctor --node").stdout
+    assert re.search(r"^PASS +driver ", findings, re.MULTILINE)
     for component in chart.COMPONENTS:
         for name, found in pods_of(cluster, component).items():
             assert found["status"]["containerStatuses"][0]["restartCount"] == 0

@@ -296,12 +296,12 @@ def test_the_lease_of_a_node_that_is_gone_goes_after_its_claims(world):
 
 def test_approvals_that_arrive_during_a_write_share_the_next(world):
     writing, proceed = threading.Event(), threading.Event()
-    world.api.before_write = lambda: (writing.set(), proceed.wait())
+    world.api.before_write = lambda: (writing.set(), proceed.wait(30))
     with ThreadPoolExecutor(11) as pool:
         first = pool.submit(world.ask, "first", ("gpu-1", TIME))
         writing.wait()
         rest = [pool.submit(world.ask, f"c{n}", ("gpu-0", (TIME, SM)[n % 2])) for n in range(10)]
-        while len(world.replicas[0]._nodes["node-a"].waiting) < 10:
+        while world.replicas[0]._nodes["node-a"].batcher.waiting < 10:
             proceed.wait(0.001)
         proceed.set()
     assert first.result() is None

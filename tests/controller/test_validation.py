@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from controller.inventory import GpuKind
-from controller.validation.rules import ClusterFacts, Findings, validate
+from controller.validation.rules import ClusterFacts, Findings, parse_version, validate
 from controller.validation.specs import STANDARD_CLASSES, read_class
-from controller.validation.webhook import parse_version
 from dra_driver import assets
 from dra_driver.names import DRIVER
 from dra_driver.sizes import MIB
