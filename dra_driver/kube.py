@@ -5,6 +5,7 @@ The client's typed models are never imported; they would cost every node tens of
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib import metadata
@@ -16,6 +17,7 @@ import yaml
 from kubernetes import config
 from kubernetes.client.configuration import Configuration
 from kubernetes.client.rest import RESTClientObject
+from pydantic_core import from_json
 
 from dra_driver.errors import GpufracError
 
@@ -27,6 +29,8 @@ APPLY_PATCH = "application/apply-patch+yaml"
 _TIMEOUT = 10.0
 _PAGE = 500
 _WATCH_SECONDS = 300
+_DEEPEST = 100
+_STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]')
 # A kept-alive connection may have been closed, and a 429 was not acted on: both are safe to try again.
 _RETRIES = urllib3.Retry(
     total=3,
@@ -217,10 +221,29 @@ def _encode(body: object) -> bytes:
 
 def _parse(body: bytes) -> Json:
     try:
-        parsed: Json = json.loads(body)
-    except ValueError as error:
-        raise ApiError(0, f"the API server's answer is not JSON: {body[:80]!r}") from error
+        parsed: Json = from_json(body)
+    except ValueError:  # Also for nesting beyond 200 levels.
+        try:
+            parsed = json.loads(_without_deep_values(body))
+        except ValueError as error:
+            raise ApiError(0, f"the API server's answer is not JSON: {body[:80]!r}") from error
     return parsed
+
+
+def _without_deep_values(body: bytes) -> bytes:
+    """Any tenant can store parameters nested thousands deep, which must not break a list of every claim."""
+    kept, depth, resume = [], 0, 0
+    for token in _STRING_OR_BRACKET.finditer(body):
+        if token[0] in b"[{":
+            depth += 1
+            if depth == _DEEPEST + 1:
+                kept += [body[resume : token.start()], b"null"]
+                resume = len(body)
+        elif token[0] in b"]}":
+            depth -= 1
+            if depth == _DEEPEST:
+                resume = token.end()
+    return b"".join([*kept, body[resume:]])
 
 
 def _failure(status: int, body: bytes) -> str:

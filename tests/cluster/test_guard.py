@@ -298,3 +298,20 @@ def test_with_the_controller_down_only_its_own_business_stops(cluster):
     cluster.wait_for(lambda: not cluster.items("ResourceClaim", labels="edited=yes"), "the claim to go")
     cluster.start("controller")
     wait_until_idle(cluster)
+
+
+def test_another_drivers_deeply_nested_claim_breaks_no_watch(cluster):
+    opaque = {"driver": "other.example.com", "parameters": {"deep": "NESTED"}}
+    request = {"name": "other", "exactly": {"deviceClassName": "other"}}
+    spec = {"devices": {"requests": [request], "config": [{"opaque": opaque}]}}
+    claim = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": "deep"}}
+    text = json.dumps(claim | {"spec": spec}).replace('"NESTED"', "[" * 4000 + "]" * 4000)
+    path = CLAIMS.format(cluster.namespace)
+    cluster.run("sh", "-c", 'printf %s "$1" | kubectl create --raw "$2" -f -', "-", text, path)
+    try:
+        cluster.restart("controller")
+        cluster.apply(*templates("1Gi"), pod("after", templates=[TIME]))
+        cluster.wait_for(lambda: ledger_modes(cluster), "an approval")
+        cluster.run("gpufrac", "status")
+    finally:
+        cluster.run("kubectl", "delete", "--raw", f"{path}/deep")

@@ -1,3 +1,4 @@
+import json
 import queue
 import threading
 from datetime import timedelta
@@ -7,7 +8,7 @@ from kubernetes.client.configuration import Configuration
 from kubernetes.config.incluster_config import InClusterConfigLoader
 
 from dra_driver.errors import GpufracError
-from dra_driver.kube import CLAIMS, PODS, ApiError, Kube
+from dra_driver.kube import CLAIMS, PODS, ApiError, Kube, _parse
 from dra_driver.watching import Watcher
 from tests.shared.api_server import ApiServer
 
@@ -38,6 +39,20 @@ def test_a_refusal_carries_the_servers_words_and_only_a_404_means_absent():
         with pytest.raises(ApiError, match="not for you") as refusal:
             server.kube().find("/api")
     assert refusal.value.status == 403
+
+
+@pytest.mark.parametrize("depth", [201, 1000, 5000])
+def test_a_value_nested_too_deep_is_dropped_and_the_rest_is_read(depth):
+    text = b'["[{\\"", ' + b'{"a": [' * depth + b'"]"' + b"]}" * depth + b', "after"]'
+    before, deep, after = _parse(text)
+    assert (before, after) == ('[{"', "after")
+    assert json.dumps(deep) == '{"a": [' * 49 + '{"a": null}' + "]}" * 49
+
+
+@pytest.mark.parametrize("text", [b"<html>", b"[" * 5000, b'"' + b"\\" * 99_999], ids=len)
+def test_an_answer_that_is_not_json_is_an_api_error(text):
+    with pytest.raises(ApiError, match="not JSON"):
+        _parse(text)
 
 
 def test_a_server_that_is_away_is_named():
