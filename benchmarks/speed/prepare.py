@@ -74,7 +74,7 @@ def _sample(stage: Stage, floor_once: Callable[[str], None], mode: Mode) -> tupl
 
 
 def _mps_commands(stage: Stage) -> float:
-    """Milliseconds for the three commands that prepare runs, from a shell on the node."""
+    """Milliseconds for the two commands that prepare runs, from a shell on the node."""
     rounds = 100
     script = f"""
         export CUDA_MPS_PIPE_DIRECTORY=/run/gpufrac/mps/pipe PATH={DRIVER_ROOT}/usr/bin:$PATH
@@ -82,7 +82,6 @@ def _mps_commands(stage: Stage) -> float:
         started=$(date +%s%N)
         for n in $(seq {rounds}); do
             nvidia-cuda-mps-control server list
-            nvidia-cuda-mps-control namespace list --server=shared
             nvidia-cuda-mps-control namespace create n$n --server=bench
         done > /dev/null
         echo $(($(date +%s%N) - started))

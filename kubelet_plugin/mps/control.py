@@ -1,11 +1,12 @@
 """`nvidia-cuda-mps-control`, in both its protocols.
 
-Whether a repeated create or delete succeeds is not documented, so each change is preceded by a list.
+Whether a repeated create or delete succeeds is not documented, so a list precedes any that might repeat.
 """
 
 import csv
 import re
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -132,16 +133,15 @@ class V3Control(_Program):
 
     def ensure(self, access: MpsAccess) -> Server:
         name, _, namespace = access.directory.partition("/")
+        is_new = not (self._layout.pipe / access.directory).exists()
         self._layout.make_pipe_directory(access.directory)
         server = self.servers().get(name)
         if server is None:
             self._run("server", "create", name, "--uid=0")
         if server is None or not server.ready:
             server = self._started(name)
-        percents = self._namespaces(name)
-        if namespace not in percents:
-            self._run("namespace", "create", namespace, f"--server={name}")
-        if access.compute_percent and percents.get(namespace) != access.compute_percent:
+        current_percent = self._ensure_namespace(name, namespace, is_new=is_new)
+        if access.compute_percent and current_percent != access.compute_percent:
             percent = f"--active-thread-percentage={access.compute_percent}"
             self._run("namespace", "set", namespace, f"--server={name}", percent)
         return server
@@ -156,6 +156,18 @@ class V3Control(_Program):
 
     def terminate_client(self, server: Server, pid: int) -> None:
         self._run("client", "terminate", str(pid))
+
+    def _ensure_namespace(self, server: str, namespace: str, *, is_new: bool) -> float | None:
+        """Returns its thread percentage. A new one has no client to disturb, so it is created unlisted."""
+        create = ("namespace", "create", namespace, f"--server={server}")
+        if is_new:
+            with suppress(GpufracError):  # The daemon may know it although its directory was lost.
+                self._run(*create)
+                return None
+        percents = self._namespaces(server)
+        if namespace not in percents:
+            self._run(*create)
+        return percents.get(namespace)
 
     def _namespaces(self, server: str) -> dict[str, float | None]:
         """The thread percentage of each."""
