@@ -42,7 +42,7 @@ class Machine:
     driver_version: str
     cuda_version: tuple[int, int]
     backend: str | None
-    # None if the driver came without MPS.
+    # None if the driver came without an MPS that runs.
     mps_protocol: int | None
     gpus: dict[str, Gpu]
     # The reason for each NVML index that is not among `gpus`.
@@ -77,7 +77,7 @@ class Hardware:
         self.hierarchy = hierarchy
         self.devices: dict[str, Device] = {}
         self.machine = Machine(
-            nvml.driver_version(), nvml.cuda_version(), hierarchy.backend, detect_protocol(root), {}, {}
+            nvml.driver_version(), nvml.cuda_version(), hierarchy.backend, _mps_protocol(root), {}, {}
         )
         self._nvml = nvml
         self._silent: dict[int, Device | None] = dict.fromkeys(range(nvml.count()))
@@ -125,6 +125,14 @@ class Hardware:
         return Gpu(
             name, description, memory.total - memory.reserved, _pcie_root(description.pci_bus_id), problem
         )
+
+
+def _mps_protocol(root: DriverRoot) -> int | None:
+    try:
+        return detect_protocol(root)
+    except GpufracError as error:
+        log.error("offering no sm-sharing and no burst until the plugin restarts: %s", error)
+        return None
 
 
 def gpu_name(uuid: str, taken: Container[str]) -> str:

@@ -29,6 +29,10 @@ class DriverNotReadyError(GpufracError):
     pass
 
 
+class ProgramRefusedError(GpufracError):
+    """A program ran, and chose to exit with an error."""
+
+
 @dataclass(frozen=True)
 class DriverRoot:
     path: Path
@@ -105,7 +109,9 @@ class DriverRoot:
             raise GpufracError(f"cannot run {command[0]}: {error.strerror}") from error
         if done.returncode:
             said = " ".join((done.stderr or done.stdout).split())[-400:]
-            raise GpufracError(f"`{shown}` failed with status {done.returncode}: {said}")
+            # A signal is negative, and the loader exits with 127.
+            kind = ProgramRefusedError if 0 < done.returncode < 126 else GpufracError
+            raise kind(f"`{shown}` failed with status {done.returncode}: {said}")
         return done.stdout
 
 

@@ -113,7 +113,7 @@ def _toolkit(problem: str | None) -> Finding:
 
 def _mps(facts: NodeFacts, machine: Machine) -> Finding:
     if machine.mps_protocol is None:
-        message = "The driver has no nvidia-cuda-mps-control, so there is no sm-sharing and no burst."
+        message = "The driver has no working nvidia-cuda-mps-control, so no sm-sharing and no burst."
         return Finding("mps", Status.WARN, message, "Install the driver's compute utilities.")
     if facts.mps_problem and not facts.is_root:
         return Finding("mps", Status.SKIP, "Only root can ask whether the daemon runs.", _AS_ROOT)

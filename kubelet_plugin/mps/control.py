@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Protocol
 
 from dra_driver.errors import GpufracError
-from kubelet_plugin.driver_root import DriverRoot
+from kubelet_plugin.driver_root import DriverRoot, ProgramRefusedError
 from kubelet_plugin.mps.layout import Layout
 from kubelet_plugin.records import MpsAccess
 
@@ -70,14 +70,17 @@ class Control(Protocol):
 
 
 def detect_protocol(root: DriverRoot) -> int | None:
-    """3 if the program's help lists servers and namespaces, 2 if it does not, None without the program."""
+    """3 if the program's help lists servers and namespaces, 2 if it does not, None without the program.
+
+    Raises GpufracError if it cannot be run or does not finish, which says nothing of its age.
+    """
     if (program := root.program(PROGRAM)) is None:
         return None
     for arguments in (["-p", "3", "-h"], ["-h"]):
         try:
             if "namespace" in root.run([program, *arguments]):
                 return 3
-        except GpufracError:
+        except ProgramRefusedError:
             continue
     return 2
 

@@ -11,6 +11,7 @@ from kubelet_plugin.cdi import read_generated
 from kubelet_plugin.cgroups import Hierarchy, cgroup2_mount, detect_backend
 from kubelet_plugin.discovery import gpu_name, wait_for_driver
 from kubelet_plugin.driver_root import DriverNotReadyError, DriverRoot
+from kubelet_plugin.mps.control import detect_protocol
 
 REPOSITORY = Path(__file__).parents[2]
 POD = "1a2b3c4d-0000-4000-8000-123456789abc"
@@ -40,6 +41,20 @@ def test_driver_roots_are_read_as_the_host_would_and_an_upgrade_shows(tmp_path, 
     link.unlink()
     link.symlink_to(write(library.with_name("libnvidia-ml.so.620.1")).name)
     assert not root.is_current()
+
+
+@pytest.mark.parametrize(
+    ("script", "protocol"),
+    [("echo namespace", 3), ("echo usage", 2), ("exit 1", 2), ("exit 127", None), ("kill -9 $$", None)],
+)
+def test_an_mps_program_that_cannot_run_is_not_taken_for_an_old_one(tmp_path, script, protocol):
+    write(tmp_path / "usr/lib64/libnvidia-ml.so.1")
+    write(tmp_path / "usr/bin/nvidia-cuda-mps-control", f"#!/bin/sh\n{script}").chmod(0o755)
+    if protocol:
+        assert detect_protocol(DriverRoot.find(tmp_path)) == protocol
+    else:
+        with pytest.raises(GpufracError, match="failed with status"):
+            detect_protocol(DriverRoot.find(tmp_path))
 
 
 def test_a_missing_driver_is_named_and_waited_for(tmp_path, caplog):
