@@ -14,7 +14,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import click
@@ -77,8 +77,6 @@ class Run:
         self._arrivals = arrivals(plan.seed)
         self._departures = random.Random(f"departures {plan.seed}")
         self._present: list[Demand] = []
-        # How many pods the scheduler put on a GPU that had no room for them.
-        self.over_booked = 0
         offers = [offer for node in fleet.offers.values() for offer in node.values()]
         self._gpus = len(offers)
         (self._capacity,) = {offer.capacity for offer in offers}
@@ -128,21 +126,11 @@ class Run:
             self._tenants.add_all([_pod(each) for each in coming[start : start + self._plan.wave]])
         self._present += coming
 
-    def _replace(self, names: set[str]) -> None:
-        """Before 1.34.4 the scheduler can book memory twice. Such a pod is made again, and counted."""
-        self.over_booked += len(names)
-        self._tenants.remove(names)
-        for index, each in enumerate(self._present):
-            if each.name in names:
-                self._present[index] = replace(each, name=f"{each.name}-again")
-                self._tenants.add_all([_pod(self._present[index])])
-
     def _sample(self) -> Sample:
         """From the claims' allocations, not from what was asked for."""
         shares = self._tenants.settled_shares()
-        while refused := self._tenants.over_booked():
-            self._replace(refused)
-            shares = self._tenants.settled_shares()
+        if refused := self._tenants.over_booked():
+            raise GpufracError(f"the guard let {min(refused)} onto a GPU that had no room for it")
         memory, in_use = sum(each.memory for each in shares), len({(each.node, each.gpu) for each in shares})
         return Sample(
             pods=len({each.pod for each in shares}),
@@ -199,7 +187,6 @@ def _measure(setting: str, nodes: int, plan: Plan, log: Console) -> Json:
             if setting == "pack":
                 log.log(f"{setting}: filling the fleet")
                 result["full_load"] = run.full_load()
-            result["over_booked_pods"] = run.over_booked
     return result | {"seconds": round(time.monotonic() - started)}
 
 
@@ -211,11 +198,6 @@ def _show(results: Json, console: Console) -> None:
         ratios = [f"{mean[name] - 1:+.1%}" for name in ("over_least", "worst_over_least")]
         half.add_row(setting, *counts, *ratios, f"{mean['gpus_free']:.0f}", f"{mean['nodes_free']:.1f}")
     console.print(half)
-    for setting, result in results.items():
-        if count := result["over_booked_pods"]:
-            console.print(
-                f"{setting}: the scheduler over-booked a GPU for {count} pods, which were made again"
-            )
     if "pack" in results:
         pods = results["pack"]["full_load"]["pods"]
         full = Table("At full load", "Pods", "gpufrac holds")

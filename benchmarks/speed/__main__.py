@@ -1,4 +1,5 @@
 import json
+import logging
 import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -23,6 +24,8 @@ _TRACING = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.ENVIRONMENT["OTEL_EXPORTER_
 @click.option("--output", type=Path, default="build/bench.json", show_default=True)
 def main(parts: tuple[str, ...], output: Path) -> None:
     """Measure PARTS, or everything, in a sandbox with tracing on. Use a machine that is otherwise idle."""
+    # Every watch breaks when the sandbox goes down.
+    logging.getLogger("dra_driver.watching").setLevel(logging.ERROR)
     figures: list[Figure] = []
     spans = collector.Collector()
     with tempfile.TemporaryDirectory(prefix="gpufrac-bench-") as state, Sandbox(Path(state)) as sandbox:

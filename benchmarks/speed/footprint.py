@@ -13,7 +13,7 @@ from dra_driver.kube import CLAIMS, SLICES
 from dra_driver.watching import Watcher
 
 _STARTS = 5
-_IDLE_SECONDS = 30
+_IDLE_SECONDS = 60
 _CHURNED = 10_000
 _WRITE = re.compile(
     r'^apiserver_request_total\{.*resource="(?:resourceslices|resourceclaims|events)".*'
@@ -70,14 +70,18 @@ def _start(stage: Stage) -> float:
     return seen[-1] - started
 
 
+def idle_cpu_percent(stage: Stage) -> float:
+    before = stage.cpu_seconds("plugin")
+    time.sleep(_IDLE_SECONDS)
+    return (stage.cpu_seconds("plugin") - before) / _IDLE_SECONDS * 100
+
+
 def _idle(stage: Stage) -> Iterator[Figure]:
     def writes() -> float:
         return sum(map(float, _WRITE.findall(stage.kube.read("/metrics").decode())))
 
     time.sleep(15)  # For the claims' statuses to be written.
-    cpu, written = stage.cpu_seconds("plugin"), writes()
-    time.sleep(_IDLE_SECONDS)
-    percent = (stage.cpu_seconds("plugin") - cpu) / _IDLE_SECONDS * 100
+    written, percent = writes(), idle_cpu_percent(stage)
     baseline = f"380 shares, {_IDLE_SECONDS} s"
     yield Figure("idle_cpu", "Plugin idle CPU, of one core", percent, "%", 0.5, baseline)
     yield Figure("idle_writes", "API writes when idle", writes() - written, "", 0, f"{written:.0f} before")

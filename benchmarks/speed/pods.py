@@ -5,12 +5,14 @@ import os
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from benchmarks.fleet import in_parallel, wait_until
 from benchmarks.speed.figures import Figure, milliseconds, p50
+from benchmarks.speed.footprint import idle_cpu_percent
 from benchmarks.speed.stage import NAMESPACE, Stage, pod
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLAIMS, PODS
@@ -20,7 +22,7 @@ from kubelet_plugin.records import Record
 
 _HOOK_CALLS = 300
 # Pods at once, and rounds of each kind.
-_BATCHES = {1: 15, 50: 2}
+_BATCHES = {1: 15, 50: 3}
 
 
 def measure(stage: Stage) -> Iterator[Figure]:
@@ -51,16 +53,35 @@ def measure(stage: Stage) -> Iterator[Figure]:
 
     for count, rounds in _BATCHES.items():
         seconds: dict[bool, list[float]] = {False: [], True: []}
+        cpu = {False: Counter[str](), True: Counter[str]()}
         for claims in [False, True] * rounds:
+            before = stage.cpu_profile()
             seconds[claims] += start(count, claims)
+            cpu[claims] += stage.cpu_profile() - before
             clear()
         ours, plain = p50(seconds[True]), p50(seconds[False])
         title = f"Pod start p50 over a pod with no claim, {count} at once"
         yield Figure(f"pod_start/{count}", title, ours / plain, "x", 1.15, f"{ours:.2f} s over {plain:.2f} s")
+    yield _added_cpu(cpu[False], cpu[True], count * rounds)
+    start(count, claims=True)
+    time.sleep(10)
+    percent, title = idle_cpu_percent(stage), f"Plugin CPU, of one core, watching {count} containers"
+    yield Figure("watching_cpu", title, percent, "%", None, "each limit is read every 5 s")
+    clear()
     start(1, claims=True)
     yield _hook(stage)
     clear()
     watcher.stop()
+
+
+def _added_cpu(plain: Counter[str], claiming: Counter[str], pods: int) -> Figure:
+    """Where the cores are the limit, this is why a pod with a claim starts later."""
+    added = claiming - plain
+    parts = ", ".join(f"{name} {each / pods:.0f}" for name, each in added.most_common() if each >= pods)
+    baseline = f"to {plain.total() / pods:.0f} ms: {parts}"
+    return Figure(
+        "pod_start_cpu", "CPU that a claim adds to a start", added.total() / pods, "ms", None, baseline
+    )
 
 
 def _hook(stage: Stage) -> Figure:

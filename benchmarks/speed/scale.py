@@ -63,7 +63,7 @@ def _wait_until_quiet(stage: Stage) -> None:
 def _scheduling(stage: Stage) -> Figure:
     path = _VALIDATING.path(name=CONFIGURATION)
     rates: dict[bool, list[float]] = {True: [], False: []}
-    for guarded in (True, False, False, True):
+    for guarded in (True, False) * 4:
         # The controller leaves another writer's edit alone for a minute, which is longer than a round.
         configuration = stage.kube.get(path)
         for webhook in configuration["webhooks"]:

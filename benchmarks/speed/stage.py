@@ -3,7 +3,9 @@
 import itertools
 import os
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -106,6 +108,15 @@ class Stage:
         """With that of the programs that it ran."""
         fields = self._proc(component, "stat").rpartition(")")[2].split()
         return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+
+    def cpu_profile(self) -> Counter[str]:
+        """Milliseconds that each component has used. "other" is the rest: runc, hooks and the benchmark."""
+        used = Counter({name: round(self.cpu_seconds(name) * 1000) for name in self.sandbox.pids()})
+        user, nice, system, _, _, *interrupts = map(int, Path("/proc/stat").read_text().split()[1:8])
+        used["other"] = (
+            sum((user, nice, system, *interrupts)) * 1000 // os.sysconf("SC_CLK_TCK") - used.total()
+        )
+        return used
 
     def _proc(self, component: str, name: str) -> str:
         return self.sandbox.path(f"/proc/{self.sandbox.pids()[component]}/{name}").read_text()
