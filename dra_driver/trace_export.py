@@ -2,14 +2,15 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import metadata
 
 from opentelemetry import trace
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
 from dra_driver.errors import GpufracError
@@ -18,6 +19,7 @@ from dra_driver.tracing import claim_trace_id, current_claim
 _LAST_EXPORT_SECONDS = 2
 # A quarter of the SDK's default: a batch is held in memory, and encoding it holds up the interpreter.
 _BATCH = 128
+_YIELD_SECONDS = 0.02
 _SIZE_VARIABLES = ("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "OTEL_BSP_MAX_QUEUE_SIZE")
 
 
@@ -25,6 +27,20 @@ class _ClaimIdGenerator(RandomIdGenerator):
     def generate_trace_id(self) -> int:
         claim_uid = current_claim.get()
         return claim_trace_id(claim_uid) if claim_uid else super().generate_trace_id()
+
+
+class _Unhurried(SpanExporter):
+    """The span that fills a batch wakes the export, which would then compete with the rest of its call."""
+
+    def __init__(self, exporter: SpanExporter) -> None:
+        self._exporter = exporter
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        time.sleep(_YIELD_SECONDS)
+        return self._exporter.export(spans)
+
+    def shutdown(self) -> None:
+        self._exporter.shutdown()
 
 
 @contextmanager
@@ -38,7 +54,7 @@ def export(service: str, attributes: Mapping[str, str]) -> Iterator[None]:
         )
         # The batch processor's queue is bounded, and drops spans rather than block.
         batch = None if any(map(os.environ.get, _SIZE_VARIABLES)) else _BATCH
-        provider.add_span_processor(BatchSpanProcessor(_exporter(), max_export_batch_size=batch))
+        provider.add_span_processor(BatchSpanProcessor(_Unhurried(_exporter()), max_export_batch_size=batch))
     except (OSError, ValueError) as error:
         raise GpufracError(f"cannot export traces: {error}: check the OTEL_* variables") from error
     trace.set_tracer_provider(provider)

@@ -1,7 +1,10 @@
 """What the commands that run until they are stopped have in common."""
 
+import gc
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
@@ -25,6 +28,17 @@ state_dir_option = click.option(
     default="/run/gpufrac",
     help="A directory on a tmpfs, at the same path on the host, that the plugin and `gpufrac mps` share.",
 )
+
+
+@contextmanager
+def loading_for_good() -> Iterator[None]:
+    """For the imports: the collector need not search them, now or in a later pause that a pod waits out."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def stop_on_signals() -> threading.Event:

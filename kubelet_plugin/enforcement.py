@@ -196,8 +196,7 @@ class Enforcer:
     def _set(self, container: Container, gpu: str, limits: Limits) -> None:
         device = self._hardware.device(gpu)
         try:
-            device.set_limits(container.cgroup, limits)
-            read = device.read_limits(container.cgroup).limits
+            read = device.set_and_read_limits(container.cgroup, limits)
         except NvmlError as error:
             raise GpufracError(f"cannot limit it to {format_size(limits.hard)} on {gpu}: {error}") from error
         if read != limits:

@@ -83,11 +83,12 @@ class Node:
         """`fail` is told of anything that the plugin cannot go on without."""
         self._fail = fail
         install_hook(self.settings.hook_program)
+        # First, since `nvidia-ctk` can take seconds. Calls are held until this returns.
+        self._spawn("inventory", self.inventory.run)
         self._write_driver_spec()
         self.repairs.rewrite_specs()
         HookServer(self.settings.hook_socket, self.admit).start()
         self.reporter.start()
-        self._spawn("inventory", self.inventory.run)
         self._spawn("health", self.health.run)
         self._spawn("evictions", partial(_repeat, self.evictions.check, _EVICTION_SECONDS))
         self._spawn("tidy", partial(_repeat, self._tidy, _TIDY_SECONDS))

@@ -122,9 +122,10 @@ class Device:
     def __init__(self, index: int, handle: object) -> None:
         self.index = index
         self.handle = handle
-        self._calls: queue.SimpleQueue[tuple[Future[Any], str, tuple[object, ...]]] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
         self._stuck = False
-        threading.Thread(target=self._serve, name=f"nvml {index}", daemon=True).start()
+        self._thread = threading.Thread(target=self._serve, name=f"nvml {index}", daemon=True)
+        self._thread.start()
 
     def describe(self) -> Description:
         pci = self._ask("nvmlDeviceGetPciInfo_v3")
@@ -155,6 +156,15 @@ class Device:
         request = pynvml.c_nvmlSetMemoryLimits_v1_t()
         request.nameSpace, request.softLimit, request.hardLimit = str(cgroup), limits.soft, limits.hard
         self._ask("nvmlDeviceSetMemoryLimits_v1", request)
+
+    def set_and_read_limits(self, cgroup: Path, limits: Limits) -> Limits:
+        """In one turn of the GPU's thread, since a container's start waits for it."""
+
+        def both() -> Limits:
+            self.set_limits(cgroup, limits)
+            return self.read_limits(cgroup).limits
+
+        return self._on_own_thread("nvmlDeviceSetMemoryLimits_v1", both)
 
     def read_limits(self, cgroup: Path) -> Reading:
         answer = pynvml.c_nvmlGetMemoryLimits_v1_t()
@@ -208,10 +218,15 @@ class Device:
         self._ask("nvmlDeviceRegisterEvents", kinds & supported, event_set)
 
     def _ask(self, name: str, *arguments: object) -> Any:
+        return self._on_own_thread(name, lambda: _call(name, self.handle, *arguments))
+
+    def _on_own_thread(self, name: str, work: Callable[[], T]) -> T:
+        if threading.current_thread() is self._thread:
+            return work()
         if self._stuck:
             raise self._hung(name)
-        answer: Future[Any] = Future()
-        self._calls.put((answer, name, arguments))
+        answer: Future[T] = Future()
+        self._calls.put((answer, work))
         try:
             return answer.result(_CALL_SECONDS)
         except TimeoutError:
@@ -225,11 +240,11 @@ class Device:
 
     def _serve(self) -> None:
         while True:
-            answer, name, arguments = self._calls.get()
+            answer, work = self._calls.get()
             if answer.set_running_or_notify_cancel():
                 try:
-                    answer.set_result(_call(name, self.handle, *arguments))
-                except Exception as error:
+                    answer.set_result(work())
+                except BaseException as error:
                     answer.set_exception(error)
 
 

@@ -7,7 +7,7 @@ import click
 
 from dra_driver.logs import configure_logs
 from dra_driver.names import DEFAULT_NAMESPACE
-from gpufrac.daemon import log_level_option
+from gpufrac.daemon import loading_for_good, log_level_option
 from gpufrac.translation_options import translation_options
 
 _PORT = click.IntRange(1, 65535)
@@ -52,12 +52,13 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @log_level_option
 def command(kubeconfig: str | None, log_level: str, **options: Any) -> None:
     """Run the admission webhooks, one or more replicas a cluster."""
-    import asyncio
+    with loading_for_good():
+        import asyncio
 
-    from controller.app import serve
-    from controller.parts import Settings
-    from dra_driver.kube import Kube
-    from dra_driver.tracing import exporting
+        from controller.app import serve
+        from controller.parts import Settings
+        from dra_driver.kube import Kube
+        from dra_driver.tracing import exporting
 
     settings = Settings(**options)
     if (settings.tls_cert_file is None) != (settings.tls_key_file is None):

@@ -3,7 +3,14 @@ from typing import Any
 import click
 
 from dra_driver.sharing import MOST_FALLBACK_SLOTS
-from gpufrac.daemon import PATH, driver_root_option, log_level_option, state_dir_option, stop_on_signals
+from gpufrac.daemon import (
+    PATH,
+    driver_root_option,
+    loading_for_good,
+    log_level_option,
+    state_dir_option,
+    stop_on_signals,
+)
 from kubelet_plugin.cgroups import BACKENDS
 from kubelet_plugin.settings import Settings
 
@@ -72,10 +79,11 @@ def command(kubeconfig: str | None, log_level: str, **options: Any) -> None:
 
     Needs root, and the host's processes and cgroups.
     """
-    from dra_driver import logs, tracing
-    from dra_driver.kube import Kube
-    from kubelet_plugin import heap
-    from kubelet_plugin.plugin import Plugin
+    with loading_for_good():
+        from dra_driver import logs, tracing
+        from dra_driver.kube import Kube
+        from kubelet_plugin import heap
+        from kubelet_plugin.plugin import Plugin
 
     heap.share_one_arena()
     stop = stop_on_signals()

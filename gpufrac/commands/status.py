@@ -1,5 +1,6 @@
 """`gpufrac status`."""
 
+import gc
 from dataclasses import replace
 
 import click
@@ -37,6 +38,8 @@ def command(
     from gpufrac.insight.snapshot import Snapshot
     from gpufrac.insight.status_view import draw_status, status_json
 
+    # A large cluster is millions of short-lived values without cycles, which the collector need not search.
+    gc.set_threshold(200_000)
     kube = Kube.connect(kubeconfig, context)
     named = None if all_namespaces else namespace
     wanted = {name.removeprefix("node/") for name in nodes}

@@ -7,6 +7,7 @@ import socket
 import socketserver
 import struct
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 LARGEST_REQUEST = 1 << 20
 _LONGEST_REPLY = 2000
+_SPARE_THREADS = 4
 _HEADER = re.compile(rb"gpufrac-hook/1 ([0-9A-Za-z-]{1,64}) ([0-9]{1,8})")
 
 
@@ -67,10 +69,9 @@ def parse_request(data: bytes) -> HookRequest:
     )
 
 
-class HookServer(socketserver.ThreadingUnixStreamServer):
+class HookServer(socketserver.UnixStreamServer):
     """`admit` returns to let the container start, and raises to keep it from starting."""
 
-    daemon_threads = True
     request_queue_size = 512
 
     def __init__(self, path: Path, admit: Callable[[HookRequest], None]) -> None:
@@ -78,9 +79,36 @@ class HookServer(socketserver.ThreadingUnixStreamServer):
         super().__init__(str(path), _Handler)
         path.chmod(0o600)
         self.admit = admit
+        self._counting = threading.Lock()
+        self._free_threads = 0
 
     def start(self) -> None:
-        threading.Thread(target=self.serve_forever, args=(5,), name="hook", daemon=True).start()
+        """Threads wait in `accept`, so that a hook is neither handed on nor waits for one to start."""
+        self._count_free(+1)
+        threading.Thread(target=self._serve, name="hook", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                connection, _ = self.get_request()
+            except OSError as error:
+                log.warning("cannot accept a hook: %s", error)
+                time.sleep(1)
+                continue
+            with connection:
+                if self._count_free(-1) == 0:
+                    self.start()
+                if self.verify_request(connection, ""):
+                    self.finish_request(connection, "")
+            with self._counting:
+                if self._free_threads >= _SPARE_THREADS:
+                    return
+                self._free_threads += 1
+
+    def _count_free(self, change: int) -> int:
+        with self._counting:
+            self._free_threads += change
+            return self._free_threads
 
     def verify_request(self, request: object, client_address: object) -> bool:
         assert isinstance(request, socket.socket)

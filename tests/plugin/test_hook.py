@@ -4,7 +4,8 @@ import json
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+import threading
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 from hypothesis import given
@@ -123,3 +124,15 @@ def test_any_damage_to_a_request_is_read_or_refused(at, removed, inserted):
     good = HEADER + STATE.encode()
     with suppress(GpufracError):
         assert parse_request(good[:at] + inserted + good[at + removed :]).pid > 0
+
+
+def test_hooks_that_wait_hold_up_no_other(program, tmp_path):
+    all_there = threading.Barrier(12, timeout=60)
+    HookServer(tmp_path / "s", lambda request: all_there.wait()).start()
+    for _ in range(2):
+        command = [program, tmp_path / "s", "60", "claim-1", "2"]
+        state = tmp_path / "state"
+        state.write_text(STATE)
+        with ExitStack() as stack:
+            hooks = [subprocess.Popen(command, stdin=stack.enter_context(state.open())) for _ in range(12)]
+            assert [hook.wait() for hook in hooks] == [0] * 12
