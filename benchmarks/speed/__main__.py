@@ -44,6 +44,8 @@ def main(parts: tuple[str, ...], output: Path) -> None:
 def _show(figure: Figure) -> None:
     target = f"target {figure.at_most:g}: {figure.verdict}" if figure.verdict else ""
     click.echo(f"{figure.title:<52}{figure.value:8.2f} {figure.unit:<4}{target:<20}{figure.baseline}")
+    if figure.profile:
+        click.echo(f"    {figure.profile}")
 
 
 def _write(output: Path, figures: list[Figure]) -> None:

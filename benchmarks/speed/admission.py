@@ -14,18 +14,39 @@ _PAUSE = 0.01
 
 
 def measure(stage: Stage) -> Iterator[Figure]:
+    before = stage.cpu_seconds("controller-0")
     annotated, plain = pod_creations(stage, _CALLS)
+    profile = _controller_cpu(stage, before)
     baseline = (
         f"{p99(annotated):.1f} ms against {p99(plain):.1f} ms; p50 adds {p50(annotated) - p50(plain):.1f}"
     )
     yield Figure(
-        "translation_added", "Annotated pod, added p99", p99(annotated) - p99(plain), "ms", 10, baseline
+        "translation_added",
+        "Annotated pod, added p99",
+        p99(annotated) - p99(plain),
+        "ms",
+        10,
+        baseline,
+        profile,
     )
 
+    before = stage.cpu_seconds("controller-0")
     guarded, foreign, leases = _allocations(stage)
     added = p99(guarded) - p99(foreign) - p99(leases)
     baseline = f"{p99(guarded):.1f} ms against {p99(foreign):.1f} unguarded and {p99(leases):.1f} for a Lease"
-    yield Figure("guard_added", "Guard p99 beyond its Lease write", added, "ms", 10, baseline)
+    yield Figure(
+        "guard_added",
+        "Guard p99 beyond its Lease write",
+        added,
+        "ms",
+        10,
+        baseline,
+        _controller_cpu(stage, before),
+    )
+
+
+def _controller_cpu(stage: Stage, before: float) -> str:
+    return f"CPU ms each: controller-0 {(stage.cpu_seconds('controller-0') - before) / _CALLS * 1000:.1f}"
 
 
 def pod_creations(stage: Stage, calls: int) -> tuple[list[float], list[float]]:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -15,10 +16,20 @@ class Figure:
     # None for a figure that is only reported.
     at_most: float | None
     baseline: str
+    # Where the time goes.
+    profile: str = ""
 
     @property
     def verdict(self) -> str:
         return "" if self.at_most is None else "met" if self.value <= self.at_most else "MISSED"
+
+
+def cpu_of_each(profile: Counter[str], count: int) -> str:
+    """A CPU profile in milliseconds, over `count` of something. Parts below a fiftieth are left out."""
+    parts = (
+        f"{name} {used / count:.1f}" for name, used in profile.most_common() if used * 50 > profile.total()
+    )
+    return f"CPU ms each: {', '.join(parts)}"
 
 
 def milliseconds(work: Callable[[], object]) -> float:

@@ -2,11 +2,14 @@
 
 import itertools
 import re
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 
 from benchmarks.fleet import in_parallel, wait_until
-from benchmarks.speed.figures import Figure, p50
+from benchmarks.speed.figures import Figure, milliseconds, p50
 from benchmarks.speed.stage import NAMESPACE, Stage
 from dra_driver.devices import PublishedGpu
 from dra_driver.kube import CLAIMS, SLICES
@@ -25,7 +28,10 @@ _WRITE = re.compile(
 def measure(stage: Stage) -> Iterator[Figure]:
     starts = [_start(stage) for _ in range(_STARTS)]
     stage.connect()
-    yield Figure("plugin_start", "Plugin start to slices visible", p50(starts), "s", 1.5, f"p50 of {_STARTS}")
+    importing = [sys.executable, "-c", "import grpc, kubernetes, pydantic"]
+    libraries = p50([milliseconds(partial(subprocess.run, importing, check=True)) for _ in starts]) / 1000
+    baseline = f"{libraries:.2f} s to import gRPC, pydantic and the Kubernetes client"
+    yield Figure("plugin_start", "Plugin start to slices visible, p50", p50(starts), "s", 1.5, baseline)
     empty = stage.resident_mib("plugin")
 
     claims = stage.allocate(list(itertools.islice(itertools.cycle(stage.gpus), 380)))

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.fleet import in_parallel, wait_until
-from benchmarks.speed.figures import Figure, milliseconds, p50
+from benchmarks.speed.figures import Figure, cpu_of_each, milliseconds, p50
 from benchmarks.speed.footprint import idle_cpu_percent
 from benchmarks.speed.stage import NAMESPACE, Stage, pod
 from dra_driver.errors import GpufracError
@@ -77,10 +77,9 @@ def measure(stage: Stage) -> Iterator[Figure]:
 def _added_cpu(plain: Counter[str], claiming: Counter[str], pods: int) -> Figure:
     """Where the cores are the limit, this is why a pod with a claim starts later."""
     added = claiming - plain
-    parts = ", ".join(f"{name} {each / pods:.0f}" for name, each in added.most_common() if each >= pods)
-    baseline = f"to {plain.total() / pods:.0f} ms: {parts}"
+    title, baseline = "CPU that a claim adds to a start", f"to {plain.total() / pods:.0f} ms"
     return Figure(
-        "pod_start_cpu", "CPU that a claim adds to a start", added.total() / pods, "ms", None, baseline
+        "pod_start_cpu", title, added.total() / pods, "ms", None, baseline, cpu_of_each(added, pods)
     )
 
 
@@ -101,14 +100,15 @@ def _hook(stage: Stage) -> Figure:
         subprocess.run(compiler, input=b"int main(void) { return 0; }", check=True)
         hooks: list[float] = []
         empties: list[float] = []
+        before = stage.cpu_profile()
         for _ in range(_HOOK_CALLS):
             for samples, command in ((hooks, hook), (empties, [empty])):
                 time.sleep(0.005)
                 samples.append(milliseconds(partial(_run, command, state)))
     baseline = f"{p50(hooks):.2f} ms against {p50(empties):.2f} ms"
-    return Figure(
-        "hook_added", "Hook p50 beyond an empty static program", p50(hooks) - p50(empties), "ms", 3, baseline
-    )
+    profile = cpu_of_each(stage.cpu_profile() - before, _HOOK_CALLS)
+    title, added = "Hook p50 beyond an empty static program", p50(hooks) - p50(empties)
+    return Figure("hook_added", title, added, "ms", 3, baseline, profile)
 
 
 def _run(command: list[str], stdin: Path) -> None:

@@ -1,11 +1,13 @@
 """The controller, `gpufrac status` and the real scheduler on nodes that have slices but no kubelet."""
 
+import statistics
 import time
+from collections import Counter
 from collections.abc import Iterator
 
 from benchmarks.fleet import LABEL, Fleet, in_parallel, like_nodes, wait_until
 from benchmarks.speed.admission import pod_creations
-from benchmarks.speed.figures import Figure, milliseconds, p50
+from benchmarks.speed.figures import Figure, cpu_of_each, milliseconds, p50
 from benchmarks.speed.stage import NAMESPACE, Stage, pod
 from controller.admission import Kind
 from controller.registration import CONFIGURATION
@@ -48,7 +50,10 @@ def _at_size(stage: Stage, added: set[str], size: int, small: float, empty: floa
         return milliseconds(lambda: stage.sandbox.run(["gpufrac", *arguments], check=True)) / 1000
 
     baseline = f"{run('--version'):.2f} s for --version"
-    yield Figure(f"scale_status/{size}", f"gpufrac status, {where}", run("status"), "s", 5, baseline)
+    before = stage.cpu_profile()
+    seconds = p50([run("status") for _ in range(3)])
+    profile = cpu_of_each(stage.cpu_profile() - before, 3)
+    yield Figure(f"scale_status/{size}", f"gpufrac status, {where}", seconds, "s", 5, baseline, profile)
 
 
 def _wait_until_quiet(stage: Stage) -> None:
@@ -62,7 +67,7 @@ def _wait_until_quiet(stage: Stage) -> None:
 
 def _scheduling(stage: Stage) -> Figure:
     path = _VALIDATING.path(name=CONFIGURATION)
-    rates: dict[bool, list[float]] = {True: [], False: []}
+    rounds: dict[bool, list[tuple[float, Counter[str]]]] = {True: [], False: []}
     for guarded in (True, False) * 4:
         # The controller leaves another writer's edit alone for a minute, which is longer than a round.
         configuration = stage.kube.get(path)
@@ -71,17 +76,27 @@ def _scheduling(stage: Stage) -> Figure:
                 webhook["objectSelector"] = {} if guarded else {"matchLabels": {LABEL: "never"}}
         stage.kube.replace(path, configuration)
         time.sleep(1)
-        rates[guarded].append(_pods_a_second(stage))
+        rounds[guarded].append(_pods_a_second(stage))
         if not guarded and stage.kube.get(path)["webhooks"] != configuration["webhooks"]:
-            rates[guarded].pop()
-    with_guard, without = (sum(rates[key]) / len(rates[key]) for key in (True, False))
+            rounds[guarded].pop()
+    with_guard, without = (statistics.fmean(rate for rate, _ in rounds[key]) for key in (True, False))
+    ours, plain = (
+        sum((cpu for _, cpu in each[: len(rounds[False])]), Counter[str]()) for each in rounds.values()
+    )
+    profile = f"added {cpu_of_each(ours - plain, len(rounds[False]) * _SCHEDULED)}"
     baseline = f"{with_guard:.0f} pods/s against {without:.0f}, {_NODES[0]} nodes"
     return Figure(
-        "guard_cost", "Scheduling rate lost to the guard", 100 * (1 - with_guard / without), "%", 20, baseline
+        "guard_cost",
+        "Scheduling rate lost to the guard",
+        100 * (1 - with_guard / without),
+        "%",
+        20,
+        baseline,
+        profile,
     )
 
 
-def _pods_a_second(stage: Stage) -> float:
+def _pods_a_second(stage: Stage) -> tuple[float, Counter[str]]:
     """The pods and their claims exist before the scheduler starts, so that only it is timed."""
     bound: list[float] = []
     watcher = Watcher(
@@ -100,8 +115,10 @@ def _pods_a_second(stage: Stage) -> float:
     in_parallel(lambda body: stage.kube.create(PODS.path(NAMESPACE), body), pods)
     _wait_until_quiet(stage)
     stage.sandbox.start("scheduler")
+    before = stage.cpu_profile()
     wait_until(lambda: len(bound) == _SCHEDULED, "the pods to be bound")
+    cpu = stage.cpu_profile() - before
     watcher.stop()
     stage.kube.delete(PODS.path(NAMESPACE))
     _wait_until_quiet(stage)
-    return (_SCHEDULED - 1) / (bound[-1] - bound[0])
+    return (_SCHEDULED - 1) / (bound[-1] - bound[0]), cpu

@@ -111,7 +111,8 @@ class Stage:
 
     def cpu_profile(self) -> Counter[str]:
         """Milliseconds that each component has used. "other" is the rest: runc, hooks and the benchmark."""
-        used = Counter({name: round(self.cpu_seconds(name) * 1000) for name in self.sandbox.pids()})
+        running = [name for name, pid in self.sandbox.pids().items() if pid]
+        used = Counter({name: round(self.cpu_seconds(name) * 1000) for name in running})
         user, nice, system, _, _, *interrupts = map(int, Path("/proc/stat").read_text().split()[1:8])
         used["other"] = (
             sum((user, nice, system, *interrupts)) * 1000 // os.sysconf("SC_CLK_TCK") - used.total()
