@@ -26,6 +26,7 @@ from sandbox.state import State
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PACKAGES = Path(__file__).resolve().parent.parent
 _DOWN = "import pathlib, sys, sandbox.client; sandbox.client.Sandbox(pathlib.Path(sys.argv[1])).down()"
+_INHERITED = ("GOGC", "HOME", "LD_LIBRARY_PATH", "PYTHONDONTWRITEBYTECODE", "PYTHONPATH", "XDG_CACHE_HOME")
 _OUTSIDE_CREDENTIALS = ("KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT", "CONTAINERD_ADDRESS")
 
 
@@ -245,8 +246,7 @@ class Sandbox:
         visible = {Path.cwd(), _PACKAGES, assets.folder("manifests"), Path(request["cache"])}
         visible |= {Path(program).parent for program in programs}
         visible |= {Path(folder).absolute() for folder in (sys.prefix, sys.base_prefix, *sys.path)}
-        inherited = ("HOME", "LD_LIBRARY_PATH", "PYTHONDONTWRITEBYTECODE", "PYTHONPATH", "XDG_CACHE_HOME")
-        environment = {name: os.environ[name] for name in inherited if name in os.environ}
+        environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         environment |= {
             "PATH": f"{CONFIG}/bin:{os.environ.get('PATH', '')}:{_SYSTEM_PATH}",
             "PYTHONSAFEPATH": "1",

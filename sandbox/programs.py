@@ -43,7 +43,7 @@ def fetch(cache: Path, kubernetes_bin: str | None, progress: Progress) -> Progra
     replacements = _kubernetes_from(Path(kubernetes_bin)) if kubernetes_bin else {}
     cache.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor() as pool:
-        from_apt = pool.submit(_containerd_and_busybox, cache, progress)
+        from_apt = pool.submit(containerd_and_busybox, cache, progress)
         # In this thread, where Ctrl-C can stop it.
         announce = partial(progress, "Fetching Kubernetes, etcd, runc and Helm (once, about 200 MB)")
         prefix = conda_prefix(cache, _CONDA_PACKAGES, announce)
@@ -103,7 +103,7 @@ async def _install_conda_packages(packages: Sequence[str], prefix: Path, downloa
     await rattler.install(records, prefix, cache_dir=downloads / "packages", show_progress=False)
 
 
-def _containerd_and_busybox(cache: Path, progress: Progress) -> tuple[Path, Path]:
+def containerd_and_busybox(cache: Path, progress: Progress) -> tuple[Path, Path]:
     def fill(folder: Path) -> None:
         progress("Fetching containerd and busybox (once)")
         apt.unpack(["containerd", "busybox-static"], folder)

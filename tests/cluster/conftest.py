@@ -14,6 +14,9 @@ from tests.cluster.harness import Cluster
 _HERE = Path(__file__).parent
 _UNSUPPORTED = why_unsupported()
 
+# Memory for time: collecting garbage is much of what several control planes do on a few cores.
+os.environ.setdefault("GOGC", "300")
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):

@@ -1,14 +1,16 @@
 """The CDI spec, its hooks and the workload image, put together as a container runtime would."""
 
 import json
-import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
 import yaml
 
+from sandbox.host import why_unsupported
 from sandbox.nvidia.root import LIBRARY_DIRECTORY
+from sandbox.programs import containerd_and_busybox
+from sandbox.settings import default_cache
 from sandbox.workload import IMAGE, build_image
 from tests.simulator.rig import CACHE, MIB, NOBODY, needs_root
 
@@ -80,10 +82,11 @@ def test_nvidias_limit_hook_takes_the_first_variable_and_fails_open(rig):
 
 
 @needs_root
-@pytest.mark.skipif(not shutil.which("busybox"), reason="needs busybox")
+@pytest.mark.skipif(bool(why_unsupported()), reason="needs the sandbox's busybox")
 def test_the_image_sees_only_its_gpu_and_only_after_the_hooks(rig):
     rootfs, spec = rig.directory / "rootfs", generate(rig)
-    with tarfile.open(build_image(CACHE, Path(shutil.which("busybox")))) as image:
+    _, busybox = containerd_and_busybox(default_cache(), print)
+    with tarfile.open(build_image(CACHE, busybox)) as image:
         assert json.load(image.extractfile("manifest.json"))[0]["RepoTags"] == [IMAGE]
         (rig.directory / "layer.tar").write_bytes(image.extractfile("layer.tar").read())
     rootfs.mkdir()
