@@ -9,6 +9,7 @@ from pathlib import Path
 
 from dra_driver.errors import GpufracError
 from dra_driver.names import Mode
+from kubelet_plugin import cgroups
 from kubelet_plugin.offers import Offer
 from kubelet_plugin.planning import Conflict, find_conflict
 from kubelet_plugin.records import Container, PodRef, Record, Share
@@ -36,6 +37,9 @@ class Holding:
     @cached_property
     def mps_share(self) -> Share | None:
         return next((share for share in self.shares if share.mps), None)
+
+    def is_running(self) -> bool:
+        return cgroups.is_populated(self.container.cgroup)
 
     def on(self, gpu: str) -> list[Share]:
         return [share for share in self.shares if share.gpu == gpu]
@@ -168,11 +172,12 @@ class Bookings:
         self._records[record.uid] = record
         for index, key in self._index_keys(record):
             index.setdefault(key, {})[record.uid] = record
-        self._gather_holdings(record)
+        self._gather_holdings(record.container_ids | (previous.container_ids if previous else set()))
 
     def _unindex(self, uid: str) -> Record | None:
         if record := self._records.pop(uid, None):
             self._drop_from_indexes(record)
+            self._gather_holdings(record.container_ids)
         return record
 
     def _drop_from_indexes(self, record: Record) -> None:
@@ -180,10 +185,9 @@ class Bookings:
             del index[key][record.uid]
             if not index[key]:
                 del index[key]
-        self._gather_holdings(record)
 
-    def _gather_holdings(self, changed: Record) -> None:
-        for container_id in {holder.id for holder in changed.holders.values()}:
+    def _gather_holdings(self, container_ids: set[str]) -> None:
+        for container_id in container_ids:
             held = [
                 (holder, record.shares[index], record.uid)
                 for record in self._by_container.get(container_id, {}).values()
@@ -197,5 +201,5 @@ class Bookings:
                 self._holdings.pop(container_id, None)
 
     def _index_keys(self, record: Record) -> list[tuple[dict[str, dict[str, Record]], str]]:
-        containers = {holder.id for holder in record.holders.values()}
+        containers = record.container_ids
         return [*((self._by_gpu, gpu) for gpu in record.gpus), *((self._by_container, c) for c in containers)]

@@ -94,7 +94,7 @@ class Enforcer:
             except NvmlError as error:
                 if error.code not in (NOT_SUPPORTED, NOT_FOUND):  # These mean that there is no limit.
                     raise
-            if cgroups.is_populated(container.cgroup):
+            if holding.is_running():
                 self._restore(container, gpu, wanted, was_absent=reading is None)
             return None
 
@@ -174,8 +174,7 @@ class Enforcer:
             )
 
     def _has_orphans(self, gpu: str) -> bool:
-        containers = (holding.container for holding in self._bookings.holdings(gpu))
-        return any(each.orphaned and cgroups.is_populated(each.cgroup) for each in containers)
+        return any(each.container.orphaned and each.is_running() for each in self._bookings.holdings(gpu))
 
     def _cap(self, container: Container, share: Share) -> None:
         self._bookings.amend(container.id, capped=True)

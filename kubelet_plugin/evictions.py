@@ -61,9 +61,9 @@ class Evictions:
         self._missing_since = {key: since for key, since in self._missing_since.items() if key in known}
         # After the holdings: a container that started in between would seem to be ahead of its MPS.
         on_servers = (each for each in holdings if each.shares[0].mode is Mode.SM_SHARING)
-        self._observe_mps(with_servers=any(map(_is_running, on_servers)))
+        self._observe_mps(with_servers=any(each.is_running() for each in on_servers))
         for holding in holdings:
-            if self._is_undisturbed(holding) or not _is_running(holding):
+            if self._is_undisturbed(holding) or not holding.is_running():
                 continue
             try:
                 if self._mps_holds(holding):
@@ -75,7 +75,7 @@ class Evictions:
         """Before a newcomer starts, since it may take its memory back sooner than the next check."""
         for holding in self._bookings.holdings(gpu):
             try:
-                if holding.container.id != besides and holding.may_borrow and _is_running(holding):
+                if holding.container.id != besides and holding.may_borrow and holding.is_running():
                     self._sample(holding.container.id)
             except GpufracError as error:
                 log.debug("cannot check container %s: %s", holding.container.name, error)
@@ -208,10 +208,6 @@ class Evictions:
             clients = {pid for gpu in holding.gpus for pid in self._hardware.device(gpu).mps_clients()}
             for pid in clients & cgroups.processes(holding.container.cgroup):
                 self._mps.terminate_client(server, pid)
-
-
-def _is_running(holding: Holding) -> bool:
-    return cgroups.is_populated(holding.container.cgroup)
 
 
 def _uses_cuda(pid: int) -> bool:

@@ -90,6 +90,10 @@ class Record(Stored):
         return {share.gpu for share in self.shares}
 
     @property
+    def container_ids(self) -> set[str]:
+        return {holder.id for holder in self.holders.values()}
+
+    @property
     def known_pods(self) -> set[PodRef]:
         """The kubelet prepares a shared claim for its first pod only; later ones show through the hook."""
         return {*self.pods, *(holder.pod for holder in self.holders.values())}

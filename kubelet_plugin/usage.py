@@ -67,9 +67,7 @@ class Usage(Collector):
     def sample(self, gpu: str) -> None:
         """Reads one GPU, and in passing checks each limit on it. What cannot be read becomes unknown."""
         device = self.hardware.device(gpu)
-        holdings = [
-            each for each in self.bookings.holdings(gpu) if cgroups.is_populated(each.container.cgroup)
-        ]
+        holdings = [each for each in self.bookings.holdings(gpu) if each.is_running()]
         since, self._sampled_at[gpu] = self._sampled_at.get(gpu, 0), time.time_ns() // 1000
         memory = _known(device.memory)
         if memory:
@@ -124,7 +122,7 @@ class Usage(Collector):
             info.add_metric([*labels, *described], 1)
             for holding in self.bookings.holdings(name):
                 container, pod = holding.container, holding.container.pod
-                if cgroups.is_populated(container.cgroup):
+                if holding.is_running():
                     owner = [pod.namespace, pod.name, pod.uid, container.name]
                     _add(of_containers, [*labels, *owner], self._values(holding, offer.gpu, offer.capacity))
         yield from (*of_containers.values(), *of_gpus.values(), modes, info)
