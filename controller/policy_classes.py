@@ -13,7 +13,7 @@ from dra_driver import assets
 from dra_driver.kube import Json
 from dra_driver.names import CLASS_OF_MODE, DRIVER, Mode
 from dra_driver.policy import Policy, Resource, resource_class_name, tier_class_name
-from dra_driver.policy.classes import RESERVATION_ANNOTATION, write_reservation
+from dra_driver.policy.classes import RESERVATION_ANNOTATION, reservation_of, write_reservation
 
 # On the classes that the controller made, which are the only ones that it changes or deletes.
 GENERATED_LABEL = f"{DRIVER}/generated"
@@ -40,7 +40,7 @@ class StoredClass:
             generated=(metadata.get("labels") or {}).get(GENERATED_LABEL) == "true",
             resource=(metadata.get("annotations") or {}).get(RESOURCE_ANNOTATION),
             uid=metadata.get("uid", ""),
-            reservation=(metadata.get("annotations") or {}).get(RESERVATION_ANNOTATION),
+            reservation=reservation_of(device_class),
         )
 
     def matches(self, wanted: Json) -> bool:

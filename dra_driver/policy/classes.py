@@ -3,7 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from dra_driver.names import CLASS_OF_MODE, DRIVER, Mode
 
@@ -25,6 +26,11 @@ def resource_class_name(resource: str) -> str:
 
 def write_reservation(tier: str, namespaces: Iterable[str]) -> str:
     return json.dumps({"version": 1, "tier": tier, "namespaces": sorted(namespaces)})
+
+
+def reservation_of(device_class: Mapping[str, Any]) -> str | None:
+    annotations: Mapping[str, str] = device_class["metadata"].get("annotations") or {}
+    return annotations.get(RESERVATION_ANNOTATION)
 
 
 def read_reservations(annotations: Iterable[str | None]) -> dict[str, frozenset[str]]:

@@ -9,7 +9,7 @@ from controller.tiers.rules import Reservations, steer
 from dra_driver.charges import Budget, Demand, Tariff, our_classes, read_budget, read_demand
 from dra_driver.devices import PublishedGpu
 from dra_driver.kube import Json
-from dra_driver.policy.classes import RESERVATION_ANNOTATION, read_reservations
+from dra_driver.policy.classes import read_reservations, reservation_of
 from gpufrac.wording import short_size, some
 
 
@@ -58,7 +58,7 @@ def assemble_teams(
         for name, budget in sorted(budgets.items())
         if budget
     }
-    notes = (each["metadata"].get("annotations", {}).get(RESERVATION_ANNOTATION) for each in by_name.values())
+    notes = map(reservation_of, by_name.values())
     return Teams(None if namespaces is None else accounts, read_reservations(notes), tariff, kinds, ours)
 
 

@@ -11,7 +11,7 @@ from dra_driver.devices import PublishedGpu
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLASSES, NODES, PODS, SLICES, ApiError, Json, Kube
 from dra_driver.names import DRIVER, MEMORY, Mode
-from dra_driver.policy.classes import RESERVATION_ANNOTATION, read_reservations
+from dra_driver.policy.classes import read_reservations, reservation_of
 from dra_driver.sizes import format_size, parse_quantity
 from gpufrac.doctor.cluster_facts import read_allocations
 from gpufrac.doctor.findings import Finding, Report, Status
@@ -122,7 +122,7 @@ def _plugin_pods(kube: Kube) -> list[Json]:
 
 def _reservations(kube: Kube, gpus: Iterable[PublishedGpu]) -> Reservations:
     classes = _unless_forbidden(kube, CLASSES.path())
-    notes = (each["metadata"].get("annotations", {}).get(RESERVATION_ANNOTATION) for each in classes)
+    notes = map(reservation_of, classes)
     return Reservations(read_reservations(notes), frozenset(map(GpuKind.of, gpus)))
 
 
