@@ -3,6 +3,7 @@
 import math
 import re
 from fractions import Fraction
+from functools import lru_cache
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -27,7 +28,12 @@ def parse_quantity(text: str) -> int:
     match = _QUANTITY.fullmatch(text) if len(text) <= _LONGEST_TEXT else None
     if match is None:
         raise ValueError(f"{text[:_LONGEST_TEXT]!r} is not a quantity: write it like 40Gi or 1500Mi")
-    return math.ceil(Fraction(match[1]) * _MULTIPLIERS[match[2]])
+    return _bytes_in(match[1], match[2])
+
+
+@lru_cache(maxsize=256)  # Exact arithmetic is slow, and a cluster has few different amounts.
+def _bytes_in(number: str, suffix: str) -> int:
+    return math.ceil(Fraction(number) * _MULTIPLIERS[suffix])
 
 
 def parse_decimal(text: str) -> Fraction:

@@ -31,10 +31,8 @@ class Hierarchy:
         return cls(mount, backend or detect_backend(mount), trusted=backend is not None)
 
     def of_process(self, pid: int) -> Path:
-        try:
-            lines = Path(f"/proc/{pid}/cgroup").read_text().splitlines()
-        except OSError as error:
-            raise GpufracError(f"cannot see process {pid}: the plugin needs hostPID") from error
+        if not (lines := _read(f"/proc/{pid}/cgroup").splitlines()):
+            raise GpufracError(f"cannot see process {pid}: the plugin needs hostPID")
         relative = next((line[len("0::/") :] for line in lines if line.startswith("0::/")), None)
         if relative is None or ".." in relative.split("/"):
             raise GpufracError(f"process {pid} is outside the plugin's cgroup namespace: run it privileged")

@@ -73,9 +73,9 @@ class Preparer:
             self.locks.holding(call.uid, call.patience()),
         ):
             with tracer.start_span("fetch"):
-                claim = self._fetch(call)
+                claim, fetched = self._fetch(call)
             add_link(span, claim.metadata.annotations.get(TRANSLATION_ANNOTATION))
-            record = self._prepare(call, claim)
+            record = self._prepare(call, claim, fetched)
             if span.is_recording():
                 span.set_attributes(_describe(record))
             return record
@@ -103,7 +103,8 @@ class Preparer:
             if self.bookings.get(call.uid):
                 return None
             offers = self.inventory.current_offers(call.patience())
-            record = plan_claim(self._fetch(call), self.hardware.machine, offers).record
+            claim, _ = self._fetch(call)
+            record = plan_claim(claim, self.hardware.machine, offers).record
             if (holders := find_holders(record)) is None:
                 return None
             record = record.model_copy(update={"holders": holders})
@@ -127,23 +128,24 @@ class Preparer:
             if record and self._is_leaving(record) and not self._is_running(record):
                 self._release(uid)
 
-    def _fetch(self, call: Call) -> Claim:
+    def _fetch(self, call: Call) -> tuple[Claim, bytes]:
         path = CLAIMS.path(call.namespace, call.name)
         while True:
             try:
-                claim = Claim.model_validate_json(self.kube.read(path))
+                fetched = self.kube.read(path)
                 break
             except ApiError as error:
                 if 400 <= error.status < 500 or call.patience() < _RECHECK_SECONDS:
                     raise GpufracError(f"cannot read claim {call.namespace}/{call.name}: {error}") from error
                 time.sleep(0.5)
+        claim = Claim.model_validate_json(fetched)
         if claim.metadata.uid != call.uid:
             raise GpufracError(
                 f"claim {call.namespace}/{call.name} was deleted and made again: delete the pod"
             )
-        return claim
+        return claim, fetched
 
-    def _prepare(self, call: Call, claim: Claim) -> Record:
+    def _prepare(self, call: Call, claim: Claim, fetched: bytes) -> Record:
         with tracer.start_span("checks"):
             offers = self.inventory.current_offers(call.patience())
             plan = plan_claim(claim, self.hardware.machine, offers)
@@ -170,7 +172,7 @@ class Preparer:
             self._release(call.uid)
             raise
         self.reporter.log_later(log, "prepared claim %s", record.title, gpus=sorted(record.gpus))
-        self.reporter.describe_shares(record)
+        self.reporter.describe_shares(record, fetched)
         for pod in record.pods:
             for message in plan.capped:
                 self.reporter.warn_pod(pod, "BurstUnavailable", message)

@@ -1,5 +1,6 @@
 """Tells the API server what the node did, in the background: no pod ever waits for a report."""
 
+import json
 import logging
 import queue
 import threading
@@ -49,8 +50,10 @@ class Reporter:
         """Keeps the writing of a line off a pod's path. It still names the claim and the span."""
         self._submit(partial(copy_context().run, logger.info, message, *arguments, extra=fields))
 
-    def describe_shares(self, record: Record) -> None:
-        self._submit(partial(self._write_status, record))
+    def describe_shares(self, record: Record, fetched: bytes | None = None) -> None:
+        """`fetched` is the claim as prepare read it, which saves the first try from reading it again."""
+        known = [fetched] if fetched else []
+        self._submit(lambda: self._write_status(record, known.pop() if known else None))
 
     def _event(self, subject: Json, kind: str, reason: str, message: str) -> None:
         level = logging.WARNING if kind == "Warning" else logging.INFO
@@ -85,8 +88,10 @@ class Reporter:
             if error.status != 409:  # An earlier try got through.
                 raise
 
-    def _write_status(self, record: Record) -> None:
-        claim = self._kube.find(CLAIMS.path(record.namespace, record.name))
+    def _write_status(self, record: Record, fetched: bytes | None) -> None:
+        claim = (
+            json.loads(fetched) if fetched else self._kube.find(CLAIMS.path(record.namespace, record.name))
+        )
         if not claim or claim["metadata"]["uid"] != record.uid or "allocation" not in claim["status"]:
             return
         present = claim["status"].get("devices", [])

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 
-import jsonpatch
-
 from controller.admission import Kind, Review, Rule, Verdict, Webhook
 from controller.claim_matching import LiveClasses, claim_spec, names_class
+from controller.editing import patch_between
 from controller.parts import Part, Shared
 from controller.tiers.rules import Reservations, as_stored, check, steer
 from dra_driver.claims import Allocation
@@ -38,7 +37,7 @@ class Tiers:
         else:
             check(spec, review.namespace, reservations)
             steered = self.steered(spec, review.namespace)
-        return Verdict(patch=jsonpatch.make_patch({"spec": spec}, {"spec": steered}).patch)
+        return Verdict(patch=patch_between({"spec": spec}, {"spec": steered}))
 
     def steered(self, spec: Json, namespace: str) -> Json:
         """The spec of a claim that is created with `spec` now."""

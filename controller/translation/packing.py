@@ -5,11 +5,11 @@ two preferences: a pod affinity for its node, and an order of subrequests for it
 out, and neither names a node or a GPU, so templates stay shared and a burst of pods cannot outrun a cache.
 """
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+from controller.editing import editable
 from controller.translation import keys
 from controller.translation.planning import MOST_BANDS
 from controller.translation.pods import check_placeable
@@ -59,7 +59,7 @@ def place_at_admission(translation: Translation, packing: Packing, old: Json | N
     if old is None:
         return place(translation, packing)
     # A pod's spec is immutable, so it keeps what it got, whatever the setting is now.
-    manifest = copy.deepcopy(translation.manifest)
+    manifest = editable(translation.manifest)
     for kind in _AFFINITY.values():
         if ours := list(filter(_is_ours, _preferred(old["spec"], kind))):
             _set_ours(manifest["spec"], kind, ours)
@@ -71,7 +71,7 @@ def place(translation: Translation, packing: Packing) -> Translation:
 
     Raises TranslationError.
     """
-    manifest = copy.deepcopy(translation.manifest)
+    manifest = editable(translation.manifest)
     plain = {template.name: template for template in translation.templates}
     needed: dict[str, Template] = {}
     for site in sites_of(manifest) if plain else ():

@@ -1,12 +1,12 @@
 """Translation as one pure function: from an object and the cluster's GPUs to a new object and templates."""
 
-import copy
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
+from controller.editing import editable
 from controller.translation import keys, rewriting, slips, volcano
 from controller.translation.fleet import Fleet
 from controller.translation.model import Slots, TranslationError, UnknownSizeError
@@ -79,7 +79,7 @@ class _Plan:
 
 def translate(manifest: Json, fleet: Fleet, settings: Settings, old: Json | None = None) -> Translation:
     """What admission does. `old` is the stored object, on an update. Raises TranslationError."""
-    manifest = copy.deepcopy(manifest)
+    manifest = editable(manifest)
     old_sites = {site.path: site for site in sites_of(old)} if old else {}
     metadata = manifest.get("metadata") or {}
     is_child = any(owner.get("controller") for owner in metadata.get("ownerReferences") or ())
@@ -122,7 +122,7 @@ def translate(manifest: Json, fleet: Fleet, settings: Settings, old: Json | None
 
 def translate_to_native(manifest: Json, fleet: Fleet, settings: Settings) -> Translation:
     """Rewrites every pod template, whatever its kind, so that it needs no translation any more."""
-    manifest = copy.deepcopy(manifest)
+    manifest = editable(manifest)
     sites = sites_of(manifest)
     templates: list[Template] = []
     warnings = slips.misplaced_in(sites) if sites else list(slips.unread_keys(manifest))

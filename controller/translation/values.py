@@ -27,7 +27,7 @@ def parse_size(text: str) -> int:
 def is_zero(quantity: object) -> bool:
     """An absent one is too."""
     try:
-        return parse_quantity(str(quantity or 0)) == 0
+        return not quantity or parse_quantity(str(quantity)) == 0
     except ValueError:
         return False
 

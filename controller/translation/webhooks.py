@@ -5,9 +5,8 @@ from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 
-import jsonpatch
-
 from controller.admission import Kind, Review, Verdict, Webhook
+from controller.editing import patch_between
 from controller.parts import Chore, Part, Shared
 from controller.translation import matching
 from controller.translation.collector import TICK_SECONDS, Collector
@@ -50,7 +49,7 @@ class Translator:
             translated = translate(review.object, fleet, self._settings(), review.old_object)
             ensure = partial(self._store.ensure, review.namespace, dry_run=review.dry_run)
             translated = self._placer.place(translated, review, ensure)
-        patch = jsonpatch.make_patch(review.object, translated.manifest).patch
+        patch = patch_between(review.object, translated.manifest)
         return Verdict(warnings=translated.warnings[:_MOST_WARNINGS], patch=patch)
 
 

@@ -1,12 +1,11 @@
 """The cluster's GPUs and who holds them, at one moment, as far as the user may see.
 
-Claims are read without pydantic, and their amounts through a cache, because there may be 10,000 of them.
+Claims are read without pydantic, because there may be 10,000 of them.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
 
 from dra_driver.devices import PublishedGpu, read_slice
 from dra_driver.kube import Json
@@ -14,7 +13,6 @@ from dra_driver.names import DRIVER, MEMORY, Mode, gpu_of_pool
 from dra_driver.sizes import parse_quantity
 from gpufrac.insight.teams import Teams
 
-_quantity = cache(parse_quantity)
 _MODES = {mode.value: mode for mode in Mode}
 
 
@@ -181,9 +179,9 @@ def read_shares(claim: Json) -> Iterator[Share]:
             node=_node_of(allocation) or result["pool"].partition("/")[0],
             pool=result["pool"],
             mode=_mode_of(devices.get("config", ()), result["request"]),
-            memory=_quantity(memory) if memory else None,
+            memory=parse_quantity(memory) if memory else None,
             uuid=report.get("uuid"),
-            limit=_quantity(report["memoryLimit"]) if "memoryLimit" in report else None,
+            limit=parse_quantity(report["memoryLimit"]) if "memoryLimit" in report else None,
             enforcement=report.get("memoryEnforcement"),
             compute_percent=report.get("computePercent"),
         )

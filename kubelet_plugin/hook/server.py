@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 LARGEST_REQUEST = 1 << 20
 _LONGEST_REPLY = 2000
+_CHUNK = 1 << 15
+_PATIENCE_SECONDS = 5
 _SPARE_THREADS = 4
 _HEADER = re.compile(rb"gpufrac-hook/1 ([0-9A-Za-z-]{1,64}) ([0-9]{1,8})")
 
@@ -116,14 +118,17 @@ class HookServer(socketserver.UnixStreamServer):
         return uid in (0, os.geteuid())
 
 
-class _Handler(socketserver.StreamRequestHandler):
+class _Handler(socketserver.BaseRequestHandler):
     server: HookServer
-    timeout = 5
+    request: socket.socket
 
     def handle(self) -> None:
         try:
-            data = self.rfile.read(LARGEST_REQUEST + 1)
-            self.wfile.write(f"{self._answer(data)}\n".encode())
+            self.request.settimeout(_PATIENCE_SECONDS)
+            data = bytearray()
+            while len(data) <= LARGEST_REQUEST and (more := self.request.recv(_CHUNK)):
+                data += more
+            self.request.sendall(f"{self._answer(bytes(data))}\n".encode())
         except OSError as error:
             log.warning("a hook went away: %s", error)
 

@@ -1,7 +1,7 @@
 """Identifies cgroups by inode, as the kernel does: a path differs between namespaces, and can be reused."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -22,17 +22,20 @@ ROOT_CGROUP = Cgroup(_ROOT, ())
 
 
 class Hierarchy:
-    """The cgroup v2 tree, wherever it is mounted. On a machine without one, everything is in the root."""
+    """The cgroup v2 tree, wherever it is mounted. On a machine without one, everything is in the root.
+
+    Paths are plain text in here: every hook waits for two look-ups, and pathlib would be most of their time.
+    """
 
     def __init__(self) -> None:
-        self._mount: Path | None = None
+        self._mount: str | None = None
         self._top = _ROOT
         for each in linux.mounts():
             top, mount = PurePosixPath(each.root), each.point
             if each.type != "cgroup2" or ".." in top.parts or not (mount / "cgroup.controllers").exists():
                 continue  # another filesystem, another cgroup namespace's view, or covered by a later mount
             if self._mount is None or len(top.parts) <= len(self._top.parts):
-                self._mount, self._top = mount, top
+                self._mount, self._top = str(mount), top
 
     def of_process(self, proc: Path) -> Cgroup:
         """The cgroup of the process whose /proc directory is `proc`."""
@@ -45,11 +48,11 @@ class Hierarchy:
 
     def find(self, name: str, device: int, inode: int) -> Cgroup | None:
         """The cgroup that a caller opened as `name`, or None if that is no cgroup."""
-        if self._mount is None or self._mount.stat().st_dev != device:
+        if self._mount is None or _identity(self._mount)[0] != device:
             return None
-        for relative in self._candidates(self._mount, PurePosixPath(name)):
-            if _inode(self._mount / relative) == inode:
-                return self._at(self._top / relative)
+        for steps in _candidates(self._mount, name):
+            if _identity("/".join([self._mount, *steps])) == (device, inode):
+                return self._below_top(steps)
         return None
 
     def exists(self, cgroup: Cgroup) -> bool:
@@ -58,22 +61,31 @@ class Hierarchy:
     def _at(self, path: PurePosixPath) -> Cgroup | None:
         if self._mount is None or not path.is_relative_to(self._top):
             return None
-        relative = path.relative_to(self._top)
-        levels = [level for level in (relative, *relative.parents) if self._top / level != _ROOT]
-        lineage = tuple(_inode(self._mount / level) for level in levels)
-        return Cgroup(path, lineage) if all(lineage) else None
+        return self._below_top(path.parts[len(self._top.parts) :])
 
-    @staticmethod
-    def _candidates(mount: Path, name: PurePosixPath) -> Iterator[PurePosixPath]:
-        # The caller's path usually ends in ours. From a private cgroup namespace only a search finds it.
-        for start in range(1, len(name.parts) + 1):
-            yield PurePosixPath(*name.parts[start:])
-        for directory, _, _ in os.walk(mount):
-            yield PurePosixPath(directory).relative_to(mount)
+    def _below_top(self, steps: Sequence[str]) -> Cgroup | None:
+        depths = range(len(steps), 0 if self._top == _ROOT else -1, -1)
+        lineage = tuple(_identity(f"{self._mount}/{'/'.join(steps[:depth])}")[1] for depth in depths)
+        return Cgroup(self._top / "/".join(steps), lineage) if all(lineage) else None
 
 
-def _inode(path: Path) -> int:
+def _candidates(mount: str, name: str) -> Iterator[list[str]]:
+    # The caller's path usually ends in ours. From a private cgroup namespace only a search finds it.
+    steps = _steps(name.removeprefix(f"{mount}/"))
+    for start in range(len(steps) + 1):
+        yield steps[start:]
+    for directory, _, _ in os.walk(mount):
+        yield _steps(directory.removeprefix(mount))
+
+
+def _steps(path: str) -> list[str]:
+    return [step for step in path.split("/") if step not in ("", ".")]
+
+
+def _identity(path: str) -> tuple[int, int]:
+    """The device and the inode, or zeros."""
     try:
-        return path.stat().st_ino
+        found = os.stat(path)  # noqa: PTH116
     except OSError:
-        return 0
+        return 0, 0
+    return found.st_dev, found.st_ino
