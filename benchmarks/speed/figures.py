@@ -24,11 +24,15 @@ class Figure:
         return "" if self.at_most is None else "met" if self.value <= self.at_most else "MISSED"
 
 
+def beyond(profile: Counter[str], baseline: Counter[str]) -> Counter[str]:
+    """Unlike `profile - baseline`, it keeps the parts that came out negative."""
+    return Counter({name: profile[name] - baseline[name] for name in profile | baseline})
+
+
 def cpu_of_each(profile: Counter[str], count: int) -> str:
     """A CPU profile in milliseconds, over `count` of something. Parts below a fiftieth are left out."""
-    parts = (
-        f"{name} {used / count:.1f}" for name, used in profile.most_common() if used * 50 > profile.total()
-    )
+    least = profile.total() / 50
+    parts = (f"{name} {used / count:.1f}" for name, used in profile.most_common() if abs(used) > least)
     return f"CPU ms each: {', '.join(parts)}"
 
 

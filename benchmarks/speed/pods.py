@@ -11,9 +11,10 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.fleet import in_parallel, wait_until
-from benchmarks.speed.figures import Figure, cpu_of_each, milliseconds, p50
+from benchmarks.speed import bare_driver
+from benchmarks.speed.figures import Figure, beyond, cpu_of_each, milliseconds, p50
 from benchmarks.speed.footprint import idle_cpu_percent
-from benchmarks.speed.stage import NAMESPACE, Stage, pod
+from benchmarks.speed.stage import NAMESPACE, TEMPLATE, Stage, pod
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLAIMS, PODS
 from dra_driver.names import DRIVER
@@ -21,66 +22,92 @@ from dra_driver.watching import Watcher
 from kubelet_plugin.records import Record
 
 _HOOK_CALLS = 300
-# Pods at once, and rounds of each kind.
-_BATCHES = {1: 15, 50: 3}
+_SINGLE_ROUNDS = 15
+_BURST, _BURST_ROUNDS = 50, 3
 
 
-def measure(stage: Stage) -> Iterator[Figure]:
-    running: dict[str, float] = {}
+class _Pods:
+    """Starts pods that have a claim from a template, or none, and times each from creation to running."""
 
-    def note(key: str, old: str | None, new: str | None) -> None:
-        if new == "Running":
-            running[key.partition("/")[2]] = time.monotonic()
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._running: dict[str, float] = {}
+        self.watcher = Watcher(
+            stage.kube, PODS.path(NAMESPACE), lambda each: each["status"]["phase"], self._note
+        )
 
-    watcher = Watcher(stage.kube, PODS.path(NAMESPACE), lambda each: each["status"]["phase"], note)
-    watcher.start()
-
-    def start(count: int, claims: bool) -> list[float]:
+    def start(self, count: int, template: str | None) -> list[float]:
         created: dict[str, float] = {}
 
         def create(name: str) -> None:
             created[name] = time.monotonic()
-            stage.kube.create(PODS.path(NAMESPACE), pod(name, claims=claims))
+            self._stage.kube.create(PODS.path(NAMESPACE), pod(name, template=template))
 
-        in_parallel(create, [stage.name("pod") for _ in range(count)])
-        wait_until(lambda: created.keys() <= running.keys(), "the pods to run")
-        return [running[name] - at for name, at in created.items()]
+        in_parallel(create, [self._stage.name("pod") for _ in range(count)])
+        wait_until(lambda: created.keys() <= self._running.keys(), "the pods to run")
+        return [self._running[name] - at for name, at in created.items()]
 
-    def clear() -> None:
-        stage.kube.delete(PODS.path(NAMESPACE))
-        wait_until(lambda: not watcher.snapshot(), "the pods to go")
-        wait_until(lambda: not stage.kube.get(CLAIMS.path(NAMESPACE))["items"], "their claims to go")
+    def clear(self) -> None:
+        self._stage.kube.delete(PODS.path(NAMESPACE))
+        wait_until(lambda: not self.watcher.snapshot(), "the pods to go")
+        wait_until(lambda: not self._stage.kube.get(CLAIMS.path(NAMESPACE))["items"], "their claims to go")
 
-    for count, rounds in _BATCHES.items():
-        seconds: dict[bool, list[float]] = {False: [], True: []}
-        cpu = {False: Counter[str](), True: Counter[str]()}
-        for claims in [False, True] * rounds:
-            before = stage.cpu_profile()
-            seconds[claims] += start(count, claims)
-            cpu[claims] += stage.cpu_profile() - before
-            clear()
-        ours, plain = p50(seconds[True]), p50(seconds[False])
-        title = f"Pod start p50 over a pod with no claim, {count} at once"
-        yield Figure(f"pod_start/{count}", title, ours / plain, "x", 1.15, f"{ours:.2f} s over {plain:.2f} s")
-    yield _added_cpu(cpu[False], cpu[True], count * rounds)
-    start(count, claims=True)
+    def compare(self, count: int, rounds: int, *templates: str | None) -> list[tuple[float, Counter[str]]]:
+        """For each template, in turn, the median seconds and all the CPU that was used."""
+        seconds: dict[str | None, list[float]] = {each: [] for each in templates}
+        cpu = {each: Counter[str]() for each in templates}
+        for template in templates * rounds:
+            before = self._stage.cpu_profile()
+            seconds[template] += self.start(count, template)
+            cpu[template] += self._stage.cpu_profile() - before
+            self.clear()
+        return [(p50(seconds[each]), cpu[each]) for each in templates]
+
+    def _note(self, key: str, old: str | None, new: str | None) -> None:
+        if new == "Running":
+            self._running[key.partition("/")[2]] = time.monotonic()
+
+
+def measure(stage: Stage) -> Iterator[Figure]:
+    pods = _Pods(stage)
+    pods.watcher.start()
+    (plain, _), (ours, _) = pods.compare(1, _SINGLE_ROUNDS, None, TEMPLATE)
+    yield _over_plain(1, ours, plain)
+    with bare_driver.bare_driver(stage):
+        yield from _burst(pods)
+    pods.start(_BURST, TEMPLATE)
     time.sleep(10)
-    percent, title = idle_cpu_percent(stage), f"Plugin CPU, of one core, watching {count} containers"
+    percent, title = idle_cpu_percent(stage), f"Plugin CPU, of one core, watching {_BURST} containers"
     yield Figure("watching_cpu", title, percent, "%", None, "each limit is read every 5 s")
-    clear()
-    start(1, claims=True)
+    pods.clear()
+    pods.start(1, TEMPLATE)
     yield _hook(stage)
-    clear()
-    watcher.stop()
+    pods.clear()
+    pods.watcher.stop()
 
 
-def _added_cpu(plain: Counter[str], claiming: Counter[str], pods: int) -> Figure:
-    """Where the cores are the limit, this is why a pod with a claim starts later."""
-    added = claiming - plain
-    title, baseline = "CPU that a claim adds to a start", f"to {plain.total() / pods:.0f} ms"
-    return Figure(
-        "pod_start_cpu", title, added.total() / pods, "ms", None, baseline, cpu_of_each(added, pods)
+def _over_plain(count: int, ours: float, plain: float) -> Figure:
+    title = f"Pod start p50 over a pod with no claim, {count} at once"
+    return Figure(f"pod_start/{count}", title, ours / plain, "x", 1.15, f"{ours:.2f} s over {plain:.2f} s")
+
+
+def _burst(pods: _Pods) -> Iterator[Figure]:
+    """Where the cores are the limit, the CPU that a claim adds is why its pod starts later."""
+    compared = pods.compare(_BURST, _BURST_ROUNDS, None, bare_driver.NAME, TEMPLATE)
+    (plain, plain_cpu), (bare, bare_cpu), (ours, our_cpu) = compared
+    count = _BURST * _BURST_ROUNDS
+    yield _over_plain(_BURST, ours, plain)
+    title, baseline = "The same for a driver that does no work", f"{bare:.2f} s over {plain:.2f} s"
+    profile = f"added {cpu_of_each(beyond(bare_cpu, plain_cpu), count)}"
+    yield Figure(f"pod_start_bare/{_BURST}", title, bare / plain, "x", None, baseline, profile)
+    title, baseline = "gpufrac over that driver", f"{ours:.2f} s over {bare:.2f} s"
+    profile = f"added {cpu_of_each(beyond(our_cpu, bare_cpu), count)}"
+    yield Figure(f"pod_start_over_bare/{_BURST}", title, ours / bare, "x", None, baseline, profile)
+    added = (our_cpu.total() - plain_cpu.total()) / count
+    baseline = (
+        f"to {plain_cpu.total() / count:.0f} ms; {bare_cpu.total() / count:.0f} in all with that driver"
     )
+    yield Figure("pod_start_cpu", "CPU that a claim adds to a start", added, "ms", None, baseline)
 
 
 def _hook(stage: Stage) -> Figure:
