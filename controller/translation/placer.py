@@ -25,6 +25,9 @@ class Placer:
         self._packing = packing
         self._confined: frozenset[str] = frozenset()
 
+    def packing_in(self, namespace: str) -> Packing:
+        return replace(self._packing, across_namespaces=namespace not in self._confined)
+
     def place(
         self, translation: Translation, review: Review, ensure: Callable[[Template], None]
     ) -> Translation:
@@ -36,7 +39,7 @@ class Placer:
                 ensure(template)
             return placed
 
-        packing = replace(self._packing, across_namespaces=review.namespace not in self._confined)
+        packing = self.packing_in(review.namespace)
         try:
             return attempt(packing)
         except TranslationError as error:

@@ -60,10 +60,14 @@ class TemplateStore:
         self.on_deleted: Callable[[Stored], None] = lambda stored: None
         self._kube = kube
 
+    def is_in_use(self, namespace: str, name: str) -> bool:
+        """Whether it exists, holds what its name says, and is not about to be collected."""
+        cached = self.watcher.get(f"{namespace}/{name}")
+        return cached is not None and cached.genuine and cached.unused_since is None
+
     def ensure(self, namespace: str, template: Template, *, dry_run: bool = False) -> None:
         """Raises GpufracError. It makes no request for a template that is in use already."""
-        cached = self.watcher.get(f"{namespace}/{template.name}")
-        if cached and cached.genuine and cached.unused_since is None:
+        if self.is_in_use(namespace, template.name):
             return
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:

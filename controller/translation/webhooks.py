@@ -10,17 +10,18 @@ from controller.editing import patch_between
 from controller.parts import Chore, Part, Shared
 from controller.translation import matching
 from controller.translation.collector import TICK_SECONDS, Collector
-from controller.translation.fleet import parse_declared_size
+from controller.translation.fleet import Fleet, parse_declared_size
 from controller.translation.label_selectors import parse_selector
 from controller.translation.live_fleet import LiveFleet
 from controller.translation.packing import Packing, Placement
 from controller.translation.placer import Placer
+from controller.translation.replicas import Replicas
 from controller.translation.resources import ResourceNames
 from controller.translation.rewriting import parse_taints
 from controller.translation.slips import misplaced_in, nominal_sizes
 from controller.translation.store import TemplateStore
 from controller.translation.translator import Settings, translate
-from controller.translation.workloads import sites_of
+from controller.translation.workloads import is_pod, sites_of
 from dra_driver.tracing import tracer
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class Translator:
         self._store = store
         self._placer = placer
         self._settings = settings
+        self._replicas = Replicas(Fleet(), Settings())
 
     def review(self, review: Review) -> Verdict:
         metadata = review.object.get("metadata") or {}
@@ -45,10 +47,25 @@ class Translator:
             "gpufrac.object.name": metadata.get("name") or metadata.get("generateName") or "",
         }
         with tracer.start_as_current_span("translate", attributes=attributes):
-            fleet = self._fleet.current().seen_from(review.namespace)
-            translated = translate(review.object, fleet, self._settings(), review.old_object)
-            ensure = partial(self._store.ensure, review.namespace, dry_run=review.dry_run)
-            translated = self._placer.place(translated, review, ensure)
+            fleet, settings = self._fleet.current(), self._settings()
+            return self._as_replica(review, fleet, settings) or self._in_full(review, fleet, settings)
+
+    def _as_replica(self, review: Review, fleet: Fleet, settings: Settings) -> Verdict | None:
+        """For a new pod whose templates exist."""
+        if review.old_object or not is_pod(review.object):
+            return None
+        replicas, namespace = self._replicas, review.namespace
+        if replicas.fleet is not fleet or replicas.settings != settings:
+            replicas = self._replicas = Replicas(fleet, settings)
+        answer = replicas.answer(review.object, namespace, self._placer.packing_in(namespace))
+        if answer and all(self._store.is_in_use(namespace, name) for name in answer.template_names):
+            return Verdict(warnings=answer.warnings[:_MOST_WARNINGS], patch=answer.patch)
+        return None
+
+    def _in_full(self, review: Review, fleet: Fleet, settings: Settings) -> Verdict:
+        translated = translate(review.object, fleet.seen_from(review.namespace), settings, review.old_object)
+        ensure = partial(self._store.ensure, review.namespace, dry_run=review.dry_run)
+        translated = self._placer.place(translated, review, ensure)
         patch = patch_between(review.object, translated.manifest)
         return Verdict(warnings=translated.warnings[:_MOST_WARNINGS], patch=patch)
 
