@@ -1,20 +1,21 @@
 """What the webhooks add to creating a pod and to allocating a claim, as an API client sees it."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks.speed.figures import Figure, milliseconds, p50, p99
+from benchmarks.speed.figures import Figure, cpu_of_each, milliseconds, p50, p99
 from benchmarks.speed.stage import NAMESPACE, Stage, pod
 from dra_driver.kube import CLAIMS, LEASES, PODS
 from dra_driver.names import DRIVER
 
-_CALLS = 400
+_CALLS = 1000
 _PAUSE = 0.01
 
 
 def measure(stage: Stage) -> Iterator[Figure]:
-    before = stage.cpu_seconds("controller-0")
+    before = stage.cpu_profile()
     annotated, plain = pod_creations(stage, _CALLS)
     profile = _controller_cpu(stage, before)
     baseline = (
@@ -30,10 +31,13 @@ def measure(stage: Stage) -> Iterator[Figure]:
         profile,
     )
 
-    before = stage.cpu_seconds("controller-0")
+    before = stage.cpu_profile()
     guarded, foreign, leases = _allocations(stage)
     added = p99(guarded) - p99(foreign) - p99(leases)
-    baseline = f"{p99(guarded):.1f} ms against {p99(foreign):.1f} unguarded and {p99(leases):.1f} for a Lease"
+    baseline = (
+        f"{p99(guarded):.1f} ms against {p99(foreign):.1f} unguarded and {p99(leases):.1f} for a Lease; "
+        f"p50 adds {p50(guarded) - p50(foreign) - p50(leases):.1f}"
+    )
     yield Figure(
         "guard_added",
         "Guard p99 beyond its Lease write",
@@ -45,8 +49,9 @@ def measure(stage: Stage) -> Iterator[Figure]:
     )
 
 
-def _controller_cpu(stage: Stage, before: float) -> str:
-    return f"CPU ms each: controller-0 {(stage.cpu_seconds('controller-0') - before) / _CALLS * 1000:.1f}"
+def _controller_cpu(stage: Stage, before: Counter[str]) -> str:
+    """The other components' time is mostly for the baseline's requests and for clearing up."""
+    return cpu_of_each(Counter(controller=(stage.cpu_profile() - before)["controller-0"]), _CALLS)
 
 
 def pod_creations(stage: Stage, calls: int) -> tuple[list[float], list[float]]:

@@ -1,8 +1,9 @@
 /* libnvidia-ml.so.1: NVML's ABI over the kernel process, which answers under each function's own name.
-   Every call has its own connection, so one that hangs holds up no other thread. */
+   Calls that overlap have a connection each, so one that hangs holds up no other thread. */
 #include "wire.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -37,15 +38,40 @@ static atomic_int initialisations;
 
 __attribute__((constructor)) static void load(void) { wire_locate_library(); }
 
+/* The real library keeps its device open too. A connection speaks for the process and user that made it. */
+typedef struct { int connection; pid_t pid; uid_t uid; } line_t;
+static _Atomic(line_t *) spare_line;
+
+static void hang_up(line_t *line)
+{
+    if (line && line->connection >= 0)
+        close(line->connection);
+    free(line);
+}
+
+/* An idle connection has something to read only once the kernel process has gone. */
+static int is_usable(const line_t *line)
+{
+    struct pollfd idle = {.fd = line->connection, .events = POLLIN};
+    return line->pid == getpid() && line->uid == geteuid() && poll(&idle, 1, 0) == 0;
+}
+
 static struct reply ask_once(const char *const words[])
 {
-    int connection = wire_connect();
-    if (connection < 0)
-        return (struct reply){.code = DRIVER_NOT_LOADED};
-    struct reply reply = wire_call(connection, words);
-    close(connection);
+    line_t *line = atomic_exchange(&spare_line, NULL);
+    if (!line || !is_usable(line)) {
+        hang_up(line);
+        if ((line = malloc(sizeof *line)))
+            *line = (line_t){wire_connect(), getpid(), geteuid()};
+    }
+    struct reply reply = {.code = WIRE_BROKEN};
+    if (line && line->connection >= 0)
+        reply = wire_call(line->connection, words);
     if (reply.code == WIRE_BROKEN)
         reply.code = DRIVER_NOT_LOADED;
+    else
+        line = atomic_exchange(&spare_line, line);
+    hang_up(line);
     return reply;
 }
 
