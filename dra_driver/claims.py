@@ -12,7 +12,10 @@ from dra_driver.names import DRIVER, gpu_of_pool
 class ApiModel(BaseModel):
     """A frozen view of Kubernetes JSON."""
 
-    model_config = ConfigDict(frozen=True, alias_generator=to_camel, validate_by_name=True)
+    # pydantic's cache of strings would fill up with the names and UIDs of claims long gone.
+    model_config = ConfigDict(
+        frozen=True, alias_generator=to_camel, validate_by_name=True, cache_strings=False
+    )
 
 
 class Metadata(ApiModel):

@@ -221,7 +221,7 @@ def _encode(body: object) -> bytes:
 
 def _parse(body: bytes) -> Json:
     try:
-        parsed: Json = from_json(body)
+        parsed: Json = from_json(body, cache_strings="keys")
     except ValueError:  # Also for nesting beyond 200 levels.
         try:
             parsed = json.loads(_without_deep_values(body))

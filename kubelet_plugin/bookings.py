@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dra_driver.errors import GpufracError
 from dra_driver.names import Mode
-from kubelet_plugin import cgroups
+from kubelet_plugin import cgroups, files
 from kubelet_plugin.offers import Offer
 from kubelet_plugin.planning import Conflict, find_conflict
 from kubelet_plugin.records import Container, PodRef, Record, Share
@@ -118,7 +118,7 @@ class Bookings:
 
     def release(self, uid: str) -> None:
         with self._changed:
-            self._path(uid).unlink(missing_ok=True)
+            files.remove(self._path(uid))
             record = self._unindex(uid)
             self._changed.notify_all()
         if record and any(self.mode_of(gpu) is None for gpu in record.gpus):
@@ -159,8 +159,8 @@ class Bookings:
         with self._changed:
             return [each for each in self._holdings.values() if gpu is None or gpu in each.gpus]
 
-    def _path(self, uid: str) -> Path:
-        return self._directory / f"{uid}.json"
+    def _path(self, uid: str) -> str:
+        return f"{self._directory}/{uid}.json"
 
     def _store(self, record: Record) -> None:
         record.save(self._path(record.uid))

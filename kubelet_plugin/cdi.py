@@ -17,7 +17,7 @@ from dra_driver.names import DRIVER, Enforcement, Mode
 from dra_driver.sizes import MIB
 from kubelet_plugin.discovery import Gpu
 from kubelet_plugin.driver_root import DriverRoot
-from kubelet_plugin.files import remove_leftovers, write_atomically, write_if_changed
+from kubelet_plugin.files import exists, remove, remove_leftovers, write_atomically, write_if_changed
 from kubelet_plugin.mps.layout import CONTAINER_PIPE, Layout
 from kubelet_plugin.records import Record, Share
 from kubelet_plugin.settings import Settings
@@ -187,14 +187,13 @@ class CdiStore:
         write_if_changed(self._claim_file(record.uid), _encode(spec), 0o644)
 
     def has_claim(self, uid: str) -> bool:
-        return self._claim_file(uid).exists()
+        return exists(self._claim_file(uid))
 
     def remove_claim(self, uid: str) -> None:
-        if self.has_claim(uid):  # A read-only directory refuses to unlink even what is not there.
-            self._claim_file(uid).unlink(missing_ok=True)
+        remove(self._claim_file(uid))
 
-    def _claim_file(self, uid: str) -> Path:
-        return self._settings.cdi_dir / f"{DRIVER}-claim-{uid}.json"
+    def _claim_file(self, uid: str) -> str:
+        return f"{self._settings.cdi_dir}/{DRIVER}-claim-{uid}.json"
 
     def _generate(self) -> Json:
         program, hook = find_toolkit(self._settings, self._root)

@@ -1,4 +1,7 @@
-"""Files that a reader, or a crash, never sees half-written."""
+"""Files that a reader, or a crash, never sees half-written.
+
+A claim's files are named by plain text: pathlib is slow for a pod's path, and interns each name that it sees.
+"""
 
 import logging
 import os
@@ -14,7 +17,7 @@ from dra_driver.errors import GpufracError
 log = logging.getLogger(__name__)
 
 
-def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
+def write_atomically(path: Path | str, content: bytes, mode: int = 0o600) -> None:
     # In the same directory, or the container runtime's watch on CDI specs would miss the rename.
     directory, name = os.path.split(path)
     temporary = f"{directory}/.{name}.{threading.get_native_id()}.tmp"
@@ -22,9 +25,9 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
         try:
             _write(temporary, content, mode)
         except FileNotFoundError:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            Path(directory).mkdir(parents=True, exist_ok=True)
             _write(temporary, content, mode)
-        os.replace(temporary, path)  # noqa: PTH105 - on every prepare's path
+        os.replace(temporary, path)
     except OSError as error:
         with suppress(OSError):
             Path(temporary).unlink()
@@ -41,13 +44,21 @@ def _write(path: str, content: bytes, mode: int) -> None:
         os.close(descriptor)
 
 
-def write_if_changed(path: Path, content: bytes, mode: int = 0o600) -> None:
-    try:
-        if path.read_bytes() == content:
+def write_if_changed(path: Path | str, content: bytes, mode: int = 0o600) -> None:
+    with suppress(OSError), open(path, "rb") as file:
+        if file.read() == content:
             return
-    except OSError:
-        pass
     write_atomically(path, content, mode)
+
+
+def exists(path: str) -> bool:
+    return os.path.exists(path)
+
+
+def remove(path: str) -> None:
+    if exists(path):  # A read-only directory refuses to unlink even what is not there.
+        with suppress(FileNotFoundError):
+            os.unlink(path)
 
 
 def remove_leftovers(directory: Path, prefix: str = "") -> None:
@@ -72,7 +83,7 @@ class Stored(BaseModel):
 
     format: int = 1
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path | str) -> None:
         write_atomically(path, self.model_dump_json().encode())
 
     @classmethod

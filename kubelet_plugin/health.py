@@ -146,7 +146,10 @@ class Health:
 
     def _handle(self, gpu: str, event: nvml.Event) -> None:
         if found := fault_in_event(event):
+            was_well = gpu not in self.faults
             self._fall_sick(gpu, *found)
+            if was_well:  # Ends a quiet node's longer pause.
+                self._poll_due.set()
         else:
             log.info("%s reported Xid %d, an application's fault", gpu, event.xid)
             self.application_faults[gpu] = time.monotonic()

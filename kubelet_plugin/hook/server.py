@@ -26,7 +26,7 @@ _SPARE_THREADS = 4
 _HEADER = re.compile(rb"gpufrac-hook/1 ([0-9A-Za-z-]{1,64}) ([0-9]{1,8})")
 
 
-class _OciState(BaseModel):
+class _OciState(BaseModel, cache_strings=False):
     id: str = Field(min_length=1, max_length=256)
     pid: int = Field(gt=0)
     annotations: dict[str, str] | None = None
