@@ -23,7 +23,7 @@ from kubelet_plugin.records import Record
 
 _HOOK_CALLS = 300
 _SINGLE_ROUNDS = 15
-_BURST, _BURST_ROUNDS = 50, 3
+_BURST, _BURST_ROUNDS = 50, 5
 
 
 class _Pods:
