@@ -2,9 +2,15 @@ from unittest.mock import MagicMock
 
 import pytest
 
+from kubelet_plugin import nvml
 from kubelet_plugin.bookings import Bookings
 from kubelet_plugin.health import Health
 from tests.plugin.builders import machine
+
+
+def health_in(directory, reporter):
+    hardware, bookings = MagicMock(machine=machine()), Bookings(directory / "claims")
+    return Health(directory / "health.json", hardware, bookings, reporter, 1, lambda: None)
 
 
 @pytest.mark.parametrize(
@@ -16,11 +22,18 @@ from tests.plugin.builders import machine
     ],
 )
 def test_a_fault_is_named_after_its_cause_whether_the_poll_or_the_event_comes_first(tmp_path, seen, cause):
-    hardware, reporter = MagicMock(machine=machine()), MagicMock()
-    health = Health(
-        tmp_path / "health.json", hardware, Bookings(tmp_path / "claims"), reporter, 1, lambda: None
-    )
+    reporter = MagicMock()
+    health = health_in(tmp_path, reporter)
     for code in seen:
         health._fall_sick("gpu-0", code, "")
     assert health.codes() == {"gpu-0": cause}
     assert reporter.tell_node.call_count == 1
+
+
+def test_a_faults_first_event_brings_the_next_poll_forward_and_its_repeats_do_not(tmp_path):
+    health, event = health_in(tmp_path, MagicMock()), MagicMock(kind=nvml.EVENT_XID, xid=79)
+    health._handle("gpu-0", event)
+    assert health._poll_due.is_set()
+    health._poll_due.clear()
+    health._handle("gpu-0", event)
+    assert not health._poll_due.is_set()
