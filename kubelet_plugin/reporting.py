@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import copy_context
 from datetime import UTC, datetime
 from functools import partial
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 YIELD_SECONDS = 0.01
 
 _BACKLOG = 2000
+# Past this, a waiting report keeps no copy of its claim, so an outage of the API server costs little memory.
+_SHORT_BACKLOG = 100
 _REPEAT_SECONDS = 300
 _PAUSES = (0.1, 0.5, 2, 5, 10)
 
@@ -52,8 +55,16 @@ class Reporter:
 
     def describe_shares(self, record: Record, fetched: bytes | None = None) -> None:
         """`fetched` is the claim as prepare read it, which saves the first try from reading it again."""
-        known = [fetched] if fetched else []
-        self._submit(lambda: self._write_status(record, known.pop() if known else None))
+        known = [fetched] if fetched and self._backlog.qsize() < _SHORT_BACKLOG else []
+
+        def report() -> None:
+            if known:
+                with suppress(ApiError):  # Most likely out of date, which is no reason for a pause.
+                    self._write_status(record, json.loads(known.pop()))
+                    return
+            self._write_status(record, self._kube.find(CLAIMS.path(record.namespace, record.name)))
+
+        self._submit(report)
 
     def _event(self, subject: Json, kind: str, reason: str, message: str) -> None:
         level = logging.WARNING if kind == "Warning" else logging.INFO
@@ -88,10 +99,7 @@ class Reporter:
             if error.status != 409:  # An earlier try got through.
                 raise
 
-    def _write_status(self, record: Record, fetched: bytes | None) -> None:
-        claim = (
-            json.loads(fetched) if fetched else self._kube.find(CLAIMS.path(record.namespace, record.name))
-        )
+    def _write_status(self, record: Record, claim: Json | None) -> None:
         if not claim or claim["metadata"]["uid"] != record.uid or "allocation" not in claim["status"]:
             return
         present = claim["status"].get("devices", [])

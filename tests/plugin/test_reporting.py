@@ -3,6 +3,7 @@
 import json
 
 from dra_driver.names import DRIVER
+from kubelet_plugin import reporting
 from kubelet_plugin.records import Record, Share
 from kubelet_plugin.reporting import Reporter
 from tests.shared.api_server import ApiServer
@@ -29,7 +30,7 @@ def claim(version, *devices):
     return {"metadata": {"uid": "u", "resourceVersion": version}, "status": status}
 
 
-def report(fetched, stored):
+def report(fetched, stored, *, behind=0):
     """The methods of the requests that were made, and the drivers in the status that was written."""
     written = []
 
@@ -43,8 +44,10 @@ def report(fetched, stored):
 
     with ApiServer(answer) as server:
         reporter = Reporter(server.kube(), "node")
-        reporter.start()
+        for _ in range(behind):
+            reporter.log_later(reporting.log, "earlier")
         reporter.describe_shares(RECORD, json.dumps(fetched).encode())
+        reporter.start()
         wait_until(lambda: written)
         return [request.command for request in server.requests], written[0]
 
@@ -53,5 +56,10 @@ def test_a_claim_that_prepare_has_just_read_is_not_read_again():
     assert report(claim("1"), claim("1")) == (["PATCH"], [DRIVER])
 
 
-def test_what_another_driver_has_written_since_is_kept():
+def test_what_another_driver_has_written_since_is_kept_and_holds_up_no_other_report(monkeypatch):
+    monkeypatch.setattr(reporting, "_PAUSES", (0,))  # One try, so the second write must be part of it.
     assert report(claim("1"), claim("2", NIC)) == (["PATCH", "GET", "PATCH"], [NIC["driver"], DRIVER])
+
+
+def test_a_report_far_back_in_the_queue_keeps_no_copy_of_its_claim():
+    assert report(claim("1"), claim("1"), behind=500) == (["GET", "PATCH"], [DRIVER])
