@@ -3,6 +3,7 @@
 `copy.deepcopy` and the jsonpatch library would together take over half of an admission's time.
 """
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,7 +23,9 @@ def patch_between(before: Json, after: Json) -> list[Json]:
 def _copied(value: Any) -> Any:
     if isinstance(value, dict):
         return editable(value)
-    return list(map(_copied, value)) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return list(map(_copied, value))
+    return value if value is None or isinstance(value, str | int | float) else copy.deepcopy(value)
 
 
 def _changes(path: str, before: Any, after: Any) -> Iterator[Json]:

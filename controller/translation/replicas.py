@@ -20,6 +20,7 @@ from dra_driver.kube import Json
 _REMEMBERED = 128
 _LARGEST_REMEMBERED = 1 << 15
 _IDENTITY = ("name", "generateName", "uid", "creationTimestamp", "managedFields")
+_CONTAINER_LISTS = ("containers", "initContainers")
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,9 @@ class Replicas:
         )
 
     def answer(self, pod: Json, namespace: str, packing: Packing) -> Answer | None:
-        """None for a pod that is too large to remember. Raises TranslationError."""
+        """None for a pod that is too large to remember, or malformed. Raises TranslationError."""
+        if not _is_well_formed(pod):
+            return None
         text = json.dumps(_without_identity(pod))
         return self._remembered(namespace, packing, text) if len(text) <= _LARGEST_REMEMBERED else None
 
@@ -53,13 +56,20 @@ def _answer(fleet: Fleet, settings: Settings, namespace: str, packing: Packing, 
     return Answer(tuple(patch_between(pod, placed.manifest)), placed.warnings, names)
 
 
+def _is_well_formed(pod: Json) -> bool:
+    if not (isinstance(pod.get("metadata"), dict) and isinstance(spec := pod.get("spec"), dict)):
+        return False
+    lists = [spec.get(field) or [] for field in _CONTAINER_LISTS]
+    return all(isinstance(each, list) and all(isinstance(item, dict) for item in each) for each in lists)
+
+
 def _without_identity(pod: Json) -> Json:
     """Volumes go too: each pod's service account token has one of a random name."""
-    spec = _without(pod.get("spec") or {}, "volumes")
-    for field in ("containers", "initContainers"):
+    spec = _without(pod["spec"], "volumes")
+    for field in _CONTAINER_LISTS:
         if spec.get(field):
             spec[field] = [_without(container, "volumeMounts") for container in spec[field]]
-    return pod | {"metadata": _without(pod.get("metadata") or {}, *_IDENTITY), "spec": spec}
+    return pod | {"metadata": _without(pod["metadata"], *_IDENTITY), "spec": spec}
 
 
 def _without(holder: Json, *fields: str) -> Json:

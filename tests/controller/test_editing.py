@@ -47,3 +47,9 @@ def test_no_edit_of_a_copy_reaches_the_original(document):
     assert copied == document
     empty(copied)
     assert document == untouched
+
+
+def test_what_a_python_caller_put_in_a_tuple_is_copied_too():
+    document = {"containers": ({"name": "x"},)}
+    editable(document)["containers"][0].clear()
+    assert document == {"containers": ({"name": "x"},)}

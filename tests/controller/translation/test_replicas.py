@@ -95,3 +95,17 @@ def test_a_large_pod_is_translated_without_being_remembered():
     large = replica("a", HALF | {"notes": "x" * 40_000})
     assert Replicas(UNIFORM, Settings()).answer(large, "team", PACK) is None
     assert Cluster().create(large)["resourceClaims"] == Cluster().create(replica("a"))["resourceClaims"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"metadata": None},
+        {"spec": None},
+        {"spec": {"containers": ["x"]}},
+        {"spec": {"containers": {"name": "x"}}},
+        {"spec": {"containers": CONTAINERS, "initContainers": "x"}},
+    ],
+)
+def test_a_malformed_pod_is_left_to_the_full_translation(damage):
+    assert Replicas(UNIFORM, Settings()).answer(replica("a") | damage, "team", PACK) is None
