@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -116,3 +117,18 @@ def test_the_c_compiles_without_warnings(source):
         [shutil.which("cc"), *flags, "-S", "-o", os.devnull, path], capture_output=True, text=True
     )
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_nvml_holds_a_descriptor_only_until_its_last_shutdown(rig):
+    nvml = rig.nvml()
+    nvml.nvmlInit()
+    held = open_sockets()
+    nvml.nvmlShutdown()
+    assert open_sockets() == held
+    nvml.nvmlShutdown()
+    assert len(held - open_sockets()) == 1
+
+
+def open_sockets():
+    with os.scandir("/proc/self/fd") as entries:
+        return {entry.name for entry in entries if Path(entry).is_socket()}

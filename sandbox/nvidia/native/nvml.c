@@ -36,8 +36,6 @@ typedef struct { int connection; pthread_mutex_t lock; } event_set_t;
 
 static atomic_int initialisations;
 
-__attribute__((constructor)) static void load(void) { wire_locate_library(); }
-
 /* The real library keeps its device open too. A connection speaks for the process and user that made it. */
 typedef struct { int connection; pid_t pid; uid_t uid; } line_t;
 static _Atomic(line_t *) spare_line;
@@ -47,6 +45,14 @@ static void hang_up(line_t *line)
     if (line && line->connection >= 0)
         close(line->connection);
     free(line);
+}
+
+__attribute__((destructor)) static void drop_spare(void) { hang_up(atomic_exchange(&spare_line, NULL)); }
+
+__attribute__((constructor)) static void load(void)
+{
+    wire_locate_library();
+    pthread_atfork(NULL, NULL, drop_spare); /* Later, the child may have used the descriptor for something else. */
 }
 
 /* An idle connection has something to read only once the kernel process has gone. */
@@ -144,8 +150,8 @@ int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 int nvmlShutdown(void)
 {
     int code = check(1);
-    if (code == SUCCESS)
-        initialisations--;
+    if (code == SUCCESS && --initialisations == 0)
+        drop_spare();
     return code;
 }
 
