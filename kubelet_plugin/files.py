@@ -56,9 +56,9 @@ def exists(path: str) -> bool:
 
 
 def remove(path: str) -> None:
-    if exists(path):  # A read-only directory refuses to unlink even what is not there.
-        with suppress(FileNotFoundError):
-            os.unlink(path)
+    with suppress(FileNotFoundError, NotADirectoryError):
+        os.lstat(path)  # A read-only directory refuses to unlink even what is not there.
+        os.unlink(path)
 
 
 def remove_leftovers(directory: Path, prefix: str = "") -> None:
