@@ -31,7 +31,7 @@ def beyond(profile: Counter[str], baseline: Counter[str]) -> Counter[str]:
 
 def cpu_of_each(profile: Counter[str], count: int) -> str:
     """A CPU profile in milliseconds, over `count` of something. Parts below a fiftieth are left out."""
-    least = profile.total() / 50
+    least = sum(map(abs, profile.values())) / 50
     parts = (f"{name} {used / count:.1f}" for name, used in profile.most_common() if abs(used) > least)
     return f"CPU ms each: {', '.join(parts)}"
 

@@ -40,8 +40,9 @@ class _Pods:
         created: dict[str, float] = {}
 
         def create(name: str) -> None:
+            body = pod(name, claims=True, template=template) if template else pod(name)
             created[name] = time.monotonic()
-            self._stage.kube.create(PODS.path(NAMESPACE), pod(name, template=template))
+            self._stage.kube.create(PODS.path(NAMESPACE), body)
 
         in_parallel(create, [self._stage.name("pod") for _ in range(count)])
         wait_until(lambda: created.keys() <= self._running.keys(), "the pods to run")

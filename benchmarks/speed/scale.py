@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from benchmarks.fleet import LABEL, Fleet, in_parallel, like_nodes, wait_until
 from benchmarks.speed.admission import pod_creations
 from benchmarks.speed.figures import Figure, beyond, cpu_of_each, milliseconds, p50
-from benchmarks.speed.stage import NAMESPACE, TEMPLATE, Stage, pod
+from benchmarks.speed.stage import NAMESPACE, Stage, pod
 from controller.admission import Kind
 from controller.registration import CONFIGURATION
 from dra_driver.kube import PODS, Json, Resource
@@ -109,7 +109,7 @@ def _pods_a_second(stage: Stage) -> tuple[float, Counter[str]]:
     stage.sandbox.stop("scheduler")
     spec: Json = {"nodeSelector": {LABEL: "true"}, "tolerations": [{"key": LABEL, "operator": "Exists"}]}
     pods = [
-        pod(stage.name("pod"), template=TEMPLATE, terminationGracePeriodSeconds=0, **spec)
+        pod(stage.name("pod"), claims=True, terminationGracePeriodSeconds=0, **spec)
         for _ in range(_SCHEDULED)
     ]
     in_parallel(lambda body: stage.kube.create(PODS.path(NAMESPACE), body), pods)

@@ -29,9 +29,11 @@ def claim_spec(device_class: str) -> Json:
     return {"devices": {"requests": [{"name": "gpu", "exactly": exactly}]}}
 
 
-def pod(name: str, *, template: str | None = None, annotations: Json | None = None, **spec: Any) -> Json:
+def pod(
+    name: str, *, claims: bool = False, annotations: Json | None = None, template: str = TEMPLATE, **spec: Any
+) -> Json:
     container: Json = {"name": "main", "image": IMAGE, "imagePullPolicy": "Never"}
-    if template:
+    if claims:
         container["resources"] = {"claims": [{"name": "gpu"}]}
         spec["resourceClaims"] = [{"name": "gpu", "resourceClaimTemplateName": template}]
     defaults = {"terminationGracePeriodSeconds": 1, "automountServiceAccountToken": False}
