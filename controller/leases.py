@@ -31,7 +31,8 @@ class LedgerLeases:
     def swap(self, name: str, lease: Json | None, ledger: str, spec: Mapping[str, str]) -> Json | None:
         """The Lease as stored, or None if `lease` was out of date."""
         metadata: Json = dict(lease["metadata"]) if lease else {"name": name}
-        metadata.pop("managedFields", None)
+        # Clears the record of field owners, after which the API server stops working it out at each write.
+        metadata["managedFields"] = [{}]
         metadata["labels"] = metadata.get("labels", {}) | self.labels
         metadata["annotations"] = metadata.get("annotations", {}) | {self.annotation: ledger}
         body = {"metadata": metadata, "spec": spec}
