@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 _EXIT_SECONDS = 1.0
 # How long a faulted server is given to show which clients it has lost, before all of them count as lost.
 _FAULT_SECONDS = 5.0
+# With no container under MPS, only the metrics need its state.
+_UNUSED_MPS_SECONDS = 5.0
 
 
 class Evictions:
@@ -53,12 +55,16 @@ class Evictions:
         self._reported: dict[str, set[int]] = {}
         self._state: MpsState | None = None
         self._generation: str | None = None
+        self._look_due = 0.0
 
     def check(self) -> None:
         holdings = [each for each in self._bookings.holdings() if each.container.mps_instance]
         known = {holding.container.id for holding in holdings}
         self._reported = {key: pids for key, pids in self._reported.items() if key in known}
         self._missing_since = {key: since for key, since in self._missing_since.items() if key in known}
+        if not holdings and self._state and time.monotonic() < self._look_due:
+            return
+        self._look_due = time.monotonic() + _UNUSED_MPS_SECONDS
         # After the holdings: a container that started in between would seem to be ahead of its MPS.
         on_servers = (each for each in holdings if each.shares[0].mode is Mode.SM_SHARING)
         self._observe_mps(with_servers=any(each.is_running() for each in on_servers))

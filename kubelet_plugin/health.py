@@ -85,6 +85,7 @@ class Health:
         self._recovery_seconds = recovery_seconds
         self._wake = wake
         self._changed = threading.Condition()
+        self._waits_ended = False
         self._poll_due = threading.Event()
         self._listeners: dict[str, threading.Thread] = {}
 
@@ -93,7 +94,13 @@ class Health:
 
     def wait_for_change(self, known: dict[str, str], seconds: float) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self.codes() != known, seconds)
+            self._changed.wait_for(lambda: self._waits_ended or self.codes() != known, seconds)
+
+    def end_waits(self) -> None:
+        """From now on, `wait_for_change` returns at once."""
+        with self._changed:
+            self._waits_ended = True
+            self._changed.notify_all()
 
     def run(self) -> None:
         while True:

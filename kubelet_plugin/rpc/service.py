@@ -35,6 +35,8 @@ class DraService:
     def end_streams(self) -> None:
         """A stream never ends by itself, and would hold up a graceful stop."""
         self._streaming = False
+        if self._node.done() and not self._node.exception():
+            self._node.result().health.end_waits()
 
     def prepare(
         self, request: dra_pb2.NodePrepareResourcesRequest, context: grpc.ServicerContext
@@ -79,7 +81,7 @@ class DraService:
             if (codes := node.health.codes()) != sent or time.monotonic() >= due:
                 sent, due = codes, time.monotonic() + _HEALTH_SECONDS
                 yield _health(node)
-            node.health.wait_for_change(codes, 1)
+            node.health.wait_for_change(codes, due - time.monotonic())
 
     def _owned(self, call: Call) -> Node:
         try:

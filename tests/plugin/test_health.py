@@ -1,3 +1,5 @@
+import threading
+from concurrent.futures import Future
 from unittest.mock import MagicMock
 
 import pytest
@@ -5,6 +7,7 @@ import pytest
 from kubelet_plugin import nvml
 from kubelet_plugin.bookings import Bookings
 from kubelet_plugin.health import Health
+from kubelet_plugin.rpc.service import DraService
 from tests.plugin.builders import machine
 
 
@@ -37,3 +40,13 @@ def test_a_faults_first_event_brings_the_next_poll_forward_and_its_repeats_do_no
     health._poll_due.clear()
     health._handle("gpu-0", event)
     assert not health._poll_due.is_set()
+
+
+def test_a_stopping_plugin_ends_the_wait_of_the_kubelets_health_stream(tmp_path):
+    health, node = health_in(tmp_path, MagicMock()), Future()
+    node.set_result(MagicMock(health=health))
+    stream = threading.Thread(target=health.wait_for_change, args=({}, 3600), daemon=True)
+    stream.start()
+    DraService(node).end_streams()
+    stream.join(30)
+    assert not stream.is_alive()
