@@ -166,7 +166,8 @@ class Health:
             known = self.faults.get(gpu)
             # The first cause stands: what follows is usually its consequence.
             fault = known or self._new_fault(gpu, code, message)
-            if fault.code == "reset-required" and code.startswith("xid-"):  # A poll beat the Xid behind it.
+            # A poll can see the call for a reset a moment before what caused it.
+            if fault.code == "reset-required" and (code.startswith("xid-") or code in ("ecc", "remapping")):
                 fault = fault.model_copy(update={"code": code, "message": message})
             self._store(self.faults | {gpu: fault.model_copy(update={"last_seen": time.time()})})
             if not known:

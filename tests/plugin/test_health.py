@@ -22,6 +22,9 @@ def health_in(directory, reporter):
         (["reset-required", "xid-79"], "xid-79"),
         (["xid-79", "reset-required", "xid-119"], "xid-79"),
         (["ecc", "xid-48"], "ecc"),
+        (["reset-required", "ecc", "xid-48"], "ecc"),
+        (["reset-required", "remapping"], "remapping"),
+        (["reset-required", "unresponsive"], "reset-required"),
     ],
 )
 def test_a_fault_is_named_after_its_cause_whether_the_poll_or_the_event_comes_first(tmp_path, seen, cause):
