@@ -229,12 +229,15 @@ def test_a_refusal_has_the_scheduler_retry_pods_that_found_no_room(cluster):
     cluster.apply(claim_template("huge", "1Ti"), pod("waiting", templates=["huge"]))
     cluster.wait_for_event("waiting", "cannot allocate all claims")
 
-    # A cordon cannot help the pod, so it shows in its events only if something else has it retried.
+    def reason():  # The scheduler folds a repeated failure into its last event, whatever the new text.
+        return str(cluster.api.get("Pod", "waiting", cluster.namespace)["status"].get("conditions"))
+
+    # A cordon cannot help the pod, so it shows in its status only if something else has it retried.
     cluster.api.patch("Node", NODE_NAME, {"spec": {"unschedulable": True}})
     try:
         with pytest.raises(ApiError, match="already runs"):
             allocate_by_hand(cluster, "intruder", SM, gpu)
-        cluster.wait_for_event("waiting", "were unschedulable", timeout=45)
+        cluster.wait_for(lambda: "were unschedulable" in reason(), "the pod to be retried", timeout=45)
     finally:
         cluster.api.patch("Node", NODE_NAME, {"spec": {"unschedulable": None}})
         cluster.wait_for(lambda: not cluster.api.get("Node", NODE_NAME)["spec"].get("taints"), "no taint")
