@@ -9,6 +9,8 @@ from typing import Any
 
 from dra_driver.kube import Json
 
+_SCALAR = str | int | float | None
+
 
 def editable(document: Json) -> Json:
     """A copy that shares no list or mapping with `document`."""
@@ -25,7 +27,7 @@ def _copied(value: Any) -> Any:
         return editable(value)
     if isinstance(value, list):
         return list(map(_copied, value))
-    return value if value is None or isinstance(value, str | int | float) else copy.deepcopy(value)
+    return value if isinstance(value, _SCALAR) else copy.deepcopy(value)
 
 
 def _changes(path: str, before: Any, after: Any) -> Iterator[Json]:
