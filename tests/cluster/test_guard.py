@@ -230,7 +230,7 @@ def test_a_refusal_has_the_scheduler_retry_pods_that_found_no_room(cluster):
     cluster.wait_for_event("waiting", "cannot allocate all claims")
 
     def reason():  # The scheduler folds a repeated failure into its last event, whatever the new text.
-        return str(cluster.api.get("Pod", "waiting", cluster.namespace)["status"].get("conditions"))
+        return str(cluster.get("Pod", "waiting")["status"].get("conditions"))
 
     # A cordon cannot help the pod, so it shows in its status only if something else has it retried.
     cluster.api.patch("Node", NODE_NAME, {"spec": {"unschedulable": True}})
