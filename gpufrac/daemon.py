@@ -22,6 +22,12 @@ driver_root_option = click.option(
     type=PATH,
     help="Where this process sees the NVIDIA driver.  [default: the GPU Operator's root, GKE's, or /]",
 )
+dev_root_option = click.option(
+    "--dev-root",
+    type=PATH,
+    help="Where this process sees the host's /. The host's dev/nvidia* files are used when the driver root "
+    "has none of its own, as on GKE.  [default: /]",
+)
 state_dir_option = click.option(
     "--state-dir",
     type=PATH,

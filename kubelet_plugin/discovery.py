@@ -54,12 +54,13 @@ def wait_for_driver(
     host_path: Path | None,
     stop: threading.Event,
     meanwhile: Callable[[], None] = lambda: None,
+    dev_root: Path | None = None,
 ) -> tuple[DriverRoot, Nvml] | None:
     """None if `stop` is set first."""
     said = ""
     while not stop.is_set():
         try:
-            root = DriverRoot.find(path, host_path)
+            root = DriverRoot.find(path, host_path, dev_root)
             return root, Nvml(root.library)
         except (DriverNotReadyError, NvmlError) as error:
             if str(error) != said:

@@ -39,15 +39,19 @@ class DriverRoot:
     host_path: Path
     # The NVML library itself, not the link to it, so it changes with the driver's version.
     library: Path
+    # Where this process sees the host's `/`. A pod's own /dev is only a copy, made when the pod started.
+    host_root: Path = Path("/")
 
     @classmethod
-    def find(cls, path: Path | None = None, host_path: Path | None = None) -> "DriverRoot":
+    def find(
+        cls, path: Path | None = None, host_path: Path | None = None, host_root: Path | None = None
+    ) -> "DriverRoot":
         """Looks under `path`, or else in the usual places. Raises DriverNotReadyError."""
         roots = (path.absolute(),) if path else USUAL_ROOTS
         for root in roots:
             for directory in _LIBRARY_DIRS:
                 if library := _file_within(root, root / directory / NVML_LIBRARY):
-                    return cls(root, host_path or root, library)
+                    return cls(root, host_path or root, library, host_root or Path("/"))
         raise DriverNotReadyError(
             f"no {NVML_LIBRARY} under {' or '.join(map(str, roots))}: "
             "install the NVIDIA driver, or name its root with --driver-root"
@@ -55,20 +59,21 @@ class DriverRoot:
 
     @property
     def dev_root(self) -> Path:
-        return self.path if (self.path / "dev").is_dir() else Path("/")
+        return self.path if (self.path / "dev").is_dir() else self.host_root
 
     def is_current(self) -> bool:
         """False once the driver has been replaced or removed."""
         try:
-            return DriverRoot.find(self.path, self.host_path) == self
+            return DriverRoot.find(self.path, self.host_path, self.host_root) == self
         except DriverNotReadyError:
             return False
 
     def on_host(self, path: str) -> str:
-        """A path of this process as the host names it. One outside the root is the same on both."""
-        if not Path(path).is_relative_to(self.path):
-            return path
-        return str(self.host_path / Path(path).relative_to(self.path))
+        """A path of this process as the host names it. One outside both roots is the same on both."""
+        for here, there in ((self.path, self.host_path), (self.host_root, Path("/"))):
+            if Path(path).is_relative_to(here):
+                return str(there / Path(path).relative_to(here))
+        return path
 
     def program(self, name: str) -> Path | None:
         candidates = (_file_within(self.path, self.path / directory / name) for directory in _PROGRAM_DIRS)

@@ -48,7 +48,7 @@ class Plugin:
         with serving_status(settings.status_address, settings.status_port, checks), self._running:
             try:
                 roots = settings.driver_root, settings.host_driver_root
-                if driver := wait_for_driver(*roots, self._stop, self._without_driver):
+                if driver := wait_for_driver(*roots, self._stop, self._without_driver, settings.dev_root):
                     self._own(Hardware(*driver, Hierarchy.find(settings.cgroup_backend)))
             finally:
                 if not self._node.done():

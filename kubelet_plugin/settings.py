@@ -34,6 +34,8 @@ class Settings:
     health_recovery_seconds: float = 120
     status_address: str = ""
     status_port: int = 9410
+    dev_root: Path | None = None
+    hook_dir: Path | None = None
 
     @cached_property
     def plugin_dir(self) -> Path:
@@ -45,7 +47,7 @@ class Settings:
 
     @cached_property
     def hook_program(self) -> Path:
-        return self.plugin_dir / "gpufrac-hook"
+        return (self.hook_dir or self.plugin_dir) / "gpufrac-hook"
 
     @cached_property
     def hook_socket(self) -> Path:

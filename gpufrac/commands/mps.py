@@ -2,15 +2,24 @@ from pathlib import Path
 
 import click
 
-from gpufrac.daemon import driver_root_option, log_level_option, state_dir_option, stop_on_signals
+from gpufrac.daemon import (
+    dev_root_option,
+    driver_root_option,
+    log_level_option,
+    state_dir_option,
+    stop_on_signals,
+)
 
 
 @click.command(short_help="Supervise a GPU node's MPS daemon.")
 @driver_root_option
+@dev_root_option
 @state_dir_option
 @click.option("--check", is_flag=True, help="Only exit 0 if the daemon is ready, and otherwise say why not.")
 @log_level_option
-def command(driver_root: Path | None, state_dir: Path, check: bool, log_level: str) -> None:
+def command(
+    driver_root: Path | None, state_dir: Path, check: bool, log_level: str, dev_root: Path | None = None
+) -> None:
     """Keep one NVIDIA MPS daemon running on this node, for sm-sharing and burst.
 
     Stopping it ends the GPU work of every sm-sharing container on the node. Needs root, and the host's
@@ -26,4 +35,4 @@ def command(driver_root: Path | None, state_dir: Path, check: bool, log_level: s
     from kubelet_plugin.mps.supervisor import supervise
 
     configure_logs(log_level)
-    supervise(driver_root, state_dir, stop_on_signals())
+    supervise(driver_root, state_dir, stop_on_signals(), dev_root)

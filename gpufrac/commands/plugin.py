@@ -5,6 +5,7 @@ import click
 from dra_driver.sharing import MOST_FALLBACK_SLOTS
 from gpufrac.daemon import (
     PATH,
+    dev_root_option,
     driver_root_option,
     loading_for_good,
     log_level_option,
@@ -50,6 +51,7 @@ from kubelet_plugin.settings import Settings
 )
 @driver_root_option
 @click.option("--host-driver-root", type=PATH, help="The same place on the host.  [default: --driver-root]")
+@dev_root_option
 @click.option("--nvidia-ctk", type=PATH, help="That program.  [default: in the driver root, or on PATH]")
 @click.option("--nvidia-cdi-hook", type=PATH, help="That program on the host.  [default: beside nvidia-ctk]")
 @click.option(
@@ -58,6 +60,12 @@ from kubelet_plugin.settings import Settings
     help="The controller that the NVIDIA driver uses, taken on trust.  [default: detected and checked]",
 )
 @click.option("--kubelet-dir", type=PATH, default=Settings.kubelet_dir, help="The kubelet's root directory.")
+@click.option(
+    "--hook-dir",
+    type=PATH,
+    help="Where to put the hook that the container runtime runs: a directory at the same path on the host, "
+    "and not mounted noexec.  [default: the plugin's directory under --kubelet-dir]",
+)
 @click.option("--cdi-dir", type=PATH, default=Settings.cdi_dir, help="Where the runtime reads CDI specs.")
 @state_dir_option
 @click.option(

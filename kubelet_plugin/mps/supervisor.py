@@ -36,7 +36,9 @@ _CHECKS_MISSED = 3
 _SHARED_MEMORY = Path("/dev/shm")
 
 
-def supervise(driver_root: Path | None, state_dir: Path, stop: threading.Event) -> None:
+def supervise(
+    driver_root: Path | None, state_dir: Path, stop: threading.Event, dev_root: Path | None = None
+) -> None:
     layout = Layout.under(state_dir)
     layout.directory.mkdir(parents=True, exist_ok=True)
     with (layout.directory / "supervisor.lock").open("a") as lock:
@@ -47,7 +49,7 @@ def supervise(driver_root: Path | None, state_dir: Path, stop: threading.Event) 
         write_atomically(layout.failure, b"its supervisor is waiting for the NVIDIA driver")
         try:
             # NVML stays open from here on, which keeps the driver and its limits while the plugin restarts.
-            if driver := wait_for_driver(driver_root, None, stop):
+            if driver := wait_for_driver(driver_root, None, stop, dev_root=dev_root):
                 _keep_running(driver[0], layout, stop)
         finally:
             layout.failure.unlink(missing_ok=True)
