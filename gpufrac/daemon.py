@@ -25,6 +25,8 @@ driver_root_option = click.option(
 dev_root_option = click.option(
     "--dev-root",
     type=PATH,
+    envvar="GPUFRAC_DEV_ROOT",
+    show_envvar=True,
     help="Where this process sees the host's /. The host's dev/nvidia* files are used when the driver root "
     "has none of its own, as on GKE.  [default: /]",
 )
