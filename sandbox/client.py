@@ -230,11 +230,13 @@ class Sandbox:
 
         # Refuses a bad choice before anything is fetched.
         nvidia.DriverSpec(nvidia.parse_gpus(settings.gpus), settings.driver, settings.memory_backend)
+        toolkit = programs.toolkit_from(Path(settings.toolkit_bin)) if settings.toolkit_bin else []
         cache = default_cache()
-        found = programs.fetch(cache, settings.kubernetes_bin, self._progress)
+        found = programs.fetch(cache, settings.kubernetes_bin, self._progress, settings.runtime_bin)
         return {
             "settings": dataclasses.asdict(settings),
             "commands": {name: str(path.absolute()) for name, path in found.commands.items()},
+            "toolkit": {path.name: str(path.resolve()) for path in toolkit},
             "cni": str(found.cni),
             "busybox": str(found.busybox),
             "cache": str(cache),
@@ -242,7 +244,12 @@ class Sandbox:
         }
 
     def _launch(self, request: dict[str, Any]) -> None:
-        programs = (sys.executable, request["busybox"], *request["commands"].values())
+        programs = (
+            sys.executable,
+            request["busybox"],
+            *request["commands"].values(),
+            *request["toolkit"].values(),
+        )
         visible = {Path.cwd(), _PACKAGES, assets.folder("manifests"), Path(request["cache"])}
         visible |= {Path(program).parent for program in programs}
         visible |= {Path(folder).absolute() for folder in (sys.prefix, sys.base_prefix, *sys.path)}

@@ -85,6 +85,10 @@ disabled_plugins = ["io.containerd.internal.v1.opt"]
   restrict_oom_score_adj = true
   sandbox_image = "{pause_image}"
   cni = {{ bin_dir = "{config}/cni", conf_dir = "{config}/net.d" }}
+
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+  runtime_type = "io.containerd.runc.v2"
+  options = {{ BinaryName = "{oci_runtime}" }}
 """
 
 
@@ -96,7 +100,10 @@ def write_all(commands: dict[str, str], cni: str, pause_image: str) -> None:
     (CONFIG / "net.d").mkdir()
     _write_json(CONFIG / "net.d/pods.conflist", _NETWORK)
     _write_json(CONFIG / "kubelet.json", _KUBELET)
-    (CONFIG / "containerd.toml").write_text(_CONTAINERD.format(pause_image=pause_image, config=CONFIG))
+    oci_runtime = "crun" if "crun" in commands else "runc"
+    (CONFIG / "containerd.toml").write_text(
+        _CONTAINERD.format(pause_image=pause_image, config=CONFIG, oci_runtime=oci_runtime)
+    )
 
 
 def kubeconfig(user: str) -> Path:

@@ -16,6 +16,7 @@ from pathlib import Path
 from dra_driver.errors import GpufracError
 from sandbox import apt
 from sandbox.control import Progress
+from sandbox.nvidia.root import TOOLKIT_PROGRAMS
 
 HELM = "kubernetes-helm==4.2.0"
 _CONDA_PACKAGES = (
@@ -29,6 +30,7 @@ _CONDA_PACKAGES = (
 _KUBERNETES = ("kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet")
 _CONTAINERD = ("containerd", "containerd-shim-runc-v2", "ctr")
 _FIRST_CONTAINERD_WITH_CDI = (1, 7, 2)
+_OCI_RUNTIMES = ("runc", "crun")
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,14 @@ class Programs:
     busybox: Path
 
 
-def fetch(cache: Path, kubernetes_bin: str | None, progress: Progress) -> Programs:
+def fetch(
+    cache: Path, kubernetes_bin: str | None, progress: Progress, runtime_bin: str | None = None
+) -> Programs:
     replacements = _kubernetes_from(Path(kubernetes_bin)) if kubernetes_bin else {}
+    replacements |= _runtime_from(Path(runtime_bin)) if runtime_bin else {}
     cache.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor() as pool:
-        from_apt = pool.submit(containerd_and_busybox, cache, progress)
+        from_apt = pool.submit(containerd_and_busybox, cache, progress, replacements.get("containerd"))
         # In this thread, where Ctrl-C can stop it.
         announce = partial(progress, "Fetching Kubernetes, etcd, runc and Helm (once, about 200 MB)")
         prefix = conda_prefix(cache, _CONDA_PACKAGES, announce)
@@ -68,12 +73,41 @@ def fill_once(folder: Path, fill: Callable[[Path], None]) -> Path:
 
 
 def _kubernetes_from(folder: Path) -> dict[str, Path]:
-    found = {name: folder / name for name in (*_KUBERNETES, "kubectl") if shutil.which(folder / name)}
-    if missing := [name for name in _KUBERNETES if name not in found]:
+    _require(folder, _KUBERNETES, "Name a Kubernetes server's bin folder.")
+    return _executables(folder, (*_KUBERNETES, "kubectl"))
+
+
+def toolkit_from(folder: Path) -> list[Path]:
+    """NVIDIA's own programs, to take the place of the simulated ones."""
+    _require(folder, TOOLKIT_PROGRAMS, "Name the folder of the NVIDIA Container Toolkit's programs.")
+    return [folder / name for name in TOOLKIT_PROGRAMS]
+
+
+def _runtime_from(folder: Path) -> dict[str, Path]:
+    containerd, oci = _executables(folder, _CONTAINERD), _executables(folder, _OCI_RUNTIMES)
+    if not (containerd or oci):
         raise GpufracError(
-            f"{folder} has no executable {', '.join(missing)}. Name a Kubernetes server's bin folder."
+            f"{folder} has no executable containerd, runc or crun. Name a folder with at least one of them."
         )
-    return found
+    if len(oci) > 1:
+        raise GpufracError(f"{folder} has both runc and crun. Name a folder with only the one to use.")
+    if containerd:
+        _require(folder, _CONTAINERD, "Name the bin folder of a whole containerd release.")
+        if not _containerd_in(str(folder)):
+            raise GpufracError(
+                f"{folder}/containerd does not run here, or is older than 1.7.2. Name another."
+            )
+    return containerd | oci
+
+
+def _executables(folder: Path, names: Sequence[str]) -> dict[str, Path]:
+    return {name: folder / name for name in names if shutil.which(folder.absolute() / name)}
+
+
+def _require(folder: Path, names: Sequence[str], advice: str) -> None:
+    found = _executables(folder, names)
+    if missing := [name for name in names if name not in found]:
+        raise GpufracError(f"{folder} has no executable {', '.join(missing)}. {advice}")
 
 
 def conda_prefix(cache: Path, packages: Sequence[str], announce: Callable[[], None]) -> Path:
@@ -103,12 +137,14 @@ async def _install_conda_packages(packages: Sequence[str], prefix: Path, downloa
     await rattler.install(records, prefix, cache_dir=downloads / "packages", show_progress=False)
 
 
-def containerd_and_busybox(cache: Path, progress: Progress) -> tuple[Path, Path]:
+def containerd_and_busybox(cache: Path, progress: Progress, chosen: Path | None = None) -> tuple[Path, Path]:
+    """containerd's folder, which is that of the `chosen` containerd if there is one, and busybox."""
+
     def fill(folder: Path) -> None:
         progress("Fetching containerd and busybox (once)")
         apt.unpack(["containerd", "busybox-static"], folder)
 
-    containerd, busybox = _containerd_in(None), _busybox_in(None)
+    containerd, busybox = chosen.parent if chosen else _containerd_in(None), _busybox_in(None)
     if not (containerd and busybox) and apt.is_available():
         unpacked = fill_once(cache / "debs", fill)
         path = f"{unpacked}/usr/bin:{unpacked}/bin"

@@ -52,6 +52,10 @@ class Settings:
     """Extra arguments, by component."""
     env: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """Extra environment, by component."""
+    toolkit_bin: str | None = None
+    """A folder with NVIDIA's own nvidia-ctk and nvidia-cdi-hook, which replace the simulated ones."""
+    runtime_bin: str | None = None
+    """A folder with another containerd, another OCI runtime (runc or crun), or both."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.controller_replicas <= MAX_CONTROLLER_REPLICAS:

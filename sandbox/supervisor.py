@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import shutil
 import subprocess
 import threading
 from collections.abc import Collection
@@ -15,6 +16,7 @@ from sandbox import components, configuration, deployment, nvidia, readiness, wo
 from sandbox.api import Api, ApiError
 from sandbox.control import Progress
 from sandbox.machine import Machine
+from sandbox.nvidia.root import PROGRAM_DIRECTORY
 from sandbox.processes import Processes
 from sandbox.settings import CONFIG, DRIVER_ROOT, NODE_NAME, Settings
 from sandbox.state import State
@@ -49,6 +51,7 @@ class _Cluster:
         *,
         settings: dict[str, Any],
         commands: dict[str, str],
+        toolkit: dict[str, str],
         cni: str,
         busybox: str,
         cache: str,
@@ -56,7 +59,7 @@ class _Cluster:
     ) -> None:
         self._machine, self._processes = machine, processes
         self._busybox, self._cache, self._telemetry = Path(busybox), Path(cache), telemetry
-        self._settings = Settings(**settings)
+        self._settings, self._toolkit = Settings(**settings), toolkit
         self._gpus = nvidia.parse_gpus(self._settings.gpus)
         self._plan = self._plan_for(self._settings)
         configuration.write_all(commands, cni, pause_image=workload.IMAGE)
@@ -159,6 +162,8 @@ class _Cluster:
                 )
                 DRIVER_ROOT.mkdir(parents=True)
                 nvidia.install(DRIVER_ROOT, spec, self._cache)
+                for name, program in self._toolkit.items():
+                    shutil.copyfile(program, DRIVER_ROOT / PROGRAM_DIRECTORY / name)
             self._launch(["driver"])
             self._processes.wait("driver", "become ready", lambda: nvidia.is_ready(DRIVER_ROOT))
         if "mps" in names:

@@ -4,11 +4,14 @@ import sys
 import click
 
 from dra_driver.errors import GpufracError
+from gpufrac.commands.sandbox import runtime_bin_option, toolkit_bin_option
 from sandbox.host import why_unsupported
 
 
 @click.command(short_help="See gpufrac work, on simulated GPUs.")
-def command() -> None:
+@toolkit_bin_option
+@runtime_bin_option
+def command(toolkit_bin: str | None = None, runtime_bin: str | None = None) -> None:
     """Run the examples in a real one-node cluster with simulated GPUs, and show what happens.
 
     It needs root on x86-64 Linux, and no GPU, Docker or virtual machine. The first run fetches about 250 MB.
@@ -20,4 +23,4 @@ def command() -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every locale has the characters of the bars.
-    sys.exit(run_demo())
+    sys.exit(run_demo(toolkit_bin, runtime_bin))

@@ -23,6 +23,17 @@ _state = click.option(
     help="The directory that names the sandbox and holds its logs. [default: ~/.local/state/gpufrac/sandbox]",
 )
 _target = click.argument("target")
+_FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True)
+toolkit_bin_option = click.option(
+    "--toolkit-bin",
+    type=_FOLDER,
+    help="Run NVIDIA's own nvidia-ctk and nvidia-cdi-hook from this directory, not the simulated ones.",
+)
+runtime_bin_option = click.option(
+    "--runtime-bin",
+    type=_FOLDER,
+    help="Run whichever of containerd (with its shim and ctr), runc and crun this directory holds.",
+)
 
 
 def _open(state: Path | None) -> "Sandbox":
@@ -55,11 +66,9 @@ def command() -> None:
     help="A node policy for the plugin and the controller. Later changes to the file are picked up.",
 )
 @click.option("--feature-gates", default="", metavar="NAME=BOOL,...", help="Change Kubernetes feature gates.")
-@click.option(
-    "--kubernetes-bin",
-    type=click.Path(exists=True, file_okay=False, resolve_path=True),
-    help="Run the Kubernetes programs in this directory.",
-)
+@click.option("--kubernetes-bin", type=_FOLDER, help="Run the Kubernetes programs in this directory.")
+@toolkit_bin_option
+@runtime_bin_option
 @click.option(
     "--controller-replicas",
     type=click.IntRange(0, MAX_CONTROLLER_REPLICAS),

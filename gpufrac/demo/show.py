@@ -1,5 +1,6 @@
 """The demo from start to end: a sandbox of its own, the scenes, and nothing left however it ends."""
 
+import dataclasses
 import os
 import signal
 import subprocess
@@ -36,15 +37,16 @@ class _Signals:
             raise KeyboardInterrupt
 
 
-def run_demo() -> int:
+def run_demo(toolkit_bin: str | None = None, runtime_bin: str | None = None) -> int:
     """Returns the exit status."""
     started, screen, signals = time.monotonic(), Screen(), _Signals()
+    settings = dataclasses.replace(_SETTINGS, toolkit_bin=toolkit_bin, runtime_bin=runtime_bin)
     try:
         screen.heading("gpufrac demo")
         screen.say("The GPUs are simulated, and so is the NVIDIA driver that enforces the limits.", "bold")
         screen.say("Kubernetes, the containers and gpufrac are real, in a sandbox on this machine.")
         screen.gap()
-        with screen.live(), _stage(screen, signals) as stage:
+        with screen.live(), _stage(settings, screen, signals) as stage:
             gpus = stage.gpus()
             screen.say(
                 f"Up after {time.monotonic() - started:.0f} s: one node, "
@@ -72,7 +74,7 @@ def play(stage: Stage, screen: Screen, scenes: tuple[Scene, ...] = SCENES) -> No
 
 
 @contextmanager
-def _stage(screen: Screen, signals: _Signals) -> Iterator[Stage]:
+def _stage(settings: Settings, screen: Screen, signals: _Signals) -> Iterator[Stage]:
     # The sandbox would pass these on, and they could turn the traces off or send them elsewhere.
     for name in [name for name in os.environ if name.startswith("OTEL_")]:
         del os.environ[name]
@@ -82,7 +84,7 @@ def _stage(screen: Screen, signals: _Signals) -> Iterator[Stage]:
     ):
         try:
             screen.doing("Starting the sandbox")
-            sandbox.up(_SETTINGS)
+            sandbox.up(settings)
             spans = collector.Collector()
             with spans.listening(sandbox.new_socket):
                 yield Stage(sandbox, spans, screen)

@@ -9,7 +9,7 @@ import pytest
 from sandbox.client import Sandbox
 from sandbox.host import why_unsupported
 from sandbox.settings import Settings
-from tests.cluster.harness import Cluster
+from tests.cluster.harness import PROGRAMS, Cluster
 
 _HERE = Path(__file__).parent
 _UNSUPPORTED = why_unsupported()
@@ -63,7 +63,7 @@ def sandbox(tmp_path_factory):
         yield Sandbox(Path(state))
         return
     with Sandbox(tmp_path_factory.mktemp("sandbox")) as default:
-        yield default.up(Settings(gpus="h100=8", controller_replicas=2))
+        yield default.up(Settings(gpus="h100=8", controller_replicas=2, **PROGRAMS))
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +79,8 @@ def start_sandbox(tmp_path_factory):
     with contextlib.ExitStack() as stack:
 
         def start(**settings):
-            return stack.enter_context(Sandbox(tmp_path_factory.mktemp("sandbox"))).up(Settings(**settings))
+            sandbox = stack.enter_context(Sandbox(tmp_path_factory.mktemp("sandbox")))
+            return sandbox.up(Settings(**PROGRAMS | settings))
 
         yield start
 

@@ -1,5 +1,6 @@
 """What a cluster test holds: one namespace of a running sandbox, and builders for the usual objects."""
 
+import os
 import secrets
 import time
 from pathlib import Path
@@ -13,6 +14,14 @@ from sandbox.settings import NODE_ADDRESS, PLUGIN_PORT
 from sandbox.workload import IMAGE
 
 PLUGIN_URL = f"http://{NODE_ADDRESS}:{PLUGIN_PORT}"
+
+# Other programs for every sandbox that the tests start, as fields of `Settings` and as flags.
+PROGRAMS = {
+    field: str(Path(folder).resolve())
+    for field in ("toolkit_bin", "runtime_bin")
+    if (folder := os.environ.get(f"GPUFRAC_TEST_{field.upper()}"))
+}
+PROGRAM_FLAGS = [f"--{field.replace('_', '-')}={folder}" for field, folder in PROGRAMS.items()]
 
 _WORKLOAD_KINDS = ("CronJob", "Job", "Deployment", "ReplicaSet", "StatefulSet", "DaemonSet")
 

@@ -17,9 +17,10 @@ from gpufrac.demo.show import play
 from gpufrac.demo.stage import Stage
 from sandbox.collector import Collector
 from sandbox.state import State
+from tests.cluster.harness import PROGRAM_FLAGS
 from tests.cluster.node import driver
 
-DEMO = [sys.executable, "-m", "gpufrac", "demo"]
+DEMO = [sys.executable, "-m", "gpufrac", "demo", *PROGRAM_FLAGS]
 
 
 @contextlib.contextmanager

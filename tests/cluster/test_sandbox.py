@@ -14,13 +14,14 @@ import pytest
 from sandbox.cgroups import destroy, of_component
 from sandbox.client import Sandbox
 from sandbox.settings import NAMESPACE
-from tests.cluster.harness import PLUGIN_URL, Cluster, pod
+from tests.cluster.harness import PLUGIN_URL, PROGRAM_FLAGS, Cluster, pod
 
 GPUFRAC = [sys.executable, "-m", "gpufrac", "sandbox"]
 
 
 def gpufrac(action, sandbox, *args, **options):
     command = [*GPUFRAC, action, "--state", sandbox.state.path, *args]
+    command += PROGRAM_FLAGS if action == "up" else []
     return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, **options)
 
 

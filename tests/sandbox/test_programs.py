@@ -78,3 +78,46 @@ def test_kubernetes_bin_must_hold_every_server(tools, tmp_path):
         GpufracError, match="no executable kube-apiserver, kube-controller-manager, kube-scheduler"
     ):
         programs.fetch(tmp_path, str(folder), print)
+
+
+@pytest.fixture
+def folder_with(tmp_path):
+    def make(*names, version="2.1.4"):
+        folder = tmp_path / "chosen"
+        folder.mkdir()
+        for name in names:
+            (folder / name).write_text(f"#!/bin/sh\necho {name} v{version}\n")
+            (folder / name).chmod(0o755)
+        return folder
+
+    return make
+
+
+CONTAINERD = ("containerd", "containerd-shim-runc-v2", "ctr")
+
+
+@pytest.mark.parametrize("names", [CONTAINERD, ("runc",), ("crun",), (*CONTAINERD, "crun")])
+def test_runtime_bin_replaces_just_what_it_holds(tools, folder_with, tmp_path, names):
+    folder = folder_with(*names)
+    commands = programs.fetch(tmp_path, None, print, str(folder)).commands
+    assert {name for name, path in commands.items() if path.parent == folder} == set(names)
+    assert {*CONTAINERD, "runc"} <= commands.keys()
+
+
+@pytest.mark.parametrize(
+    ("names", "version", "cause"),
+    [
+        (("docker",), "2.1.4", "no executable containerd, runc or crun"),
+        (("containerd", "runc"), "2.1.4", "no executable containerd-shim-runc-v2, ctr"),
+        (("runc", "crun"), "2.1.4", "both runc and crun"),
+        (CONTAINERD, "1.6.20", "older than 1.7.2"),
+    ],
+)
+def test_a_runtime_bin_that_will_not_do_is_refused(tools, folder_with, tmp_path, names, version, cause):
+    with pytest.raises(GpufracError, match=cause):
+        programs.fetch(tmp_path, None, print, str(folder_with(*names, version=version)))
+
+
+def test_toolkit_bin_must_hold_both_programs(folder_with):
+    with pytest.raises(GpufracError, match=r"no executable nvidia-cdi-hook\. Name the folder"):
+        programs.toolkit_from(folder_with("nvidia-ctk"))
