@@ -6,7 +6,9 @@ The client's typed models are never imported; they would cost every node tens of
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+import ssl
+import time
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -18,6 +20,7 @@ from kubernetes import config
 from kubernetes.client.configuration import Configuration
 from kubernetes.client.rest import RESTClientObject
 from pydantic_core import from_json
+from urllib3.util.ssl_ import create_urllib3_context
 
 from dra_driver.errors import GpufracError
 
@@ -31,16 +34,11 @@ _PAGE = 500
 _WATCH_SECONDS = 300
 _DEEPEST = 100
 _STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]')
-# A kept-alive connection may have been closed, and a 429 was not acted on: both are safe to try again.
+# A kept-alive connection may have been closed, which is safe to try again.
 _RETRIES = urllib3.Retry(
-    total=3,
-    connect=1,
-    read=1,
-    redirect=False,
-    status_forcelist=[429],
-    allowed_methods=None,
-    raise_on_status=False,
+    total=3, connect=1, read=1, redirect=False, allowed_methods=None, respect_retry_after_header=False
 )
+_RETRIES_WHEN_BUSY = 3
 
 
 class ApiError(GpufracError):
@@ -86,6 +84,8 @@ class Kube:
         self.namespace = namespace
         self._configuration = configuration
         self._pool = RESTClientObject(configuration).pool_manager
+        pools = self._pool.pool_classes_by_scheme
+        self._pool.pool_classes_by_scheme = pools | {"https": _verifying_as_kubectl(pools["https"])}
         self._user_agent = f"gpufrac/{metadata.version('gpufrac')}"
 
     @classmethod
@@ -154,7 +154,9 @@ class Kube:
             if error.status != 404:
                 raise
 
-    def watch(self, path: str, resource_version: str, **query: str) -> Iterator[tuple[str, Json]]:
+    def watch(
+        self, path: str, resource_version: str, on_open: Callable[[], None] = lambda: None, **query: str
+    ) -> Iterator[tuple[str, Json]]:
         """(type, object) for each change after `resource_version`, until the server ends the watch."""
         query |= {
             "watch": "true",
@@ -164,6 +166,7 @@ class Kube:
         }
         response = self._send("GET", path, query, timeout=_WATCH_SECONDS + 30, stream=True)
         try:
+            on_open()
             for line in response:
                 event = _parse(line)
                 if event["type"] == "ERROR":
@@ -194,24 +197,57 @@ class Kube:
         if body is not None:
             headers["Content-Type"] = content_type
         parameters = urlencode({key: value for key, value in query.items() if value})
+        deadline, retries = time.monotonic() + timeout, _RETRIES_WHEN_BUSY
         try:
-            response = self._pool.urlopen(
-                method,
-                f"{host}{path}?{parameters}" if parameters else f"{host}{path}",
-                body=None if body is None else _encode(body),
-                headers=headers,
-                timeout=urllib3.Timeout(connect=min(timeout, _TIMEOUT), read=timeout),
-                retries=_RETRIES,
-                redirect=False,
-                preload_content=not stream,
-            )
-            if response.status >= 300:
-                raise ApiError(response.status, _failure(response.status, response.data))
+            while True:
+                response = self._pool.urlopen(
+                    method,
+                    f"{host}{path}?{parameters}" if parameters else f"{host}{path}",
+                    body=None if body is None else _encode(body),
+                    headers=headers,
+                    timeout=urllib3.Timeout(connect=min(timeout, _TIMEOUT), read=timeout),
+                    retries=_RETRIES,
+                    redirect=False,
+                    preload_content=not stream,
+                )
+                assert isinstance(response, urllib3.HTTPResponse)
+                if response.status < 300:
+                    return response
+                refusal = ApiError(response.status, _failure(response.status, response.data))
+                pause = _retry_after(response)
+                if pause is None or not retries or (timeout := deadline - time.monotonic() - pause) <= 0:
+                    raise refusal
+                retries -= 1
+                time.sleep(pause)
         except urllib3.exceptions.HTTPError as error:
             cause = getattr(error, "reason", None) or error
             raise ApiError(0, f"cannot reach the API server at {host}: {cause.__cause__ or cause}") from error
-        assert isinstance(response, urllib3.HTTPResponse)
-        return response
+
+
+def _retry_after(response: urllib3.HTTPResponse) -> float | None:
+    """The seconds to wait, if the server was too busy to act on the request."""
+    if response.status == 429:
+        return _RETRIES.get_retry_after(response) or 0
+    return _RETRIES.get_retry_after(response) if response.status == 503 else None
+
+
+def _verifying_as_kubectl(pool: Any) -> type:
+    """Checks the chain and the host name, but not RFC 5280's strict profile, as Python 3.13 would.
+
+    The CAs of MicroK8s and of long-lived EKS clusters lack extensions that the profile demands.
+    """
+
+    class Connection(pool.ConnectionCls):  # type: ignore[misc]
+        def connect(self) -> None:
+            # One for each connection, because urllib3 loads the certificate files into it each time.
+            self.ssl_context = create_urllib3_context(
+                cert_reqs=self.cert_reqs, verify_flags=ssl.VERIFY_X509_PARTIAL_CHAIN
+            )
+            if not (self.ca_certs or self.ca_cert_data):
+                self.ssl_context.load_default_certs()
+            super().connect()
+
+    return type(pool.__name__, (pool,), {"ConnectionCls": Connection})
 
 
 def _encode(body: object) -> bytes:

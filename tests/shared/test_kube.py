@@ -2,6 +2,7 @@ import json
 import queue
 import threading
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from kubernetes.client.configuration import Configuration
@@ -31,6 +32,22 @@ def test_a_429_is_tried_again():
     busy = (429, {"message": "slow down"}, ("Retry-After", "0"))
     with scripted(busy, busy, (200, {"kind": "Pod"})) as server:
         assert server.kube().get("/api") == {"kind": "Pod"}
+
+
+@pytest.mark.parametrize(
+    ("status", "asked", "slept"),
+    [(429, 32, []), (429, 4, [4, 4]), (429, 1, [1, 1, 1]), (503, 6, [6]), (500, 1, [])],
+)
+def test_retry_after_is_followed_only_within_the_calls_timeout(monkeypatch, status, asked, slept):
+    pauses = []
+    clock = SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append)
+    monkeypatch.setattr("dra_driver.kube.time", clock)
+    with (
+        ApiServer(lambda request: (status, {"message": "busy"}, ("Retry-After", str(asked)))) as server,
+        pytest.raises(ApiError, match="busy") as refusal,
+    ):
+        server.kube().get("/api", timeout=10)
+    assert (refusal.value.status, pauses, len(server.requests)) == (status, slept, len(slept) + 1)
 
 
 def test_a_refusal_carries_the_servers_words_and_only_a_404_means_absent():
@@ -100,10 +117,9 @@ def test_a_rotated_service_account_token_is_picked_up(tmp_path):
     [
         (200, [{"type": "ERROR", "object": {"code": 410, "message": "too old"}}]),
         (410, {"message": "too old"}),
-        (200, [b'{"type": "ADDED", "obj']),
-        (500, b"<html>"),
+        (504, {"message": "Too large resource version"}),
     ],
-    ids=["410 in the stream", "410", "cut off", "500"],
+    ids=["410 in the stream", "410", "504"],
 )
 def test_a_watcher_catches_up_with_what_it_missed(interruption):
     changes = queue.SimpleQueue()
@@ -126,3 +142,52 @@ def test_a_watcher_catches_up_with_what_it_missed(interruption):
     assert seen == [("a", None, "1"), ("b", None, "2"), ("a", "1", "3"), ("c", None, "6"), ("b", "2", None)]
     assert watcher.snapshot() == {"a": "3", "c": "6"}
     assert [request.query.get("resourceVersion") for request in server.requests[2:4]] == ["2", "4"]
+
+
+def run_watcher(*answers, on_list=lambda: None):
+    """Until the answers run out. Gives the version that each request asked for, and the pauses."""
+    pauses, remaining = [], list(answers)
+
+    def answer(request):
+        if remaining:
+            return remaining.pop(0)
+        watcher.stop()
+        return 200, []
+
+    with ApiServer(answer) as server:
+        watcher = Watcher(server.kube(), PODS.path(), dict, on_list=on_list)
+        watcher._stopped.wait = lambda pause: watcher._stopped.is_set() or pauses.append(pause)
+        watcher._run()
+    return [request.query.get("resourceVersion") for request in server.requests], pauses
+
+
+CUT_OFF = (200, [b'{"type": "ADDED", "obj'])
+FAILING = (500, b"<html>")
+
+
+@pytest.mark.parametrize(
+    "interruption",
+    [CUT_OFF, FAILING, (429, {"message": "slow down"}, ("Retry-After", "9999"))],
+    ids=["cut off", "500", "429"],
+)
+def test_a_broken_watch_is_resumed_without_a_list_and_that_is_announced(interruption):
+    announced = []
+    changed = (200, [{"type": "ADDED", "object": item("a", 3)}])
+    versions, _ = run_watcher(listing(2), changed, interruption, on_list=lambda: announced.append(True))
+    assert versions == [None, "2", "3", "3"]
+    assert len(announced) == 2
+
+
+def test_a_list_that_fails_after_a_410_is_not_taken_for_done():
+    versions, pauses = run_watcher(listing(2), FAILING, (410, {"message": "too old"}), FAILING, listing(9))
+    assert versions == [None, "2", "2", None, None, "9"]
+    assert len(pauses) == 2
+
+
+@pytest.mark.parametrize(("failure", "longest"), [(FAILING, 30), (CUT_OFF, 2)], ids=["refused", "no answer"])
+def test_a_watcher_backs_off_with_jitter_until_it_makes_progress(failure, longest):
+    progress = (200, [{"type": "BOOKMARK", "object": item("", 4)}, *CUT_OFF[1]])
+    _, pauses = run_watcher(listing(2), *[failure] * 12, progress)
+    limits = [min(0.1 * 2**attempt, longest) for attempt in range(12)] + [0.1]
+    assert all(limit / 2 <= pause <= limit for pause, limit in zip(pauses, limits, strict=True))
+    assert len(set(pauses)) == len(pauses)
