@@ -6,6 +6,7 @@ import pytest
 
 from controller import policy_classes
 from controller.translation import packing
+from controller.translation.workloads import sites_of
 from dra_driver.kube import CLAIM_TEMPLATES
 from tests.controller.translation.samples import long, pod
 from tests.upstream.cluster import EXAMPLES, Cluster, Grant, RefusedError, manifests_in
@@ -200,6 +201,7 @@ GRANTED = {
     "out-of-memory": [[4096]],
     "schedulers/kai-gang": [[30720]],
     "schedulers/kueue-queue": [[30720] * 2],
+    "schedulers/volcano-gang": [[30720]],
     "schedulers/volcano-queue": [[30720] * 2],
     "several-containers": [[2048, 12288]],
     "several-gpus": [[10240, 20480]],
@@ -214,8 +216,13 @@ GRANTED = {
 
 
 def apply_example(cluster, name):
-    outcomes = map(cluster.apply, manifests_in(EXAMPLES / f"{name}.yaml"))
-    return [sorted(grant.mib for grant in grants) for grants in outcomes if grants is not None]
+    manifests = manifests_in(EXAMPLES / f"{name}.yaml")
+    return [sorted(grant.mib for grant in grants) for each in manifests for grants in cluster.apply(each)]
+
+
+def test_every_example_with_a_pod_is_listed():
+    with_pods = [path for path in EXAMPLES.rglob("*.yaml") if any(map(sites_of, manifests_in(path)))]
+    assert {str(path.relative_to(EXAMPLES).with_suffix("")) for path in with_pods} == set(GRANTED)
 
 
 @pytest.mark.parametrize("name", GRANTED)

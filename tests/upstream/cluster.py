@@ -15,6 +15,7 @@ from controller.inventory import Inventory
 from controller.parts import Settings, Shared
 from controller.policy import PolicyKeeper
 from controller.registration import Service, entry
+from controller.translation.workloads import sites_of
 from dra_driver import assets
 from dra_driver.claim_specs import all_options, selectors_of
 from dra_driver.claims import Claim
@@ -26,6 +27,7 @@ from dra_driver.sizes import MIB
 from gpufrac.commands.controller import command
 from kubelet_plugin.planning import plan_claim
 from tests.controller.fake_api import FakeApi, catch_up
+from tests.upstream.objects import as_pod
 from tests.upstream.releases import RELEASES
 
 EXAMPLES = assets.folder("examples")
@@ -124,15 +126,13 @@ class Cluster:
         return manifest
 
     def apply(self, manifest, namespace="team"):
-        """Gives what `run` does for the pod of a manifest that has one."""
+        """Gives what `run` does for a pod, or for one pod from each of a workload's templates."""
         if manifest["kind"] == "Pod":
-            return self.run(manifest, namespace)
+            return [self.run(manifest, namespace)]
         admitted = self.admit(manifest, namespace=namespace)
         if manifest["kind"] == "ResourceClaimTemplate":
             self.api.put(CLAIM_TEMPLATES.path(namespace, manifest["metadata"]["name"]), admitted)
-        elif template := admitted.get("spec", {}).get("template"):
-            return self.run({"apiVersion": "v1", "kind": "Pod", **template}, namespace)
-        return None
+        return [self.run(as_pod(site.template), namespace) for site in sites_of(admitted)]
 
     def run(self, pod, namespace="team"):
         """The pod's grants on the first node that has room, in order; empty if it would wait."""
