@@ -30,6 +30,8 @@ _EXIT_SECONDS = 1.0
 _FAULT_SECONDS = 5.0
 # With no container under MPS, only the metrics need its state.
 _UNUSED_MPS_SECONDS = 5.0
+# The daemon logs every question, so while nothing looks amiss it is seldom asked about its servers.
+_QUIET_SERVERS_SECONDS = 10.0
 
 
 class Evictions:
@@ -56,6 +58,7 @@ class Evictions:
         self._state: MpsState | None = None
         self._generation: str | None = None
         self._look_due = 0.0
+        self._servers_due = 0.0
 
     def check(self) -> None:
         holdings = [each for each in self._bookings.holdings() if each.container.mps_instance]
@@ -67,7 +70,7 @@ class Evictions:
         self._look_due = time.monotonic() + _UNUSED_MPS_SECONDS
         # After the holdings: a container that started in between would seem to be ahead of its MPS.
         on_servers = (each for each in holdings if each.shares[0].mode is Mode.SM_SHARING)
-        self._observe_mps(with_servers=any(each.is_running() for each in on_servers))
+        self._observe_mps([each for each in on_servers if each.is_running()])
         for holding in holdings:
             if self._is_undisturbed(holding) or not holding.is_running():
                 continue
@@ -86,8 +89,14 @@ class Evictions:
             except GpufracError as error:
                 log.debug("cannot check container %s: %s", holding.container.name, error)
 
-    def _observe_mps(self, *, with_servers: bool) -> None:
-        self._state = state = self._mps.state(with_servers=with_servers)
+    def _observe_mps(self, on_servers: list[Holding]) -> None:
+        state = self._mps.state(with_servers=False)
+        if state and on_servers:
+            if self._servers_look_unchanged(state.generation, on_servers):
+                return
+            state = self._mps.state(with_servers=True)
+            self._servers_due = time.monotonic() + _QUIET_SERVERS_SECONDS
+        self._state = state
         instruments.MPS_READY.set(state is not None)
         if state is None:
             return
@@ -96,6 +105,20 @@ class Evictions:
         self._generation = state.generation
         faulted = [server.pid for server in state.servers.values() if server.faulted]
         self._faulted_since = {pid: self._faulted_since.get(pid, time.monotonic()) for pid in faulted}
+
+    def _servers_look_unchanged(self, generation: str, on_servers: list[Holding]) -> bool:
+        """Any doubt has the daemon asked, so no container is ever judged by an old answer."""
+        known, now = self._state, time.monotonic()
+        if known is None or known.generation != generation or self._faulted_since or now >= self._servers_due:
+            return False
+        if any(now - at < _QUIET_SERVERS_SECONDS for at in self._health.application_faults.copy().values()):
+            return False
+        return all(_is_alive(server.pid) for server in known.servers.values()) and all(
+            each.mps_share
+            and known.server_for(each.mps_share)
+            and known.instance_for(each.mps_share) == each.container.mps_instance
+            for each in on_servers
+        )
 
     def _is_undisturbed(self, holding: Holding) -> bool:
         """Told from memory alone, so that a node full of such containers costs next to nothing."""
@@ -153,7 +176,7 @@ class Evictions:
             return True
         if instance and not (server and server.faulted):
             # Its next CUDA process would silently run without MPS if the server or namespace stayed gone.
-            instance = self._mps.provide(share, lambda: 0)
+            instance = self._mps.restore(share)
 
         alive = cgroups.processes(container.cgroup)
         lost = {pid for pid in alive if _uses_cuda(pid)}
@@ -214,6 +237,13 @@ class Evictions:
             clients = {pid for gpu in holding.gpus for pid in self._hardware.device(gpu).mps_clients()}
             for pid in clients & cgroups.processes(holding.container.cgroup):
                 self._mps.terminate_client(server, pid)
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/cmdline").read_bytes() != b""  # A zombie has none.
+    except OSError:
+        return False
 
 
 def _uses_cuda(pid: int) -> bool:

@@ -1,5 +1,6 @@
 """What one GPU offers: its hardware and what the driver can enforce, cut to the administrator's shape."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from dra_driver.names import Burst, Enforcement, Mode
@@ -8,7 +9,8 @@ from dra_driver.sizes import MIB
 from kubelet_plugin.discovery import Gpu, Machine
 
 _CAPACITY_STEP = 100 * MIB
-_CLIENTS_BEFORE_VOLTA = 16
+# Before it, MPS refuses every client but root's, and does not keep clients' memory apart.
+_VOLTA = (7, 0)
 
 
 @dataclass(frozen=True)
@@ -46,21 +48,25 @@ class Offer:
         return _enforcement(self.gpu, mode)
 
 
-def make_offer(machine: Machine, gpu: Gpu, shape: Shape, *, allow_unenforced: bool) -> Offer | None:
-    """None for a GPU that is excluded, or that headroom leaves nothing of."""
+def make_offer(
+    machine: Machine, gpu: Gpu, shape: Shape, *, allow_unenforced: bool, withheld: Collection[Mode] = ()
+) -> Offer | None:
+    """None for a GPU that is excluded, or that headroom leaves nothing of.
+
+    `withheld` modes are left out, and nothing changes that allocations depend on. Such an offer is only for
+    publishing: claims that are already allocated are planned with the full one.
+    """
     sharing = shape.sharing
     capacity = (gpu.usable_memory - sharing.headroom) // _CAPACITY_STEP * _CAPACITY_STEP
     if sharing.exclude or capacity <= 0:
         return None
 
     modes = set(sharing.modes)
-    if machine.mps_protocol is None:
+    if machine.mps_protocol is None or gpu.description.compute_capability < _VOLTA:
         modes.discard(Mode.SM_SHARING)
     if gpu.limits_problem and not allow_unenforced:
         modes.discard(Mode.TIME_SLICING)
     max_shares = sharing.max_shares
-    if gpu.description.compute_capability < (7, 0):
-        max_shares = min(max_shares, _CLIENTS_BEFORE_VOLTA)
     slots = sharing.replicas
     if slots is None and shape.fallback_slots:
         slots = min(shape.fallback_slots, max_shares) if modes - {Mode.WHOLE} else 1
@@ -68,12 +74,15 @@ def make_offer(machine: Machine, gpu: Gpu, shape: Shape, *, allow_unenforced: bo
         modes.discard(Mode.WHOLE)
 
     only_mps = modes - {Mode.WHOLE} == {Mode.SM_SHARING}
+    burst = (sharing.burst or Burst.SM_SHARING) if why_no_reclaim(machine, gpu) is None else Burst.NONE
+    if Mode.SM_SHARING in withheld and (burst is Burst.SM_SHARING or Mode.TIME_SLICING in withheld):
+        burst = Burst.NONE
     return Offer(
         gpu=gpu,
         shape=shape,
-        modes=frozenset(modes),
+        modes=frozenset(modes.difference(withheld)),
         enforcement=_enforcement(gpu, Mode.SM_SHARING if only_mps else Mode.TIME_SLICING),
-        burst=(sharing.burst or Burst.SM_SHARING) if why_no_reclaim(machine, gpu) is None else Burst.NONE,
+        burst=burst,
         capacity=capacity,
         max_shares=slots or max_shares,
         slots=slots,

@@ -197,12 +197,12 @@ def _mps_access(
     if machine.mps_protocol != 3:
         return MpsAccess(directory="", compute_percent=percent)
     # A process reaches one server, so a claim that spans tiers goes with its first GPU.
-    server = _server_name(offers[allocation.our_results[0].gpu])
+    server = server_name(offers[allocation.our_results[0].gpu])
     namespace = f"c{hashlib.sha256(claim_uid.encode()).hexdigest()[:20]}_{percent or 100}"
     return MpsAccess(directory=f"{server}/{namespace}", compute_percent=percent)
 
 
-def _server_name(offer: Offer) -> str:
+def server_name(offer: Offer) -> str:
     """A server is a fault domain, so each tier has its own. Under `mps` enforcement a GPU admits only one."""
     tier = offer.shape.sharing.tier
     if tier == DEFAULT_TIER or offer.gpu.limits_problem:

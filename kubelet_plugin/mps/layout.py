@@ -6,7 +6,7 @@ The two are upgraded separately, so everything here must stay readable by every 
 import fcntl
 import json
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -51,6 +51,11 @@ class Layout:
         return self.directory / "namespaces"
 
     @cached_property
+    def set_aside(self) -> Path:
+        """Where pipe directories wait while the daemon makes new ones."""
+        return self.directory / "aside"
+
+    @cached_property
     def ready_socket(self) -> Path:
         """Answers only while the daemon is ready, with a name for this run of it."""
         return self.directory / "supervisor.sock"
@@ -92,13 +97,24 @@ class Layout:
             yield
 
     def make_pipe_directory(self, directory: str = "") -> None:
-        """Containers bind-mount it, so it is made once and outlives any daemon."""
+        """Containers bind-mount it, so it outlives any daemon."""
         path = self.pipe
         for step in ("", *Path(directory).parts):
             path /= step
             if not path.is_dir():
                 path.mkdir(parents=True, exist_ok=True)
                 path.chmod(0o755)
+
+    def offer_gpus(self, uuids: Iterable[str]) -> None:
+        """Notes the GPUs that a new server gets, whichever process starts it."""
+        write_if_changed(self.directory / "gpus", "\n".join(sorted(uuids)).encode())
+
+    def offered_gpus(self) -> list[str]:
+        """Empty under a plugin that notes none. A server then gets every GPU."""
+        try:
+            return (self.directory / "gpus").read_text().split()
+        except FileNotFoundError:
+            return []
 
     def want(self, access: MpsAccess) -> None:
         """Notes a namespace that every later daemon must have too."""
@@ -115,6 +131,10 @@ class Layout:
             )
             for note in sorted(self.notes.glob("[!.]*"))
         ]
+
+    def wanted_directories(self) -> set[str]:
+        """Quicker than `wanted`, and needs no lock."""
+        return {note.name.replace(".", "/") for note in self.notes.glob("[!.]*")}
 
     def _note(self, access: MpsAccess) -> Path:
         return self.notes / access.directory.replace("/", ".")

@@ -1,15 +1,17 @@
 """The plugin's side of MPS: gives a share its namespace, and tells which daemon and server are running."""
 
 import logging
-import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from dra_driver.errors import GpufracError
 from dra_driver.names import Mode
-from kubelet_plugin.mps.control import Control, Server, server_of
+from kubelet_plugin.mps import directories
+from kubelet_plugin.mps.availability import Availability
+from kubelet_plugin.mps.control import Control, Server, ServerStartError, server_of
 from kubelet_plugin.mps.layout import Layout, MpsDownError, MpsSilentError
+from kubelet_plugin.offers import Offer
 from kubelet_plugin.records import MpsAccess, Share
 
 log = logging.getLogger(__name__)
@@ -34,16 +36,38 @@ class MpsService:
     def __init__(self, layout: Layout, control: Control) -> None:
         self.layout = layout
         self._control = control
+        self._availability = Availability(layout, control)
+        self._unusable: dict[str, dict[Mode, str]] = {}
+
+    def check(self, offers: Collection[Offer], idle: Collection[str]) -> bool:
+        """Call it every few seconds. True if an answer of `why_unusable` has changed.
+
+        `idle` names the healthy GPUs that have no share, where a server may be started as a probe.
+        """
+        self._availability.check(offers, idle)
+        unusable = {
+            offer.gpu.name: why for offer in offers if (why := self._availability.why_unusable(offer))
+        }
+        changed, self._unusable = unusable != self._unusable, unusable
+        return changed
+
+    def why_unusable(self, gpu: str) -> Mapping[Mode, str]:
+        """The modes in which MPS has lastingly kept claims on this GPU from being prepared. Never waits."""
+        return self._unusable.get(gpu, {})
 
     def provide(self, share: Share, patience: Callable[[], float]) -> str:
         """Makes MPS ready for the share, trying until `patience()` seconds run out. Returns its instance."""
         while True:
             try:
-                return self._provide(share)
+                return self._provide(share, share.uuid)
             except GpufracError:
                 if patience() <= 0:
                     raise
             time.sleep(0.2)
+
+    def restore(self, share: Share) -> str:
+        """`provide`, for a container that is already running: one try, and its GPU may be gone."""
+        return self._provide(share, None)
 
     def require(self, share: Share, patience: Callable[[], float]) -> None:
         """`provide`, for a caller that needs no instance."""
@@ -61,16 +85,18 @@ class MpsService:
                 self._control.remove_namespace(access)
             except GpufracError as error:
                 log.warning("MPS namespace %s stays until the daemon restarts: %s", access.directory, error)
-            shutil.rmtree(self.layout.pipe / access.directory, ignore_errors=True)
+            directories.remove(self.layout, access.directory)
 
     def state(self, *, with_servers: bool) -> MpsState | None:
         """None while MPS is down. Raises GpufracError if that cannot be told."""
         try:
-            return MpsState(self.layout.generation(), self._control.servers() if with_servers else {})
+            state = MpsState(self.layout.generation(), self._control.servers() if with_servers else {})
         except MpsSilentError:
             raise
         except MpsDownError:
             return None
+        self._availability.saw(state.servers)
+        return state
 
     def stop_unused_servers(self, in_use: Callable[[], set[str]]) -> None:
         """An idle server still holds a context on each GPU."""
@@ -85,7 +111,7 @@ class MpsService:
         except GpufracError as error:
             log.warning("cannot detach process %d from MPS: %s", pid, error)
 
-    def _provide(self, share: Share) -> str:
+    def _provide(self, share: Share, uuid: str | None) -> str:
         assert share.mps is not None
         generation = self.layout.generation()
         if share.mode is not Mode.SM_SHARING:
@@ -93,7 +119,12 @@ class MpsService:
         with self.layout.locked():
             if share.mps.directory:
                 self.layout.want(share.mps)
-            server = self._control.ensure(share.mps)
+            try:
+                server = self._control.ensure(share.mps, uuid)
+            except ServerStartError:
+                self._availability.doubt()
+                raise
+        self._availability.saw({server_of(share.mps): server})
         if server.faulted:
             raise GpufracError(
                 "the MPS server has faulted, and takes no clients until the affected ones exit"

@@ -21,7 +21,8 @@ from dra_driver.errors import GpufracError
 from kubelet_plugin.discovery import wait_for_driver
 from kubelet_plugin.driver_root import DriverRoot
 from kubelet_plugin.files import write_atomically
-from kubelet_plugin.mps.control import Control, control_for, detect_protocol
+from kubelet_plugin.mps import logs, selinux
+from kubelet_plugin.mps.control import Control, LegacyControl, control_for, detect_protocol
 from kubelet_plugin.mps.layout import Layout
 
 log = logging.getLogger(__name__)
@@ -76,10 +77,12 @@ def _run_daemon(root: DriverRoot, control: Control, layout: Layout, stop: thread
     """Returns when asked to stop, and raises GpufracError when the daemon fails."""
     layout.make_pipe_directory()
     layout.logs.mkdir(exist_ok=True)
+    logs.cap_files(layout.logs)
+    if (layout.pipe / "control").exists():
+        with suppress(GpufracError):  # A legacy daemon outlives a supervisor that is killed.
+            control.quit()
     _remove_stale_sockets(layout.pipe)
-    with suppress(OSError):  # Legacy clients of every user share it, and a kubelet makes it root's alone.
-        if _SHARED_MEMORY.stat().st_mode & 0o7777 == 0o755:
-            _SHARED_MEMORY.chmod(0o1777)
+    _open_to_containers(layout, with_shared_memory=isinstance(control, LegacyControl))
     with _Daemon(root, control) as daemon:
         _wait_until_it_answers(daemon, control, stop)
         with layout.locked():
@@ -94,10 +97,28 @@ def _run_daemon(root: DriverRoot, control: Control, layout: Layout, stop: thread
             _watch(daemon, control, root, layout, stop)
 
 
+def _open_to_containers(layout: Layout, *, with_shared_memory: bool) -> None:
+    with suppress(OSError):  # Legacy clients of every user share it, and a kubelet makes it root's alone.
+        if _SHARED_MEMORY.stat().st_mode & 0o7777 == 0o755:
+            _SHARED_MEMORY.chmod(0o1777)
+    if selinux.is_enabled():
+        selinux.label_for_containers(layout.pipe)
+        if with_shared_memory and has_own_shared_memory(Path("/proc/self/mountinfo").read_text()):
+            selinux.label_for_containers(_SHARED_MEMORY)
+
+
+def has_own_shared_memory(mountinfo: str) -> bool:
+    """Whether /dev/shm is a directory that was mounted for MPS. The host's own must keep its label."""
+    mounts = (line.split() for line in mountinfo.splitlines())
+    roots = [fields[3] for fields in mounts if fields[4] == str(_SHARED_MEMORY)]
+    return bool(roots) and roots[-1] != "/"
+
+
 class _Daemon:
-    """Its stdin is our pipe, and it exits when that closes: it never outlives the supervisor."""
+    """Its stdin is our pipe, which must stay open: a v3 daemon exits when its input ends."""
 
     def __init__(self, root: DriverRoot, control: Control) -> None:
+        self._control = control
         command = control.daemon_command()
         try:
             self._process = subprocess.Popen(
@@ -105,7 +126,6 @@ class _Daemon:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                bufsize=0,
                 env=root.environment(control.environment()),
                 start_new_session=True,
             )
@@ -121,10 +141,14 @@ class _Daemon:
 
     def __exit__(self, failure: object, *_: object) -> None:
         assert self._process.stdin is not None
-        with suppress(OSError, subprocess.TimeoutExpired), self._process.stdin as commands:
-            if failure is None:
-                commands.write(b"quit\n")
-                self._process.wait(_QUIT_SECONDS)
+        deadline = time.monotonic() + _QUIT_SECONDS
+        if failure is None:
+            with suppress(GpufracError):
+                self._control.quit()
+        self._process.stdin.close()
+        if failure is None:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(deadline - time.monotonic())
         # The whole group, since servers that outlive their daemon would keep the GPUs.
         with suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
@@ -145,8 +169,12 @@ class _Daemon:
         assert self._process.stdout is not None
         with self._process.stdout as output:
             for line in output:
-                self._last_line = line.decode(errors="replace").strip()
-                log.info("daemon: %s", self._last_line)
+                text = line.decode(errors="replace").strip()
+                if logs.is_routine(text):
+                    log.debug("daemon: %s", text)
+                else:
+                    self._last_line = text
+                    log.info("daemon: %s", text)
 
 
 def _remove_stale_sockets(pipe: Path) -> None:
@@ -203,6 +231,7 @@ def _watch(
         daemon.require_alive()
         if time.monotonic() < next_check:
             continue
+        logs.cap_files(layout.logs)
         if not layout.ready_socket.exists():
             raise GpufracError("the supervisor's socket was removed")
         if root.is_current():

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -6,6 +8,7 @@ from dra_driver.devices import read_slice
 from dra_driver.errors import GpufracError
 from dra_driver.names import Burst, Mode
 from dra_driver.sizes import GIB, MIB
+from kubelet_plugin.offers import make_offer
 from kubelet_plugin.planning import find_conflict, plan_claim
 from kubelet_plugin.slices import describe_devices, slice_spec
 from tests.cluster.kubelet import config
@@ -104,3 +107,26 @@ def test_a_gpu_is_never_overbooked_or_mixed_and_takes_all_that_fits(wanted):
         assert (find_conflict(record, limited, prepared) is None) == (fits and after[0].mode is mode)
         if fits and after[0].mode is mode:
             prepared[gpu] = after
+
+
+def test_there_is_no_sm_sharing_before_volta():
+    node = machine(1, limits=False, mps=2)
+    gpu = node.gpus["gpu-0"]
+    for capability, modes in (((6, 1), {Mode.WHOLE}), ((7, 0), {Mode.WHOLE, Mode.SM_SHARING})):
+        node.gpus["gpu-0"] = replace(gpu, description=replace(gpu.description, compute_capability=capability))
+        assert offers(node)["gpu-0"].modes == modes
+
+
+@pytest.mark.parametrize(
+    ("burst", "withheld", "left"),
+    [
+        (Burst.SM_SHARING, {Mode.SM_SHARING}, Burst.NONE),
+        (Burst.ALL, {Mode.SM_SHARING}, Burst.ALL),
+        (Burst.ALL, {Mode.SM_SHARING, Mode.TIME_SLICING}, Burst.NONE),
+    ],
+)
+def test_withholding_modes_changes_nothing_that_allocations_depend_on(burst, withheld, left):
+    node = machine(1)
+    full = offers(node, burst=burst, fallback=4)["gpu-0"]
+    less = make_offer(node, full.gpu, full.shape, allow_unenforced=False, withheld=withheld)
+    assert less == replace(full, modes=full.modes - withheld, burst=left)

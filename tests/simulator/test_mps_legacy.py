@@ -8,7 +8,9 @@ pytestmark = pytest.mark.parametrize("rig", [{"version": 580}], ids=["r580"], in
 
 
 def test_r580_has_no_protocol_3(rig):
-    assert "namespace" not in rig.output(MPS_CONTROL, "-h")
+    usage = rig.run(MPS_CONTROL, "-h").stderr
+    assert "--foreground" in usage
+    assert "--protocol" not in usage
     assert rig.run(MPS_CONTROL, "-p", "3", "-d").returncode == 1
 
 
@@ -28,6 +30,16 @@ def test_a_background_daemon_answers_on_standard_input(rig):
     assert "Invalid command" in rig.run(MPS_CONTROL, input="dance").stderr
     rig.legacy_mps("quit")
     assert list(rig.pipe.iterdir()) == []
+
+
+def test_a_foreground_daemon_ignores_its_input_and_logs_every_command(rig):
+    daemon = rig.start_mps()
+    print("quit", file=daemon.stdin, flush=True)
+    daemon.stdin.close()
+    assert rig.legacy_mps("get_server_list") == ""
+    rig.legacy_mps("quit")
+    assert "Cmd:get_server_list" in daemon.stderr.read()
+    assert "Cmd:get_server_list" in (rig.directory / "log/control.log").read_text()
 
 
 def test_client_variables_only_lower_the_daemons_limits(rig):

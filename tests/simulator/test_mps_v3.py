@@ -2,6 +2,7 @@
 
 import csv
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -37,6 +38,11 @@ def is_alive(pid):
         return Path(f"/proc/{pid}/cmdline").read_bytes() != b""
     except OSError:
         return False
+
+
+@pytest.fixture(autouse=True)
+def protocol_3(rig):
+    rig.environment["CUDA_MPS_PROTOCOL_VERSION"] = "3"
 
 
 @pytest.fixture
@@ -106,6 +112,10 @@ def test_mistakes_are_refused(rig, daemon):
     }.items():
         result = rig.run(MPS_CONTROL, *command.split())
         assert (result.returncode, complaint in result.stderr) == (1, True), result
+    usage = rig.run(MPS_CONTROL, "-h")
+    assert (usage.returncode, usage.stdout, "--protocol" in usage.stderr) == (1, "", True)
+    del rig.environment["CUDA_MPS_PROTOCOL_VERSION"]
+    assert "give -p 3" in rig.run(MPS_CONTROL, "server", "list").stderr
 
 
 def test_deleting_by_force_terminates_clients_and_removes_directories(rig, daemon):
@@ -120,7 +130,9 @@ def test_deleting_by_force_terminates_clients_and_removes_directories(rig, daemo
     assert rig.control.state()["gpus"][0]["used"] == 0
 
 
-def test_a_server_that_names_an_absent_gpu_drops_out(rig, daemon):
+def test_a_server_drops_out_if_it_names_an_absent_gpu_or_names_none_beside_a_lost_one(rig, daemon):
+    rig.control.lose(1)
+    rig.mps("server create all")
     rig.mps("server create ghost --allowed-devices=GPU-00000000")
     wait_until(lambda: [row["name"] for row in rows(rig, "server list")] == ["one"])
     assert "mps=off" in rig.gpu_alloc("--info", env={"CUDA_MPS_PIPE_DIRECTORY": rig.pipe / "ghost"}).stdout
@@ -144,9 +156,9 @@ def test_clients_of_a_dead_server_lose_their_memory(rig, daemon):
     assert rig.control.state()["gpus"][0]["used"] == 0
 
 
-def test_a_killed_daemon_leaves_a_stale_socket_and_reusable_directories(rig, daemon, nvml, handle):
+def test_a_killed_daemon_leaves_a_stale_socket_and_directories_that_are_not_reused(rig, daemon, nvml, handle):
     sharing, time_sliced = rig.cuda(env=in_namespace(rig)).open(GIB), rig.cuda().open(GIB)
-    server, inode = rig.mps("server get one pid"), (rig.pipe / "one/claim").stat().st_ino
+    server = rig.mps("server get one pid")
     daemon.kill()
     daemon.wait()
 
@@ -160,9 +172,14 @@ def test_a_killed_daemon_leaves_a_stale_socket_and_reusable_directories(rig, dae
     (rig.pipe / "control").unlink()
     rig.start_mps(config=CONFIG)
     assert rows(rig, "server list") == rows(rig, "client list") == []
+    assert "File exists" in rig.run(MPS_CONTROL, "server", "create", "one").stderr
+    shutil.rmtree(rig.pipe / "one")
     create_server(rig)
+    (rig.pipe / "one/claim").mkdir()
+    mounted = os.open(rig.pipe / "one/claim", os.O_PATH)
     rig.mps("namespace create claim --server=one")
-    assert (rig.pipe / "one/claim").stat().st_ino == inode
+    assert os.fstat(mounted).st_ino != (rig.pipe / "one/claim").stat().st_ino
+    os.close(mounted)
     assert "mps=on" in rig.gpu_alloc("--info", env=in_namespace(rig)).stdout
 
 

@@ -10,7 +10,7 @@ from sandbox.nvidia.kernel import memory
 from sandbox.nvidia.kernel.caller import Caller
 from sandbox.nvidia.kernel.codes import Cuda
 from sandbox.nvidia.kernel.mps import lifecycle, listings
-from sandbox.nvidia.kernel.mps.values import update_settings
+from sandbox.nvidia.kernel.mps.values import parse_name, update_settings
 from sandbox.nvidia.kernel.programs.invocation import Parser
 from sandbox.nvidia.kernel.state import Driver, MpsDaemon, MpsNamespace, MpsServer, MpsSocket, Process
 
@@ -31,6 +31,9 @@ class _Command:
     def server_create(self) -> None:
         own_uid = self.daemon.caller.uid if self.daemon.multiuser else self.caller.uid
         uid = own_uid if self.options.uid is None else self.options.uid
+        directory = self.daemon.directory / parse_name(self.options.server)
+        if self.options.server not in self.daemon.servers and self.daemon.caller.exists(directory):
+            raise ValueError(f"cannot create {directory}: File exists")
         lifecycle.create_server(
             self.driver, self.daemon, self.options.server, uid, self.options.allowed_devices
         )
@@ -174,8 +177,6 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "--format": {"choices": listings.FORMATS, "default": "table"},
 }
 
-COMMANDS = tuple(_GRAMMAR)
-
 
 @cache
 def _parser(command: str) -> Parser:
@@ -191,7 +192,7 @@ def _parser(command: str) -> Parser:
 def execute(driver: Driver, entry: MpsSocket, caller: Caller, words: list[str]) -> str:
     command = " ".join(words[:2])
     if command not in _GRAMMAR:
-        raise ValueError(f"unknown command '{command}': see --help")
+        raise ValueError(f"unknown command '{command}': use one of {', '.join(_GRAMMAR)}")
     options = _parser(command).parse_args(words[2:])
     if own := entry.namespace:
         # A root container can raise its own namespace's limits through the socket that it was given.

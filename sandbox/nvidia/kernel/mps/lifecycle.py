@@ -1,6 +1,7 @@
 """How daemons, servers and namespaces come and go, and what that does to their sockets and clients.
 
-A directory that exists is reused and only a `delete` removes one, so a container's mount outlives a restart.
+Nothing documents what becomes of a directory that is already there, so both bad answers are given: a server's
+is refused, and a namespace's is replaced, which leaves a container's mount of it empty.
 """
 
 import os
@@ -10,24 +11,29 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from sandbox.nvidia.kernel import memory
 from sandbox.nvidia.kernel.codes import Cuda
 from sandbox.nvidia.kernel.loop import Connection
 from sandbox.nvidia.kernel.mps.values import parse_name
 from sandbox.nvidia.kernel.programs.invocation import Instruction, tell
-from sandbox.nvidia.kernel.state import Driver, MpsDaemon, MpsNamespace, MpsServer, MpsSocket, find_gpu
+from sandbox.nvidia.kernel.state import Driver, Gpu, MpsDaemon, MpsNamespace, MpsServer, MpsSocket, find_gpu
 
 _PID_FILE = "nvidia-cuda-mps-control.pid"
 _LONGEST_SOCKET_PATH = 107
+# A server that names no GPU tries all of these, also the ones that are lost or divided by MIG.
+_opened_by_default: WeakKeyDictionary[MpsDaemon, list[Gpu]] = WeakKeyDictionary()
 
 
-def start_daemon(driver: Driver, daemon: MpsDaemon) -> None:
+def start_daemon(driver: Driver, daemon: MpsDaemon, *, sees_every_gpu: bool) -> None:
     control = daemon.directory / "control"
     if daemon.caller.exists(control):
         raise ValueError(f"cannot bind {control}: Address already in use")
     _listen(driver, MpsSocket(daemon, None, control))
     driver.daemons[daemon.connection] = daemon
+    if sees_every_gpu:
+        _opened_by_default[daemon] = driver.gpus
     daemon.connection.on_close = lambda: _end_daemon(driver, daemon)
     with daemon.caller.permissions():
         daemon.caller.path(daemon.directory / _PID_FILE).write_text(
@@ -73,7 +79,12 @@ def attach_server_process(driver: Driver, ticket: str, connection: Connection) -
         raise ValueError("only the control daemon starts servers")
     daemon = server.daemon
     found = {name: find_gpu(daemon.gpus, name) for name in server.allowed_devices}
-    if absent := [name for name, gpu in found.items() if gpu is None or gpu.health.lost]:
+    if not found and daemon.protocol == 3:
+        found = {gpu.uuid: gpu for gpu in _opened_by_default.get(daemon, daemon.gpus)}
+    absent = [name for name, gpu in found.items() if gpu not in daemon.gpus or gpu.health.lost]
+    if all(gpu.health.lost for gpu in daemon.gpus):
+        absent.append("at all")
+    if absent:
         daemon.log(f"Failed to start: no device {absent[0]}", f"{server.name}/server.log")
         _end_server(driver, server, Cuda.MPS_RPC_FAILURE)
         raise ValueError(f"server '{server.name}' has no device {absent[0]}")
@@ -99,6 +110,7 @@ def create_namespace(driver: Driver, server: MpsServer, name: str) -> MpsNamespa
         raise ValueError(f"namespace '{name}' already exists on server '{server.name}'")
     namespace = MpsNamespace(name, server)
     if server.daemon.protocol == 3:
+        _remove_directory(namespace)
         _listen(driver, MpsSocket(server.daemon, namespace, namespace.directory / "control"))
     server.namespaces[name] = namespace
     return namespace
@@ -110,10 +122,14 @@ def delete_namespace(driver: Driver, namespace: MpsNamespace) -> None:
             memory.cut_off(client, Cuda.MPS_CLIENT_TERMINATED)
     _stop_listening(driver, lambda entry: entry.namespace is namespace)
     del namespace.server.namespaces[namespace.name]
-    daemon = namespace.server.daemon
-    if daemon.protocol == 3:
-        with daemon.caller.permissions():
-            shutil.rmtree(daemon.caller.path(namespace.directory), ignore_errors=True)
+    if namespace.server.daemon.protocol == 3:
+        _remove_directory(namespace)
+
+
+def _remove_directory(namespace: MpsNamespace) -> None:
+    caller = namespace.server.daemon.caller
+    with caller.permissions():
+        shutil.rmtree(caller.path(namespace.directory), ignore_errors=True)
 
 
 def _end_daemon(driver: Driver, daemon: MpsDaemon) -> None:

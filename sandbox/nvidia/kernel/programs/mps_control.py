@@ -1,6 +1,7 @@
 """`nvidia-cuda-mps-control`: starts a daemon, or hands a command to the one whose socket it reached."""
 
 import argparse
+import time
 from functools import cache
 from pathlib import Path
 
@@ -13,8 +14,8 @@ from sandbox.nvidia.kernel.state import Driver, MpsDaemon, MpsFeatures, MpsSocke
 
 @cache
 def _parser(has_v3: bool) -> Parser:
-    commands = f"commands of protocol 3: {', '.join(commands_v3.COMMANDS)}" if has_v3 else None
-    parser = Parser(prog="nvidia-cuda-mps-control", epilog=commands)
+    parser = Parser(prog="nvidia-cuda-mps-control", add_help=False)
+    parser.add_argument("-h", "--help", action="store_true")
     parser.set_defaults(protocol="2", apply=None, quit=False, command=[])
     parser.add_argument("-d", "--daemon", action="store_true")
     parser.add_argument("-f", "--foreground", action="store_true")
@@ -33,6 +34,8 @@ def main(invocation: Invocation) -> str | None:
     release = invocation.driver.spec.release
     options = _parser(release.has_mps_v3).parse_args(invocation.args)
     entry = invocation.driver.mps_sockets.get(invocation.request.connection.listener)
+    if options.help:
+        raise Failure(_parser(release.has_mps_v3).format_help())
     if options.version:
         return f"Binary version: {release.cuda}\n"
     try:
@@ -59,9 +62,9 @@ def serve(invocation: Invocation) -> None:
 
 
 def take_daemon_input(driver: Driver, request: Request) -> None:
-    """A daemon in the foreground stops when it reads `quit` or its input ends."""
+    """A v3 daemon in the foreground stops when it reads `quit` or its input ends. A legacy one reads none."""
     daemon, text = driver.daemons.get(request.connection), request.args[0]
-    if daemon and (not text or "quit" in text.split()):
+    if daemon and daemon.protocol == 3 and (not text or "quit" in text.split()):
         lifecycle.stop_daemon(driver, daemon)
 
 
@@ -70,12 +73,23 @@ def _command(invocation: Invocation, options: argparse.Namespace, entry: MpsSock
     if daemon.protocol == 2:
         if options.command:
             raise ValueError("the running daemon uses protocol 2, which reads commands from standard input")
-        return commands_v2.execute(driver, daemon, "quit" if options.quit else invocation.read_input())
+        text = "quit" if options.quit else invocation.read_input()
+        _log_command(daemon, text)
+        return commands_v2.execute(driver, daemon, text)
+    if _protocol(invocation, options) != 3:
+        raise ValueError("the running daemon uses protocol 3: give -p 3 or CUDA_MPS_PROTOCOL_VERSION=3")
     words = options.command or (["quit"] if options.quit else invocation.read_input().split())
     if words == ["quit"] and entry.namespace is None:
         lifecycle.stop_daemon(driver, daemon)
         return ""
     return commands_v3.execute(driver, entry, invocation.caller, words)
+
+
+def _log_command(daemon: MpsDaemon, text: str) -> None:
+    """A legacy daemon tells of every command, in its log and on its standard error."""
+    for line in ("Accepting connection...", "NEW UI", f"Cmd:{text.strip()}", "UI closed"):
+        daemon.log(line)
+        tell(daemon.connection, Instruction.COMPLAIN, f"[{time.strftime('%F %T')} Control] {line}\n")
 
 
 def _start(invocation: Invocation, options: argparse.Namespace) -> None:
@@ -100,7 +114,7 @@ def _start(invocation: Invocation, options: argparse.Namespace) -> None:
         driver.cuda_gpus(request, among=driver.gpus),
         config.features if protocol == 3 else MpsFeatures(memacct=False),
     )
-    lifecycle.start_daemon(driver, daemon)
+    lifecycle.start_daemon(driver, daemon, sees_every_gpu="CUDA_VISIBLE_DEVICES" not in request.environment)
     try:
         for server in config.servers:
             _create_configured_server(driver, daemon, server)
