@@ -18,6 +18,13 @@ rules:
 - apiGroups: [""]
   resources: [pods/status]
   verbs: [patch]
+# The same two, for the claims that a PodGroup owns.
+- apiGroups: [scheduling.k8s.io]
+  resources: [podgroups]
+  verbs: [get]
+- apiGroups: [scheduling.k8s.io]
+  resources: [podgroups/status]
+  verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

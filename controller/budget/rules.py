@@ -35,19 +35,23 @@ def pod_claim_key(pod_uid: str, name: str) -> str:
     return f"{pod_uid}/{name}"
 
 
-def owning_pod(claim: Json) -> Json | None:
-    """The reference to the pod for which `claim` was made from a template."""
+def owner_of(claim: Json, kinds: Sequence[str] = ("Pod", "PodGroup")) -> Json | None:
+    """The reference to the pod or PodGroup for which `claim` was made from a template."""
     metadata = claim["metadata"]
     if _POD_CLAIM not in (metadata.get("annotations") or {}):
         return None
-    return next((each for each in metadata.get("ownerReferences") or () if each["kind"] == "Pod"), None)
+    return next((each for each in metadata.get("ownerReferences") or () if each["kind"] in kinds), None)
+
+
+def owning_pod(claim: Json) -> Json | None:
+    return owner_of(claim, ["Pod"])
 
 
 def read_claim(claim: Json) -> ClaimState:
-    metadata, pod = claim["metadata"], owning_pod(claim)
-    key = (
-        pod_claim_key(pod["uid"][:36], metadata["annotations"][_POD_CLAIM][:63]) if pod else metadata["name"]
-    )
+    metadata = claim["metadata"]
+    key = metadata["name"]
+    if owner := owner_of(claim):
+        key = pod_claim_key(owner["uid"][:36], metadata["annotations"][_POD_CLAIM][:63])
     return ClaimState(metadata["uid"], key, int(metadata.get("resourceVersion") or 0), read_demand(claim))
 
 

@@ -13,7 +13,8 @@ from prometheus_client import Counter, Gauge
 from controller.admission import Kind, Review, Rule, Verdict, Webhook, cel_literal
 from controller.budget.accounts import Accounts
 from controller.budget.ledgers import Ledgers
-from controller.budget.rules import Allocation, Creation, Excess, Request, owning_pod, read_claim
+from controller.budget.pod_groups import group_name, group_reader
+from controller.budget.rules import Allocation, Creation, Excess, Request, owner_of, read_claim
 from controller.budget.waking import Steer, Waker, missing_claims, template_reader
 from controller.claim_matching import LiveClasses, names_class
 from controller.parts import Chore, Part, Shared
@@ -60,7 +61,7 @@ class Budgets:
             excess = self._ledgers.draft(namespace).admit(request, budget.memory)
         elif excess := self._ledgers.approve(namespace, request, budget.memory):
             _REFUSALS.labels(namespace).inc()
-            if not old and owning_pod(review.object):
+            if not old and owner_of(review.object):
                 self._waker.note_refusal(namespace, excess.needed)
         return Verdict(refusal(namespace, budget, request, excess) if excess else None)
 
@@ -99,12 +100,17 @@ class Budgets:
         return {"namespace-has-a-budget": test if len(names) <= MOST_NAMED else "true"}
 
     def _siblings(self, namespace: str, claim: Json) -> dict[str, Demand]:
-        owner = owning_pod(claim)
-        pod = self._kube.find(PODS.path(namespace, owner["name"])) if owner else None
-        if not owner or not pod or pod["metadata"]["uid"] != owner["uid"]:
+        if not (reference := owner_of(claim)):
             return {}
+        name, read_group = reference["name"], group_reader(self._kube, namespace)
+        owner = (
+            self._kube.find(PODS.path(namespace, name)) if reference["kind"] == "Pod" else read_group(name)
+        )
+        if not owner or owner["metadata"]["uid"] != reference["uid"]:
+            return {}
+        missing = missing_claims(owner, read_group(group_name(owner)))
         own_key, read = read_claim(claim).key, template_reader(self._kube, namespace, self._steer)
-        others = {key: read(template) for key, template in missing_claims(pod).items() if key != own_key}
+        others = {key: read(template) for key, template in missing.items() if key != own_key}
         return {key: wanted for key, wanted in others.items() if wanted}
 
 

@@ -149,6 +149,58 @@ def test_a_pod_is_admitted_woken_and_explained_at_the_price_of_its_tier(monkeypa
     assert finding is None if fits else "needs 88800Mi" in finding.message
 
 
+GROUP = "/apis/scheduling.k8s.io/v1beta1/namespaces/team/podgroups/gang"
+
+
+def gang(controller, *shared):
+    """Gives the PodGroup and its one pod. Of the pod's claims a and b, those in `shared` are the group's."""
+    versions = [{"groupVersion": f"scheduling.k8s.io/{each}"} for each in ("v1", "v1beta1")]
+    controller.api.objects["/apis/scheduling.k8s.io"] = {"versions": versions}
+    pod = controller.waiting_pod()
+    pod["spec"]["schedulingGroup"] = {"podGroupName": "gang"}
+    group = {
+        "apiVersion": "scheduling.k8s.io/v1beta1",
+        "metadata": {"creationTimestamp": "2025-01-01T00:00:00Z"},
+        "spec": {
+            "resourceClaims": [each for each in pod["spec"]["resourceClaims"] if each["name"] in shared]
+        },
+    }
+    return controller.api.put(GROUP, group), controller.api.put(PODS.path("team", "pair"), pod)
+
+
+def create_claim(controller, kind, owner, name, attempt=1):
+    """The refusal, if any, of a claim as kube-controller-manager makes it: under a new name each time."""
+    metadata = {
+        "name": f"{name}-{attempt}",
+        "uid": f"uid-{name}-{attempt}",
+        "annotations": {"resource.kubernetes.io/pod-claim-name": name},
+        "ownerReferences": [{"kind": kind} | {key: owner["metadata"][key] for key in ("name", "uid")}],
+    }
+    claim = {"metadata": metadata, "spec": spec(ask(device_class=WHOLE))}
+    review = Review(uid="1", namespace="team", object=claim)
+    return controller.webhooks["budget-claims"].handler(review).refusal
+
+
+@pytest.mark.parametrize(("budget", "fits"), [("160000Mi", True), ("159999Mi", False)])
+def test_a_pod_groups_claims_get_room_together_and_it_is_the_group_that_is_woken(monkeypatch, budget, fits):
+    controller, woken = Controller(monkeypatch, budget), []
+    group, _ = gang(controller, "a", "b")
+    controller.api.patch = lambda path, body: woken.append(path)
+    monkeypatch.setattr("controller.budget.accounts.Accounts.follow_if_needed", lambda self: None)
+    [part] = [each for each in controller.parts if controller.webhooks["budget-claims"] in each.webhooks]
+    part.chores[0].run()
+    assert woken == ([f"{GROUP}/status"] if fits else [])
+    refusal = create_claim(controller, "PodGroup", group, "a")
+    assert refusal is None if fits else "claims need 160000Mi" in refusal
+
+
+def test_a_pod_groups_claim_is_charged_once_and_not_again_to_its_pods(monkeypatch):
+    controller = Controller(monkeypatch, "160000Mi")
+    group, pod = gang(controller, "a")
+    assert [create_claim(controller, "PodGroup", group, "a", attempt) for attempt in (1, 2, 3)] == [None] * 3
+    assert create_claim(controller, "Pod", pod, "b") is None
+
+
 @pytest.mark.parametrize(("reserved_for", "largest"), [("team", 140000), ("others", 80000)])
 def test_a_template_is_measured_against_the_gpus_that_its_claims_go_to(monkeypatch, reserved_for, largest):
     controller = Controller(monkeypatch, reserved_for=reserved_for, kept=replace(KEPT, memory=140000 * MIB))
