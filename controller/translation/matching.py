@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from controller.admission import Rule, cel_literal
 from controller.translation import keys
-from controller.translation.slips import LOOKALIKE_PATTERN
+from controller.translation.slips import CLASS_RESOURCE_PATTERN, LOOKALIKE_PATTERN
 from controller.translation.workloads import KINDS
 
 POD_RULES = (Rule("", ["pods"], ("CREATE", "UPDATE")),)
@@ -15,10 +15,13 @@ WORKLOAD_RULES = tuple(
 )
 SLIP_RULES = (Rule("", ["pods"]), *WORKLOAD_RULES)
 
+# The chart's policy gpufrac-untranslated has the same test.
 _FRACTION = f"key in {cel_literal(keys.POD_KEYS)} || key.matches({cel_literal(keys.CONTAINER_KEY_PATTERN)})"
 _RECORD = f"key == {cel_literal(keys.RECORD)}"
 _OURS = f"{_RECORD} || {_FRACTION}"
 _LOOKALIKE = f"key.matches({cel_literal(LOOKALIKE_PATTERN)})"
+# Resources are looked for only here: the API server takes too long to compile that test for every kind.
+_USUAL_TEMPLATES = ("object.?spec.?template", "object.?spec.?jobTemplate.?spec.?template")
 
 
 def pod_conditions(resources: Sequence[str] = ()) -> dict[str, str]:
@@ -39,11 +42,9 @@ def workload_conditions(resources: Sequence[str] = ()) -> dict[str, str]:
     def changed(path: Sequence[str]) -> str:
         return f"{_templates('object', path)} != {_templates('oldObject', path)}"
 
-    # Only the usual places: the API server takes too long to compile this test for every kind. It just
-    # brings a refusal forward, since the pods of any kind are translated.
-    usual = ["object.?spec.?template", "object.?spec.?jobTemplate.?spec.?template"]
+    # The test of resources just brings a refusal forward, since the pods of any kind are translated.
     return {
-        "has-fraction-annotations": _either(_by_kind(annotated), _limited(usual, resources)),
+        "has-fraction-annotations": _either(_by_kind(annotated), _limited(_USUAL_TEMPLATES, resources)),
         "is-new-or-changes-a-pod-template": f"request.operation == 'CREATE' || {_by_kind(changed)}",
     }
 
@@ -57,7 +58,11 @@ def slip_conditions() -> dict[str, str]:
         return " || ".join(_any("object", holder, suspect) for holder in holders)
 
     # An AppWrapper's components would double the expression, for the sake of a warning.
-    return {"has-a-lookalike-key": f"{suspect('object')} || {_by_kind(inside, but='AppWrapper')}"}
+    lookalike = _either(suspect("object"), _by_kind(inside, but="AppWrapper"))
+    names_class = _has_limit(
+        ["object", *_USUAL_TEMPLATES], f"key.matches({cel_literal(CLASS_RESOURCE_PATTERN)})"
+    )
+    return {"has-a-lookalike-key": _either(lookalike, names_class)}
 
 
 def mention_conditions(pattern: str) -> dict[str, str]:
@@ -104,16 +109,18 @@ def _either(*tests: str) -> str:
 
 def _limited(templates: Sequence[str], resources: Sequence[str]) -> str:
     """That one of `templates` has a limit other than 0 on one of `resources`. Empty if there are none."""
+    return _has_limit(templates, f"key in {cel_literal(resources)}") if resources else ""
 
+
+def _has_limit(templates: Sequence[str], key_test: str) -> str:
     def asked(amounts: str) -> str:
-        return f"key in {cel_literal(resources)} && {amounts}[key] != '0' && {amounts}[key] != 0"
+        return f"{key_test} && {amounts}[key] != '0' && {amounts}[key] != 0"
 
     def limited(containers: str) -> str:
         return _each("container.?resources.?limits", "map", "key", asked)
 
     lists = [f"{each}.?spec.?{field}" for each in templates for field in ("containers", "initContainers")]
-    test = f"[{', '.join(lists)}].exists(listed, {_each('listed', 'list', 'container', limited)})"
-    return test if resources else ""
+    return f"[{', '.join(lists)}].exists(listed, {_each('listed', 'list', 'container', limited)})"
 
 
 def _has_key(holder: str, field: str, test: str) -> str:

@@ -1,8 +1,9 @@
 """Has translated pods prefer nodes and GPUs that already hold fractions, or else ones that hold none.
 
-The scheduler scores nodes without looking at their devices, and then takes any GPU that fits. So a pod states
-two preferences: a pod affinity for its node, and an order of subrequests for its GPU. Neither rules anything
+The scheduler does not score a node by its free memory, and takes any GPU that fits. So a pod states two
+preferences: a pod affinity for its node, and an order of subrequests for its GPU. Neither rules anything
 out, and neither names a node or a GPU, so templates stay shared and a burst of pods cannot outrun a cache.
+Schedulers after 1.34 also score a node by how early a subrequest it meets, so that order steers nodes too.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -102,6 +103,7 @@ def ranked(template: Template, placement: Placement) -> Template:
 
 
 def _in_order(request: Json, states: Sequence[str]) -> Iterator[Json]:
+    """By state before size, so that a larger GPU that is in use comes before a smaller one that is idle."""
     for state in states:
         for option in options_of(request):
             yield option | {

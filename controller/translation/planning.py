@@ -37,7 +37,10 @@ class Band:
 
 
 def bands_of(sizes: Iterable[int]) -> list[Band]:
-    """Disjoint bands that cover `sizes`, smallest first."""
+    """Disjoint bands that cover `sizes`, smallest first.
+
+    That is the order of preference: it keeps large GPUs for the requests that only they can hold.
+    """
     bands: list[Band] = []
     for size in sorted(sizes):
         if not bands or size > bands[-1].largest:

@@ -45,11 +45,11 @@ class ResourceNames:
 
 def asks_for_resources(template: Mapping[str, Any], names: ResourceNames) -> bool:
     """Of a pod template that may be malformed."""
-    return any(_ours(amounts, names) for amounts in _amounts_in(template))
+    return any(_ours(amounts, names) for amounts in amounts_in(template))
 
 
 def untranslated_hami(template: Mapping[str, Any], names: ResourceNames) -> list[str]:
-    if names.hami or not any(map(hami.is_used_by, _amounts_in(template))):
+    if names.hami or not any(map(hami.is_used_by, amounts_in(template))):
         return []
     return ["HAMi's resource names are left as they are: gpufrac translates them with --translate-hami"]
 
@@ -103,7 +103,7 @@ def read_resources(
     return Reading(fractions, tuple(warnings))
 
 
-def _amounts_in(template: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+def amounts_in(template: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     spec = _mapping(template, "spec")
     for containers in (spec.get("initContainers"), spec.get("containers")):
         for container in containers if isinstance(containers, list) else ():

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from controller.translation import keys
 from controller.translation.fleet import DeclaredSize, Fleet, GpuNode
 from controller.translation.model import GpuFraction, Size, Slots
+from controller.translation.resources import amounts_in
+from controller.translation.values import is_zero
 from controller.translation.workloads import Site, metadata_map
-from dra_driver.names import Mode
+from dra_driver.names import CLASS_OF_MODE, Mode
 from dra_driver.sizes import MIB, format_size
 
 NODE_MEMORY_LABEL = "nvidia.com/gpu.memory"
@@ -18,6 +20,11 @@ LOOKALIKE_PATTERN = (
     "|compute[-_.]?percent(age)?)$"
 )
 _LOOKALIKE = re.compile(LOOKALIKE_PATTERN)
+# The resource name that Kubernetes gives every DeviceClass, for the fraction classes and their tiers'.
+CLASS_RESOURCE_PATTERN = (
+    "^deviceclass[.]resource[.]kubernetes[.]io/"
+    f"({CLASS_OF_MODE[Mode.TIME_SLICING]}|{CLASS_OF_MODE[Mode.SM_SHARING]})(-.+)?$"
+)
 
 
 def misplaced_keys(site: Site) -> Iterator[str]:
@@ -41,8 +48,20 @@ def misplaced_keys(site: Site) -> Iterator[str]:
                     yield f"{key} has no effect in {place}: move it to {here}.annotations"
 
 
+def class_resources(site: Site) -> Iterator[str]:
+    """The scheduler makes a claim for such a resource, and can put no amount of memory in it."""
+    for amounts in amounts_in(site.template):
+        for name, amount in amounts.items():
+            if re.match(CLASS_RESOURCE_PATTERN, str(name)) and not is_zero(amount):
+                yield (
+                    f"{name} books all of a GPU's memory, or a whole slot: "
+                    f"for a fraction, use the annotation {keys.SIZE} instead"
+                )
+
+
 def misplaced_in(sites: Sequence[Site]) -> list[str]:
-    return list(dict.fromkeys(warning for site in sites for warning in misplaced_keys(site)))
+    warnings = (each for site in sites for each in (*misplaced_keys(site), *class_resources(site)))
+    return list(dict.fromkeys(warnings))
 
 
 def unread_keys(value: object, path: str = "") -> Iterator[str]:

@@ -130,19 +130,22 @@ def test_mistakes_and_slips_show_at_apply_and_dry_runs_make_nothing(cluster):
     ):
         cluster.apply(deployment({"gpu-fraction": "35%"}))
 
+    by_class = "deviceclass.resource.kubernetes.io/fraction-time-slicing"
     manifests = [
         deployment({}, annotations={"gpu-fraction": "0.5"}),
         pod("label", annotations={"nvidia.com/gpu.memory": "4096"}),
         pod("mode", annotations={long("main", "compute.mode"): "sm-sharing"}),
         pod("sized", annotations={"gpu-memory": "4096"}),
+        pod("class", containers=[container(resources={"limits": {by_class: 1}})]),
     ]
     done = cluster.kubectl(
         "create", "--dry-run=server", "-oyaml", "-f-", input="\n".join(map(json.dumps, manifests))
     )
-    misplaced, label, mode = done.stderr.splitlines()
+    misplaced, label, mode, whole = done.stderr.splitlines()
     assert "move it to spec.template.metadata.annotations" in misplaced
     assert "is a node label" in label
     assert "has no effect" in mode
+    assert f"{by_class} books all of a GPU's memory" in whole
     assert "resourceClaimTemplateName: fraction-" in done.stdout
     assert cluster.items("ResourceClaimTemplate") == []
 

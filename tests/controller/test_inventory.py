@@ -40,3 +40,9 @@ def test_summaries_change_with_the_gpus_but_not_with_their_modes():
     assert inventory.revision > revision
     assert {kind.memory // MIB for kind in inventory.kinds} == {800, 700}
     assert not inventory.kinds_on("two")
+
+    withheld = gpu_slice("one", 700)
+    del withheld["spec"]["devices"]
+    assert publish(a=None, b=withheld, c=withheld) == {}
+    assert (inventory.kinds, inventory.in_pool("one/gpu")) == (frozenset(), None)
+    assert publish(b=gpu_slice("one", 700)) == {"one": {700: 1}}

@@ -14,6 +14,7 @@ from controller.translation.fleet import Fleet
 from controller.translation.matching import workload_conditions
 from controller.translation.model import TranslationError
 from controller.translation.resources import ResourceNames
+from controller.translation.slips import misplaced_in
 from controller.translation.translator import Settings, recorded_templates, translate, translate_to_native
 from controller.translation.workloads import sites_of
 from controller.validation.rules import ClusterFacts, validate
@@ -274,3 +275,20 @@ def test_the_kueue_page_maps_every_class_that_a_name_becomes():
     assert {name for each in mappings for name in each["deviceClassNames"]} == {
         requests(admit(asking(limits)))[0][0] for limits in asks
     }
+
+
+@pytest.mark.parametrize(
+    ("device_class", "count", "warnings"),
+    [
+        ("fraction-time-slicing", 1, 1),
+        ("fraction-sm-sharing-batch", "2", 1),
+        ("fraction-sm-sharing", "0", 0),
+        ("whole-device", 1, 0),
+        ("gpu.nvidia.com", 1, 0),
+    ],
+)
+def test_a_fraction_class_asked_for_as_a_resource_gets_a_warning(device_class, count, warnings):
+    limits = {f"deviceclass.resource.kubernetes.io/{device_class}": count}
+    spec = {"containers": [{"name": name, "resources": {"limits": limits}} for name in "ab"]}
+    found = misplaced_in(sites_of({"kind": "Job", "spec": {"template": {"spec": spec}}}))
+    assert ["books all of a GPU's memory" in each for each in found] == [True] * warnings
