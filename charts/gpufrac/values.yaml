@@ -10,6 +10,10 @@ image:
 
 # Who installed the NVIDIA driver: gpu-operator, host or gke.
 platform: gpu-operator
+# Grants the SecurityContextConstraints that the pods need. Helm also does so when it finds OpenShift's API.
+openshift: false
+# The ResourceQuota that GKE demands for the system priority classes. The platform gke always has it.
+priorityQuota: false
 
 # The GPU nodes, where the plugin and the MPS supervisor run. What is empty comes from platforms/.
 nodes:
@@ -23,6 +27,8 @@ nodes:
   nvidiaCdiHook: ""
   kubeletDir: /var/lib/kubelet
   cdiDir: /var/run/cdi
+  # For hosts that mount kubeletDir noexec: a directory for the hook alone, such as /opt/gpufrac-hook.
+  hookDir: ""
   # Evict gpufrac's workloads when the GPU Operator upgrades the driver. Lets both DaemonSets evict any pod.
   drainOnDriverUpgrade: false
 
@@ -37,6 +43,8 @@ plugin:
   restartEvicted: true
   fallbackSlots: 8
   healthRecoverySeconds: 120
+  # Xids that do not make a GPU unhealthy. Empty means the plugin's own list.
+  applicationXids: []
   cgroupBackend: ""
   maxSurge: 10%
   resources:
@@ -64,6 +72,12 @@ controller:
   placement: pack
   plainClaims: false
   templateGraceSeconds: 600
+  # For a control plane that cannot reach pods' addresses, as on EKS with an overlay network.
+  hostNetwork: false
+  # Empty means the cluster's DNS, with hostNetwork too.
+  dnsPolicy: ""
+  port: 9443
+  statusPort: 9411
   nodeSelector: {}
   affinity: {}
   tolerations: []

@@ -28,8 +28,8 @@ def helm():
 def render(helm):
     """Gives the objects by "Kind/name"."""
 
-    def run(values=None, *, namespace="elsewhere", source=None):
-        options = ["--kube-version=1.34.3", f"--namespace={namespace}", "--values=-"]
+    def run(values=None, *, namespace="elsewhere", source=None, flags=()):
+        options = ["--kube-version=1.34.3", f"--namespace={namespace}", "--values=-", *flags]
         given = json.dumps({"image": {"repository": "example.com/gpufrac"}} | (values or {}))
         text = helm("template", "release", source or chart.folder(), *options, stdin=given)
         objects = [each for each in yaml.safe_load_all(text) if each]

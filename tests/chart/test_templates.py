@@ -9,6 +9,8 @@ import click
 import pytest
 import yaml
 
+from controller.translation import matching
+from controller.translation.label_selectors import parse_selector
 from dra_driver import assets
 from dra_driver.policy import load_policy
 from sandbox import chart
@@ -20,13 +22,16 @@ WORKLOADS = {
     "controller": "Deployment/gpufrac-controller",
 }
 EVERYTHING = {
-    "nodes": {"drainOnDriverUpgrade": True},
+    "openshift": True,
+    "priorityQuota": True,
+    "nodes": {"drainOnDriverUpgrade": True, "hookDir": "/opt/gpufrac-hook"},
     "plugin": {"allowUnenforced": True, "cgroupBackend": "misc"},
     "controller": {
         "gpuMemory": ["80Gi,pool=a"],
         "translateHami": True,
         "translateWholeGpus": True,
         "plainClaims": True,
+        "hostNetwork": True,
     },
     "certManager": {"enabled": True},
     "tracing": {"endpoint": "http://collector:4318"},
@@ -34,16 +39,16 @@ EVERYTHING = {
 }
 # Options that have no value, because the chart depends on their defaults or they mean nothing in a pod.
 FIXED = {
-    "plugin": {"--kubeconfig", "--node-name", "--state-dir", "--status-address", "--status-port"},
-    "mps": {"--check", "--log-level", "--state-dir"},
-    "controller": {
-        "--bind-address",
-        "--drain-seconds",
+    "plugin": {
+        "--dev-root",
         "--kubeconfig",
-        "--port",
-        "--service",
+        "--node-name",
+        "--state-dir",
+        "--status-address",
         "--status-port",
     },
+    "mps": {"--check", "--dev-root", "--log-level", "--state-dir"},
+    "controller": {"--bind-address", "--drain-seconds", "--kubeconfig", "--service"},
 }
 
 
@@ -53,6 +58,17 @@ def pod(objects, component):
 
 def container(objects, component):
     return pod(objects, component)["containers"][0]
+
+
+def host_mounts(objects, component):
+    """The host's path for each path in the container."""
+    paths = {
+        each["name"]: each["hostPath"]["path"]
+        for each in pod(objects, component)["volumes"]
+        if "hostPath" in each
+    }
+    mounts = container(objects, component)["volumeMounts"]
+    return {each["mountPath"]: paths[each["name"]] for each in mounts if each["name"] in paths}
 
 
 def command(component):
@@ -91,7 +107,11 @@ def test_the_shared_files_are_installed_as_they_are_but_in_the_releases_namespac
     ):
         rendered = objects[f"{source['kind']}/{source['metadata']['name']}"]
         if source["kind"] == "Service":
-            selector = rendered["spec"].pop("selector")
+            selector, (port,) = rendered["spec"].pop("selector"), rendered["spec"]["ports"]
+            numbers = {
+                each["name"]: each["containerPort"] for each in container(objects, "controller")["ports"]
+            }
+            port["targetPort"] = numbers[port["targetPort"]]
             assert selector == objects[WORKLOADS["controller"]]["spec"]["template"]["metadata"]["labels"]
         source["metadata"]["labels"] = rendered["metadata"]["labels"] | source["metadata"].get("labels", {})
         assert rendered == source
@@ -180,6 +200,50 @@ def test_a_pinned_mps_daemonset_is_the_same_after_an_upgrade(render):
     assert mps("1") == mps("2", logLevel="debug", tracing=EVERYTHING["tracing"])
 
 
+def test_the_node_pods_see_the_hosts_device_files_and_cgroups(render):
+    objects = render()
+    for component in ("plugin", "mps"):
+        (option,) = (each for each in command(component).params if each.name == "dev_root")
+        assert {"name": option.envvar, "value": "/host"} in container(objects, component)["env"]
+        assert {"/host": "/", "/sys/fs/cgroup": "/sys/fs/cgroup"}.items() <= host_mounts(
+            objects, component
+        ).items()
+
+
+def test_application_xids_are_passed_as_one_list(render):
+    arguments = container(render({"plugin": {"applicationXids": [13, 31]}}), "plugin")["args"]
+    assert "--application-xids=13,31" in arguments
+
+
+def test_values_that_an_earlier_chart_lacked_may_be_absent(render):
+    """As after `helm upgrade --reuse-values`. A null removes the default."""
+    absent = {
+        "nodes": {"hookDir": None},
+        "plugin": {"applicationXids": None},
+        "controller": dict.fromkeys(["hostNetwork", "dnsPolicy", "port", "statusPort"]),
+    }
+    assert render(absent | dict.fromkeys(["openshift", "priorityQuota"])) == render()
+
+
+EVERY_FORM = " a=b, c == d,e!=f,g in (h, i),j notin(k),example.com/l,! m,n=,in in (notin),no=not "
+
+
+@pytest.mark.parametrize(
+    ("controller", "selector"),
+    [
+        ({}, ""),
+        ({"translateNamespaces": EVERY_FORM}, EVERY_FORM),
+        ({"translateNamespaces": "a=b", "extraArgs": ["--translate-namespaces=c=d"]}, "c=d"),
+        ({"extraArgs": ["--translate-namespaces", "!e", "--plain-claims"]}, "!e"),
+    ],
+)
+def test_the_policy_refuses_just_the_pods_that_the_controller_would_translate(render, controller, selector):
+    policy = render({"controller": controller})["ValidatingAdmissionPolicy/gpufrac-untranslated"]["spec"]
+    assert policy["matchConstraints"]["namespaceSelector"] == parse_selector(selector)
+    (validation,) = policy["validations"]
+    assert validation["expression"].endswith(f".exists(key, {matching._FRACTION})")
+
+
 def test_nothing_may_evict_pods_unless_asked(render):
     assert "pods/eviction" not in json.dumps(render())
     assert pod(render(), "mps")["automountServiceAccountToken"] is False
@@ -226,6 +290,10 @@ def test_monitoring_comes_from_its_folder(render):
         ({"plugin": {"timeslicedBurst": True}}, "timeslicedBurst"),
         ({"plugin": {"maxSurge": 0}}, "maxSurge"),
         ({"nodes": {"driverRoot": "run/nvidia"}}, "driverRoot"),
+        ({"nodes": {"hookDir": "/opt/gpufrac/"}}, "would hide /opt/gpufrac/bin"),
+        ({"nodes": {"hookDir": "/usr/local/bin"}}, "would hide /usr/local/bin"),
+        ({"controller": {"port": 9411}}, "must differ"),
+        ({"controller": {"translateNamespaces": "team > 1"}}, "not a label selector"),
     ],
 )
 def test_a_bad_value_is_named(render, values, message):

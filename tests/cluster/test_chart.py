@@ -6,16 +6,20 @@ The tests share one release, and run in this order.
 import contextlib
 import copy
 import itertools
+import json
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import yaml
 
 from dra_driver.names import DRIVER
 from sandbox import chart, image, nvidia
 from sandbox.api import ApiError
 from sandbox.nvidia.root import LIBRARY_DIRECTORY
 from sandbox.settings import CONFIG, DRIVER_ROOT, NAMESPACE, NODE_NAME, default_cache
+from tests.chart.documented import VALUES
 from tests.cluster.harness import Cluster, claim_template, pod
 from tests.cluster.node import (
     SM_SHARING,
@@ -32,14 +36,78 @@ from tests.cluster.node import (
 GPUS = "h100=6"
 HOLD = ["gpu-alloc", "--info", "--hold", "2Gi"]
 TAINT = {"key": "nvidia.com/gpu", "value": "present", "effect": "NoSchedule"}
+FRACTION = {"gpu-memory": "4096"}
 CLIENT_LABEL = "nvidia.com/gpu.deploy.client"
 POLICY = (
     f"{{apiVersion: {DRIVER}/v1alpha1, kind: SharingPolicy, rules: [{{match: {{index: 5}}, tier: batch}}]}}"
 )
 
 
+def render(cluster, values, *options, namespace=NAMESPACE):
+    options = (f"--namespace={namespace}", "--kube-version=1.34.0", "--values=-", *options)
+    return cluster.run(
+        "helm", "template", chart.RELEASE, chart.folder(), *options, input=json.dumps(values)
+    ).stdout
+
+
+def admission(cluster, annotations):
+    """What becomes of a new pod, which its gate keeps from running."""
+    manifest = pod("", annotations=annotations, schedulingGates=[{"name": "example.com/held"}])
+    manifest["metadata"]["generateName"] = "held-"
+    try:
+        stored = cluster.api.create(restricted(manifest), cluster.namespace)
+    except ApiError as error:
+        if "gpufrac has not translated this pod" in str(error):
+            return "refused by the policy"
+        return "refused by the webhook" if "failed calling webhook" in str(error) else str(error)
+    cluster.api.delete("Pod", stored["metadata"]["name"], cluster.namespace)
+    return "has a claim" if stored["spec"].get("resourceClaims") else "has no claim"
+
+
+@contextlib.contextmanager
+def pods_keep_coming(cluster):
+    """Gives the list of what became of an annotated pod and of a plain one, again and again."""
+    stop, outcomes = threading.Event(), []
+
+    def once():
+        outcomes.append((admission(cluster, FRACTION), admission(cluster, {"team": "web"})))
+
+    def run():
+        while not stop.wait(0.2):
+            once()
+
+    once()
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(run)
+        try:
+            yield outcomes
+        finally:
+            stop.set()
+        running.result()
+    once()
+
+
 @pytest.fixture(scope="module")
-def sandbox(start_sandbox, tmp_path_factory):
+def during_install():
+    """Makes pods all through the install, with the policy applied ahead of it as docs/install.md says."""
+    install, seen = chart.install, []
+
+    def watched(sandbox, archive, values, progress):
+        with Cluster(sandbox) as cluster:
+            policy = render(cluster, values, "--show-only=templates/untranslated.yaml")
+            cluster.run("kubectl", "apply", "--server-side", "-f-", input=policy)
+            cluster.wait_for(lambda: admission(cluster, FRACTION) == "refused by the policy", "the policy")
+            with pods_keep_coming(cluster) as outcomes:
+                install(sandbox, archive, values, progress)
+            seen.extend(outcomes)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(chart, "install", watched)
+        yield seen
+
+
+@pytest.fixture(scope="module")
+def sandbox(start_sandbox, tmp_path_factory, during_install):
     policy = tmp_path_factory.mktemp("policy") / "policy.yaml"
     policy.write_text(POLICY)
     started = start_sandbox(
@@ -114,6 +182,51 @@ def wait_for_replacement(cluster, component, old):
         return now and not now.keys() & old.keys() and all(map(is_ready, now.values()))
 
     cluster.wait_for(replaced, f"new {component} pods")
+
+
+def test_throughout_the_install_an_annotated_pod_was_translated_or_refused(cluster, during_install):
+    annotated, plain = map(set, zip(*during_install, strict=True))
+    assert annotated - {"has a claim", "refused by the webhook"} == {"refused by the policy"}
+    assert plain == {"has no claim"}
+    cluster.wait_for(lambda: admission(cluster, FRACTION) == "has a claim", "translation")
+
+
+def test_the_api_server_accepts_the_install_pages_values_for_each_kind_of_cluster(cluster):
+    def objects(values):
+        text = render(cluster, values | {"image": {"repository": "a"}}, namespace=cluster.namespace)
+        return [each for each in yaml.safe_load_all(text) if each]
+
+    def dry_run(manifest):
+        path = cluster.api._path_of(manifest, cluster.namespace)
+        cluster.api.request("POST", f"{path}?dryRun=All&fieldValidation=Strict", manifest)
+
+    def may_be_privileged(account):
+        asked = {"group": "security.openshift.io", "resource": "securitycontextconstraints", "verb": "use"}
+        spec = {
+            "user": f"system:serviceaccount:{cluster.namespace}:gpufrac-{account}",
+            "resourceAttributes": asked | {"name": "privileged", "namespace": cluster.namespace},
+        }
+        review = {"apiVersion": "authorization.k8s.io/v1", "kind": "SubjectAccessReview", "metadata": {}}
+        return cluster.api.create(review | {"spec": spec})["status"]["allowed"]
+
+    privileged = {"pod-security.kubernetes.io/enforce": "privileged"}
+    cluster.api.patch("Namespace", cluster.namespace, {"metadata": {"labels": privileged}})
+    usual = objects({})
+    cluster.apply(*(each for each in usual if each["kind"] == "ServiceAccount"))
+    changed = {
+        name: [each for each in objects(values) if each not in usual] for name, values in VALUES.items()
+    }
+    assert all(changed.values())
+    for each in itertools.chain(*changed.values()):
+        dry_run(each)
+        if template := each.get("spec", {}).get("template"):
+            dry_run(
+                {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "one"}, "spec": template["spec"]}
+            )
+
+    cluster.apply(*changed["OpenShift"])
+    cluster.wait_for(lambda: may_be_privileged("plugin") and may_be_privileged("mps"), "the grant")
+    assert not may_be_privileged("controller")
 
 
 def test_the_pods_enforce_translate_and_pass_the_selftest(cluster):

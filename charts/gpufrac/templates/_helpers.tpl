@@ -59,6 +59,10 @@ env:
 - name: NODE_NAME
   valueFrom:
     fieldRef: {fieldPath: spec.nodeName}
+{{- if ne (last .) "controller" }}
+# Not --dev-root, which an older image would refuse.
+- {name: GPUFRAC_DEV_ROOT, value: /host}
+{{- end }}
 {{- if and $.Values.tracing.endpoint (ne (last .) "mps") }}
 - {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote $.Values.tracing.endpoint }}}
 - {name: OTEL_EXPORTER_OTLP_PROTOCOL, value: {{ quote $.Values.tracing.protocol }}}
@@ -112,6 +116,7 @@ lifecycle:
 {{- define "gpufrac.nodeMounts" -}}
 # The whole root, because a mount of the driver's own directory would not follow the GPU Operator replacing it.
 - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+- {name: cgroups, mountPath: /sys/fs/cgroup}
 - {name: state, mountPath: /run/gpufrac}
 - {name: tmp, mountPath: /tmp}
 {{- end }}
@@ -119,10 +124,40 @@ lifecycle:
 {{- define "gpufrac.nodeVolumes" -}}
 - name: host
   hostPath: {path: /, type: Directory}
+- name: cgroups
+  hostPath: {path: /sys/fs/cgroup, type: Directory}
 - name: state
   hostPath: {path: /run/gpufrac, type: DirectoryOrCreate}
 - name: tmp
   emptyDir: {}
+{{- end }}
+
+{{/* The controller's --translate-namespaces as a LabelSelector, read as controller/translation/label_selectors.py does. */}}
+{{- define "gpufrac.translatedNamespaces" -}}
+{{- $text := .Values.controller.translateNamespaces | default "" }}
+{{- $flag := "--translate-namespaces" }}
+{{- $previous := "" }}
+{{- range .Values.controller.extraArgs }}
+{{- if or (eq $previous $flag) (hasPrefix (print $flag "=") .) }}{{ $text = trimPrefix (print $flag "=") . }}{{ end }}
+{{- $previous = . }}
+{{- end }}
+{{- $expressions := list }}
+{{- range regexFindAll `(\([^)]*\)|[^,])+` (trim $text) -1 }}
+{{- $part := trim . }}
+{{- $key := regexFind `[A-Za-z0-9][\w./-]*` $part }}
+{{- $test := trimPrefix $key $part }}
+{{- $expression := dict "key" $key }}
+{{- if and $key (regexMatch `^(!\s*)?$` (trimSuffix $key $part)) }}
+{{- $_ := set $expression "operator" (ternary "DoesNotExist" "Exists" (hasPrefix "!" $part)) }}
+{{- else if and $key (regexMatch `^(\s*[=!]?=\s*[\w.-]*|\s+(not)?in\s*\([\w.,\s-]+\))$` $test) }}
+{{- $_ := set $expression "operator" (ternary "NotIn" "In" (regexMatch `^\s*(!|not)` $test)) }}
+{{- $_ := set $expression "values" (regexReplaceAll `^.*\(|[\s=!)]` $test "" | splitList ",") }}
+{{- else }}
+{{- fail (printf "controller.translateNamespaces: %q is not a label selector. Write it like team=vision or \"team in (a,b)\"." $part) }}
+{{- end }}
+{{- $expressions = append $expressions $expression }}
+{{- end }}
+{{- ternary dict (dict "matchExpressions" $expressions) (empty $expressions) | toJson }}
 {{- end }}
 
 {{/* Takes a path on the host, and gives it as the DaemonSets see it. */}}

@@ -1,7 +1,13 @@
 {{- $controller := .Values.controller }}
+{{- /* `helm upgrade --reuse-values` gives no default for a value that the earlier chart lacked. */}}
+{{- $port := $controller.port | default 9443 }}
+{{- $statusPort := $controller.statusPort | default 9411 }}
+{{- if eq (int $port) (int $statusPort) }}{{ fail "controller.port and controller.statusPort must differ." }}{{ end }}
 {{- $args := list "controller"
   (print "--namespace=" .Release.Namespace)
   (print "--log-level=" .Values.logLevel)
+  (print "--port=" $port)
+  (print "--status-port=" $statusPort)
   "--policy=/etc/gpufrac/policy.yaml"
   (print "--translate-namespaces=" $controller.translateNamespaces)
   (print "--placement=" $controller.placement)
@@ -25,13 +31,22 @@ spec:
     matchLabels:
       {{- include "gpufrac.selector" "controller" | nindent 6 }}
   strategy:
+    {{- if $controller.hostNetwork }}
+    # A new pod cannot start beside an old one, which holds the node's ports.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+    {{- else }}
     rollingUpdate: {maxSurge: 100%, maxUnavailable: 0}
+    {{- end }}
   template:
     metadata:
       {{- include "gpufrac.podMetadata" (list $ "controller") | nindent 6 }}
     spec:
       {{- include "gpufrac.pod" (list $ "controller") | nindent 6 }}
       priorityClassName: {{ quote $controller.priorityClassName }}
+      {{- if $controller.hostNetwork }}
+      hostNetwork: true
+      {{- end }}
+      dnsPolicy: {{ $controller.dnsPolicy | default (ternary "ClusterFirst" "ClusterFirstWithHostNet" (not $controller.hostNetwork)) }}
       {{- range $key := list "nodeSelector" "affinity" "tolerations" }}
       {{- with get $controller $key }}
       {{ $key }}:
@@ -49,6 +64,7 @@ spec:
       containers:
       - {{ include "gpufrac.container" (list $ "controller") | indent 8 | trim }}
         {{- include "gpufrac.args" (concat $args $controller.extraArgs) | nindent 8 }}
+        # No runAsUser: OpenShift admits only the one that it picks, and the image's own is not root.
         securityContext:
           runAsNonRoot: true
           allowPrivilegeEscalation: false
@@ -56,8 +72,8 @@ spec:
           capabilities: {drop: [ALL]}
           seccompProfile: {type: RuntimeDefault}
         ports:
-        - {name: https, containerPort: 9443}
-        - {name: metrics, containerPort: 9411}
+        - {name: https, containerPort: {{ $port }}}
+        - {name: metrics, containerPort: {{ $statusPort }}}
         {{- include "gpufrac.probes" . | nindent 8 }}
         volumeMounts:
         - {name: policy, mountPath: /etc/gpufrac, readOnly: true}

@@ -18,6 +18,21 @@
 }}
 {{- if $plugin.allowUnenforced }}{{ $args = append $args "--allow-unenforced" }}{{ end }}
 {{- with $plugin.cgroupBackend }}{{ $args = append $args (print "--cgroup-backend=" .) }}{{ end }}
+{{- with $plugin.applicationXids }}{{ $args = append $args (print "--application-xids=" (join "," .)) }}{{ end }}
+{{- $hookDir := $nodes.hookDir | default "" }}
+{{- if $hookDir }}
+{{- $hookDir = clean $hookDir }}
+{{- $args = append $args (print "--hook-dir=" $hookDir) }}
+{{- $needed := list "/bin" "/sbin" "/lib" "/lib64" "/usr/bin" "/usr/sbin" "/usr/lib" "/usr/local/bin" "/usr/local/lib"
+  "/opt/gpufrac/bin" "/opt/gpufrac/lib" "/etc/gpufrac" "/run/gpufrac" "/tmp" "/host" $nodes.cdiDir
+  (print $nodes.kubeletDir "/plugins/fractions.dra.internal") (print $nodes.kubeletDir "/plugins_registry")
+}}
+{{- range $needed }}
+{{- if hasPrefix (print (trimSuffix "/" $hookDir) "/") (print (clean .) "/") }}
+{{- fail (printf "nodes.hookDir is mounted at the same path in the plugin's pod, where %s would hide %s. Name a directory for the hook alone, such as /opt/gpufrac-hook." $hookDir .) }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- $ownDir := printf "%s/plugins/fractions.dra.internal" $nodes.kubeletDir | clean | quote }}
 {{- $registryDir := printf "%s/plugins_registry" $nodes.kubeletDir | clean | quote }}
 apiVersion: apps/v1
@@ -52,20 +67,24 @@ spec:
         # The kubelet and the runtime are told these paths, so they are the same as on the host.
         volumeMounts:
         {{- include "gpufrac.nodeMounts" . | nindent 8 }}
-        - {name: cgroups, mountPath: /sys/fs/cgroup}
         - {name: plugin, mountPath: {{ $ownDir }}}
         - {name: registry, mountPath: {{ $registryDir }}}
         - {name: cdi, mountPath: {{ quote $nodes.cdiDir }}}
+        {{- with $hookDir }}
+        - {name: hook, mountPath: {{ quote . }}}
+        {{- end }}
         - {name: policy, mountPath: /etc/gpufrac, readOnly: true}
       volumes:
       {{- include "gpufrac.nodeVolumes" . | nindent 6 }}
-      - name: cgroups
-        hostPath: {path: /sys/fs/cgroup, type: Directory}
       - name: plugin
         hostPath: {path: {{ $ownDir }}, type: DirectoryOrCreate}
       - name: registry
         hostPath: {path: {{ $registryDir }}, type: Directory}
       - name: cdi
         hostPath: {path: {{ quote $nodes.cdiDir }}, type: DirectoryOrCreate}
+      {{- with $hookDir }}
+      - name: hook
+        hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
+      {{- end }}
       - name: policy
         configMap: {name: gpufrac-policy}

@@ -1,4 +1,4 @@
-{{- if eq .Values.platform "gke" }}
+{{- if or .Values.priorityQuota (eq .Values.platform "gke") }}
 # GKE admits the system priority classes outside kube-system only under a quota for them.
 apiVersion: v1
 kind: ResourceQuota

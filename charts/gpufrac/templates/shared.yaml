@@ -16,6 +16,8 @@
 {{- end }}
 {{- if eq $object.kind "Service" }}
 {{- $_ := set $object.spec "selector" (include "gpufrac.selector" "controller" | fromYaml) }}
+{{- /* By name, so that old and new pods both answer while controller.port changes. */}}
+{{- $_ := set (first $object.spec.ports) "targetPort" "https" }}
 {{- end }}
 {{- if and $.Values.certManager.enabled (hasSuffix "WebhookConfiguration" $object.kind) }}
 {{- $_ := set $metadata "annotations" (dict "cert-manager.io/inject-ca-from" (printf "%s/gpufrac-controller" $namespace)) }}
