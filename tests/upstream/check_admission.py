@@ -165,6 +165,9 @@ def test_slips_and_model_servers_are_sent_for_a_warning(called):
     for template, webhook in ((slip, "annotation-slips"), (server, "server-advice")):
         for place, manifest in ({"Pod": as_pod(template)} | workloads(template)).items():
             assert webhook in called(manifest) or place.startswith("AppWrapper"), place
+    by_class = "deviceclass.resource.kubernetes.io/fraction-sm-sharing"
+    assert called(as_pod(limiting(by_class, 1))) == {"annotation-slips"}
+    assert called(as_pod(limiting(by_class, 0))) == set()
 
 
 def test_a_claim_for_our_class_is_sent(called, setup):
@@ -211,6 +214,17 @@ def register_chart(judge, rendered):
 def test_the_chart_disturbs_no_ordinary_write(judge, render):
     register_chart(judge, render())
     assert disturbed(judge) == {}
+
+
+def test_the_chart_refuses_a_fraction_until_it_is_translated(judge, render):
+    translated = Cluster(judge, [Node("a", [H100])]).admit(as_pod(FRACTION))
+    register_chart(judge, render())
+    for key in (*keys.POD_KEYS, long("app", "memory.request")):
+        assert caught_by(judge, pod({key: "1"})) == ["gpufrac-untranslated"], key
+    assert caught_by(judge, translated) == []
+    register_chart(judge, render({"controller": {"translateNamespaces": "gpus=shared"}}))
+    assert caught_by(judge, as_pod(FRACTION)) == []
+    assert caught_by(judge, as_pod(FRACTION), labels={"gpus": "shared"}) == ["gpufrac-untranslated"]
 
 
 def test_the_chart_keeps_a_plugin_to_its_own_node(judge, render):
