@@ -191,8 +191,7 @@ class V3Control(_Program):
                 self.remove_server(name)
             server = None
         if server is None:
-            offered = self._layout.offered_gpus()
-            server = self._start_server(name, sorted({*offered, uuid}) if offered and uuid else offered)
+            server = self._start_server(name, uuid)
         elif not server.ready:
             server = self._settled([name]).get(name)
         if server is None:
@@ -240,8 +239,12 @@ class V3Control(_Program):
         others = self._layout.wanted_directories() - {access.directory}
         return not any(each.startswith(f"{server_of(access)}/") for each in others)
 
-    def _start_server(self, name: str, uuids: Sequence[str]) -> Server | None:
+    def _start_server(self, name: str, uuid: str | None) -> Server | None:
         """A server cannot be given a GPU later, so it gets all that work. A bad one stops it starting."""
+        if not self._layout.offered_gpus() and (server := self._try_server(name, [])):
+            return server
+        if not (uuids := sorted({*self._layout.offered_gpus(), *([uuid] if uuid else [])})):
+            return None
         if server := self._try_server(name, uuids):
             return server
         if len(uuids) < 2 or not (working := self.probe(uuids)):

@@ -99,6 +99,12 @@ def test_a_bad_gpu_is_left_out_and_taken_back_only_when_that_disturbs_nobody(nod
         assert node.servers() == {"shared": [0, 1, 2]}
 
 
+def test_a_claim_gets_a_server_beside_a_mig_gpu_before_any_gpus_are_noted(node):
+    with node.daemon():
+        node.provide("first", "gpu-1")
+        assert node.servers() == {"shared": [1]}
+
+
 @pytest.mark.parametrize("node", [615, 580], indirect=True)
 def test_sm_sharing_is_withheld_while_no_server_starts(node, monkeypatch):
     with node.daemon():
