@@ -23,6 +23,7 @@ _LONGEST_REPLY = 2000
 _CHUNK = 1 << 15
 _PATIENCE_SECONDS = 5
 _SPARE_THREADS = 4
+_ONLY_FROM_CRI_O = "io.kubernetes.cri-o.SandboxID"
 _HEADER = re.compile(rb"gpufrac-hook/1 ([0-9A-Za-z-]{1,64}) ([0-9]{1,8})")
 
 
@@ -55,8 +56,12 @@ def parse_request(data: bytes) -> HookRequest:
     except ValidationError as error:
         raise GpufracError(f"the container's OCI state is unusable: {error.errors()[0]['msg']}") from None
 
+    found = state.annotations or {}
+    if _ONLY_FROM_CRI_O in found:
+        # CRI-O passes on the pod's own annotations, which may pose as containerd's. It writes its own last.
+        found = {key: value for key, value in found.items() if not key.startswith("io.kubernetes.cri.")}
+
     def annotation(containerd: str, cri_o: str) -> str:
-        found = state.annotations or {}
         return found.get(f"io.kubernetes.cri.{containerd}") or found.get(f"io.kubernetes.{cri_o}", "")
 
     return HookRequest(

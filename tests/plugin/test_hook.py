@@ -94,9 +94,17 @@ def test_a_damaged_program_is_replaced(program):
     assert program.read_bytes() == built
 
 
-def test_cri_o_names_the_pod_its_own_way():
+POSING = {
+    f"io.kubernetes.cri.{key}": "x"
+    for key in ("container-name", "sandbox-namespace", "sandbox-name", "sandbox-uid")
+}
+
+
+@pytest.mark.parametrize("from_pod", [{}, POSING], ids=["plain", "posing as containerd"])
+def test_cri_o_names_the_pod_its_own_way(from_pod):
     names = {"container.name": "app", "pod.namespace": "team", "pod.name": "one", "pod.uid": "u"}
-    state = {"id": "abc", "pid": 42, "annotations": {f"io.kubernetes.{key}": names[key] for key in names}}
+    own = {f"io.kubernetes.{key}": value for key, value in (names | {"cri-o.SandboxID": "s"}).items()}
+    state = {"id": "abc", "pid": 42, "annotations": from_pod | own}
     assert parse_request(HEADER + json.dumps(state).encode()) == HookRequest(
         "claim-1", 2, "abc", 42, "app", "team", "one", "u"
     )
