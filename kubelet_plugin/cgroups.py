@@ -1,5 +1,6 @@
 """The cgroup v2 hierarchy, which holds both a container's processes and its GPU memory limit."""
 
+import errno
 import io
 import os
 import re
@@ -22,13 +23,15 @@ class Hierarchy:
     backend: str | None
     # A backend that the administrator named is taken on trust.
     trusted: bool
+    # For those who only look: `require_controller` then enables nothing.
+    read_only: bool = False
 
     @classmethod
-    def find(cls, backend: str | None = None) -> "Hierarchy":
+    def find(cls, backend: str | None = None, read_only: bool = False) -> "Hierarchy":
         mount = cgroup2_mount(Path("/proc/self/mountinfo").read_text())
         if mount is None:
             raise GpufracError("no cgroup v2 hierarchy is mounted: gpufrac needs the host's /sys/fs/cgroup")
-        return cls(mount, backend or detect_backend(mount), trusted=backend is not None)
+        return cls(mount, backend or detect_backend(mount), trusted=backend is not None, read_only=read_only)
 
     def of_process(self, pid: int) -> Path:
         if not (lines := _read(f"/proc/{pid}/cgroup").splitlines()):
@@ -54,17 +57,42 @@ class Hierarchy:
         return pods
 
     def require_controller(self, cgroup: Path) -> None:
+        """Enables the backend's controller for `cgroup` where the runtime has not, or raises GpufracError.
+
+        crun never enables dmem, nor misc before 1.18. A read-only hierarchy tells whether this would work.
+        """
+        if self.has_controller(cgroup):
+            return
+        if self.backend not in _words(self.mount / "cgroup.controllers"):
+            raise self._lacking(cgroup, "the top of the hierarchy has none to hand down")
+        for step in reversed(cgroup.relative_to(self.mount).parents):
+            if self.backend not in _words(self.mount / step / "cgroup.subtree_control"):
+                try:
+                    self._hand_down(self.mount / step)
+                except OSError as error:
+                    cause = f"it cannot be enabled in {self.mount / step} ({error.strerror})"
+                    raise self._lacking(cgroup, cause) from error
+        if not self.read_only and not self.has_controller(cgroup):
+            raise self._lacking(cgroup, "enabling it had no effect")
+
+    def has_controller(self, cgroup: Path) -> bool:
         """The driver would accept a limit on a cgroup without its controller, and never consult it."""
-        if not self.trusted and self.backend not in _words(cgroup / "cgroup.controllers"):
-            raise GpufracError(
-                f"the container's cgroup lacks the {self.backend} controller, so a limit would not hold: "
-                f"enable it in cgroup.subtree_control down to {cgroup.parent}"
-                + (
-                    ', or use misc with NVreg_RegistryDwords="RmMemacctMode=1"'
-                    if self.backend == "dmem"
-                    else ""
-                )
-            )
+        return self.trusted or self.backend in _words(cgroup / "cgroup.controllers")
+
+    def _hand_down(self, parent: Path) -> None:
+        with (parent / "cgroup.subtree_control").open("r+b", buffering=0) as switch:
+            if not self.read_only:
+                switch.write(f"+{self.backend}".encode())
+            elif parent != self.mount and _words(parent / "cgroup.procs"):
+                # The kernel's answer: below the root, a cgroup has either processes or controllers to give.
+                raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
+
+    def _lacking(self, cgroup: Path, cause: str) -> GpufracError:
+        other = ', or use misc with NVreg_RegistryDwords="RmMemacctMode=1"' if self.backend == "dmem" else ""
+        return GpufracError(
+            f"the container's cgroup lacks the {self.backend} controller, so a limit would not hold, and "
+            f"{cause}: enable it in cgroup.subtree_control down to {cgroup.parent}{other}"
+        )
 
 
 def cgroup2_mount(mountinfo: str) -> Path | None:
