@@ -6,23 +6,19 @@ and the marker that each share mounts in its container.
 """
 
 import logging
-import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
-from pathlib import Path
 
 from dra_driver.errors import GpufracError
-from kubelet_plugin import cgroups
-from kubelet_plugin.cdi import marker_path
+from kubelet_plugin.holders import Search
 from kubelet_plugin.preparing import Call, Preparer
-from kubelet_plugin.records import Container, PodRef, Record
+from kubelet_plugin.records import Container, Record
 
 log = logging.getLogger(__name__)
 
 _ADOPTION_SECONDS = 10
-_CONTAINER_ID = re.compile(r"[0-9a-f]{64}")
 
 
 class Repairs:
@@ -40,13 +36,13 @@ class Repairs:
         unknown = {uid for uid in approved if preparer.bookings.get(uid) is None}
         unknown = unknown & self._undecided if self.adopted.is_set() else unknown
         running = preparer.hardware.hierarchy.running_pods() if unknown else {}
+        search = Search(preparer.hardware, running)
         self._undecided = set()
         for uid in unknown if running else ():
             deadline = time.monotonic() + _ADOPTION_SECONDS
             call = Call(uid, approved[uid].namespace, approved[uid].name, partial(_until, deadline))
             try:
-                if record := preparer.adopt(call, partial(self._find_holders, running)):
-                    log.warning("claim %s was in use without a record, and has one again", record.title)
+                self._adopt(call, search)
             except GpufracError as error:
                 self._undecided.add(uid)
                 log.warning("cannot tell whether claim %s/%s is in use: %s", call.namespace, call.name, error)
@@ -67,40 +63,22 @@ class Repairs:
         _each(self._preparer.release_if_abandoned, stopped & self._stopped)
         self._stopped = stopped
 
-    def _find_holders(self, running: Mapping[str, Path], record: Record) -> dict[int, Container] | None:
+    def _adopt(self, call: Call, search: Search) -> None:
+        if record := self._preparer.adopt(call, partial(self._find_holders, search)):
+            for pod in search.pods(record):
+                self._preparer.bookings.add_pod(record.uid, pod)
+            log.warning("claim %s was in use without a record, and has one again", record.title)
+
+    def _find_holders(self, search: Search, record: Record) -> dict[int, Container] | None:
         """None unless a pod of the claim runs, which it only does once the claim has been prepared."""
-        pods = [pod for pod in record.pods if pod.uid in running]
-        holders = {}
-        for pod in pods:
-            for cgroup in filter(Path.is_dir, running[pod.uid].iterdir()):
-                mounts = _mounts(cgroup)
-                for index, share in enumerate(record.shares):
-                    if share.is_fraction and f" {marker_path(record, index)} " in mounts:
-                        instance = self._preparer.mps.provide(share, lambda: 0) if share.mps else None
-                        holders[index] = _container(pod, cgroup, mounts, instance)
-        return holders if pods else None
-
-
-def _container(pod: PodRef, cgroup: Path, mounts: str, mps_instance: str | None) -> Container:
-    identifier = _CONTAINER_ID.search(cgroup.name)
-    # The kubelet mounts each container's termination log from a directory named after the container.
-    name = re.search(rf"/{re.escape(pod.uid)}/containers/([a-z0-9-]+)/", mounts)
-    return Container(
-        id=identifier[0] if identifier else cgroup.name,
-        name=name[1] if name else "",
-        pod=pod,
-        cgroup=cgroup,
-        mps_instance=mps_instance,
-    )
-
-
-def _mounts(cgroup: Path) -> str:
-    for pid in sorted(cgroups.processes(cgroup)):
-        try:
-            return Path(f"/proc/{pid}/mountinfo").read_text(errors="replace")
-        except OSError:
-            continue
-    return ""
+        if not (pods := search.pods(record)):
+            return None
+        holders = search.holders(record, pods)
+        for index, holder in holders.items():
+            if (share := record.shares[index]).mps:
+                instance = self._preparer.mps.provide(share, lambda: 0)
+                holders[index] = holder.model_copy(update={"mps_instance": instance})
+        return holders
 
 
 def _until(deadline: float) -> float:
