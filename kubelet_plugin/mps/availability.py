@@ -1,6 +1,5 @@
 """Which modes could not be prepared on a GPU, because of MPS. Only a failure that lasts counts."""
 
-import logging
 import time
 from collections.abc import Collection, Mapping
 
@@ -11,8 +10,6 @@ from kubelet_plugin.mps.control import Control, Server
 from kubelet_plugin.mps.layout import Layout, MpsDownError
 from kubelet_plugin.offers import Offer
 from kubelet_plugin.planning import server_name
-
-log = logging.getLogger(__name__)
 
 # Longer than a restart of the daemon, or of its supervisor's pod.
 _DOWN_SECONDS = 30
@@ -25,6 +22,9 @@ class Availability:
         self._control = control
         self._down_since: float | None = None
         self._down: str | None = None
+        # Since when the daemon, although it runs, has failed the probe's commands, and how.
+        self._refused_since: float | None = None
+        self._refusal = ""
         # Whether a server has started, and the UUIDs of the GPUs on which the probe's did not.
         self._proven = False
         self._failed: frozenset[str] = frozenset()
@@ -36,7 +36,7 @@ class Availability:
     def saw(self, servers: Mapping[str, Server]) -> None:
         self._servers = {**self._servers, **servers}
         if ready := [server for server in servers.values() if server.ready]:
-            self._proven = True
+            self._proven, self._refused_since = True, None
             self._failed = frozenset(
                 uuid for uuid in self._failed if not any(server.serves(uuid) for server in ready)
             )
@@ -76,6 +76,8 @@ class Availability:
             return {mode: self._down for mode in needing if mode in offer.modes}
         if Mode.SM_SHARING not in offer.modes:
             return {}
+        if self._refused_since is not None and time.monotonic() - self._refused_since >= _DOWN_SECONDS:
+            return {Mode.SM_SHARING: f"{self._refusal}: delete this node's `gpufrac mps` pod to replace it"}
         if offer.gpu.uuid in self._failed or (self._failed and not self._proven):
             return {Mode.SM_SHARING: f"an MPS server does not start: see the logs in {self._layout.logs}"}
         name = server_name(offer)
@@ -98,9 +100,12 @@ class Availability:
                 working = self._control.probe(uuids) if uuids else []
             if self._layout.generation() != generation:
                 return
-        except GpufracError as error:  # It says nothing about servers. The supervisor replaces such a daemon.
-            log.warning("cannot try an MPS server yet: %s", error)
+        except GpufracError as error:  # It says nothing about servers.
+            self._refusal = f"the MPS daemon does not take commands ({error})"
+            if self._refused_since is None:
+                self._refused_since = time.monotonic()
             return
+        self._refused_since = None
         self._proven = self._proven or bool(working)
         self._failed = self._failed.union(uuids).difference(working)
         self._probe_due, self._probed_generation = time.monotonic() + _PROBE_AGAIN_SECONDS, generation

@@ -128,6 +128,15 @@ def test_sm_sharing_is_withheld_while_no_server_starts(node, monkeypatch):
         assert (node.withheld(), node.servers()) == ({}, {})
 
 
+def test_a_daemon_of_another_protocol_is_unusable(node, monkeypatch):
+    node.control = control.LegacyControl(node.root, node.layout)
+    with node.daemon():
+        assert node.withheld() == {}
+        monkeypatch.setattr(availability, "_DOWN_SECONDS", 0)
+        assert node.withheld() == {gpu: {Mode.SM_SHARING} for gpu in ALL}
+        assert "does not take commands" in node.mps.why_unusable("gpu-0")[Mode.SM_SHARING]
+
+
 def test_a_daemon_counts_as_down_only_after_a_while(node, monkeypatch):
     node.offers["gpu-0"] = offers(node.machine, burst=Burst.ALL)["gpu-0"]
     assert node.withheld() == {}
