@@ -229,6 +229,31 @@ def test_the_api_server_accepts_the_install_pages_values_for_each_kind_of_cluste
     assert not may_be_privileged("controller")
 
 
+def test_a_pinned_mps_daemonset_of_an_earlier_chart_is_left_as_it_is(cluster):
+    def rendered(tag):
+        values = {
+            "image": {"repository": "a"},
+            "mps": {"imageTag": tag},
+            "nodes": {"selector": {"no": "node"}},
+        }
+        options = ("--dry-run=server", "--take-ownership", "--show-only=templates/mps.yaml")
+        _, daemonset = yaml.safe_load_all(render(cluster, values, *options, namespace=cluster.namespace))
+        return daemonset
+
+    earlier = rendered("1")
+    spec = earlier["spec"]["template"]["spec"]
+    (own,) = spec["containers"]
+    for holder, field, name in (
+        (spec, "volumes", "cgroups"),
+        (own, "volumeMounts", "cgroups"),
+        (own, "env", "GPUFRAC_DEV_ROOT"),
+    ):
+        holder[field].remove(next(each for each in holder[field] if each["name"] == name))
+    cluster.apply(earlier)
+    assert rendered("1") == earlier
+    assert "GPUFRAC_DEV_ROOT" in json.dumps(rendered("2"))
+
+
 def test_the_pods_enforce_translate_and_pass_the_selftest(cluster):
     start_both_modes(cluster)
     annotations = {"nvidia.com/container.main.gpu-memory.request": "8Gi"}

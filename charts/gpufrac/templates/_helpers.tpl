@@ -59,7 +59,7 @@ env:
 - name: NODE_NAME
   valueFrom:
     fieldRef: {fieldPath: spec.nodeName}
-{{- if ne (last .) "controller" }}
+{{- if or (eq (last .) "plugin") (and (eq (last .) "mps") (not (include "gpufrac.keepsEarlierMps" $))) }}
 # Not --dev-root, which an older image would refuse.
 - {name: GPUFRAC_DEV_ROOT, value: /host}
 {{- end }}
@@ -69,6 +69,22 @@ env:
 {{- end }}
 {{- with $own.extraEnv }}
 {{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{/*
+Not empty if mps.imageTag pins a DaemonSet that an earlier chart made without GPUFRAC_DEV_ROOT and the host's cgroups.
+Its image has no use for them, and adding them would have Helm 4 wait for pods that are never replaced.
+*/}}
+{{- define "gpufrac.keepsEarlierMps" -}}
+{{- with .Values.mps.imageTag }}
+{{- $tag := . }}
+{{- with lookup "apps/v1" "DaemonSet" $.Release.Namespace "gpufrac-mps" }}
+{{- $pod := .spec.template.spec }}
+{{- $keeps := hasSuffix (print ":" $tag) (first $pod.containers).image }}
+{{- range $pod.volumes }}{{ if eq .name "cgroups" }}{{ $keeps = false }}{{ end }}{{ end }}
+{{- if $keeps }}true{{ end }}
+{{- end }}
 {{- end }}
 {{- end }}
 
@@ -116,7 +132,6 @@ lifecycle:
 {{- define "gpufrac.nodeMounts" -}}
 # The whole root, because a mount of the driver's own directory would not follow the GPU Operator replacing it.
 - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
-- {name: cgroups, mountPath: /sys/fs/cgroup}
 - {name: state, mountPath: /run/gpufrac}
 - {name: tmp, mountPath: /tmp}
 {{- end }}
@@ -124,8 +139,6 @@ lifecycle:
 {{- define "gpufrac.nodeVolumes" -}}
 - name: host
   hostPath: {path: /, type: Directory}
-- name: cgroups
-  hostPath: {path: /sys/fs/cgroup, type: Directory}
 - name: state
   hostPath: {path: /run/gpufrac, type: DirectoryOrCreate}
 - name: tmp

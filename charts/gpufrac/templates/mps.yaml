@@ -1,4 +1,5 @@
 {{- $nodes := include "gpufrac.nodes" . | fromYaml }}
+{{- $earlier := include "gpufrac.keepsEarlierMps" . }}
 {{- $args := list "mps"
   (print "--driver-root=" (include "gpufrac.underHost" $nodes.driverRoot))
 }}
@@ -38,9 +39,16 @@ spec:
           timeoutSeconds: 5
         volumeMounts:
         {{- include "gpufrac.nodeMounts" . | nindent 8 }}
+        {{- if not $earlier }}
+        - {name: cgroups, mountPath: /sys/fs/cgroup}
+        {{- end }}
         - {name: shm, mountPath: /dev/shm}
       volumes:
       {{- include "gpufrac.nodeVolumes" . | nindent 6 }}
+      {{- if not $earlier }}
+      - name: cgroups
+        hostPath: {path: /sys/fs/cgroup, type: Directory}
+      {{- end }}
       # Its size bounds MPS's page-locked memory, and before r615 the clients must have the same one.
       - name: shm
         hostPath: {path: /dev/shm/gpufrac-mps, type: DirectoryOrCreate}

@@ -67,6 +67,7 @@ spec:
         # The kubelet and the runtime are told these paths, so they are the same as on the host.
         volumeMounts:
         {{- include "gpufrac.nodeMounts" . | nindent 8 }}
+        - {name: cgroups, mountPath: /sys/fs/cgroup}
         - {name: plugin, mountPath: {{ $ownDir }}}
         - {name: registry, mountPath: {{ $registryDir }}}
         - {name: cdi, mountPath: {{ quote $nodes.cdiDir }}}
@@ -76,6 +77,8 @@ spec:
         - {name: policy, mountPath: /etc/gpufrac, readOnly: true}
       volumes:
       {{- include "gpufrac.nodeVolumes" . | nindent 6 }}
+      - name: cgroups
+        hostPath: {path: /sys/fs/cgroup, type: Directory}
       - name: plugin
         hostPath: {path: {{ $ownDir }}, type: DirectoryOrCreate}
       - name: registry
