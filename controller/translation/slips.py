@@ -54,8 +54,8 @@ def class_resources(site: Site) -> Iterator[str]:
         for name, amount in amounts.items():
             if re.match(CLASS_RESOURCE_PATTERN, str(name)) and not is_zero(amount):
                 yield (
-                    f"{name} books all of a GPU's memory or a whole slot, and Kubernetes 1.34 may run the pod "
-                    f"with no GPU: for a fraction, use the annotation {keys.SIZE} instead"
+                    f"{name} books all of a GPU's memory or a whole slot, and Kubernetes 1.34 may run "
+                    f"the pod with no GPU: for a fraction, use the annotation {keys.SIZE} instead"
                 )
 
 
