@@ -1,15 +1,35 @@
 """Builds the simulator's C once for each content, into a cache that several sandboxes may share."""
 
 import hashlib
+import importlib.metadata
 import os
 import platform
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from pathlib import Path
 
 from dra_driver.errors import GpufracError
+
+_HEADERS = {"nvidia-nvml-dev": "nvml.h", "nvidia-cuda-runtime": "cuda.h"}
+
+
+@cache
+def nvidia_headers() -> tuple[Path, ...]:
+    """nvml.h and cuda.h, from NVIDIA's own wheels."""
+    try:
+        return tuple(
+            Path(file.locate())
+            for package, name in _HEADERS.items()
+            for file in importlib.metadata.files(package) or ()
+            if file.name == name
+        )
+    except importlib.metadata.PackageNotFoundError as error:
+        raise GpufracError(
+            f"the simulated driver needs a header from {error.name}; install gpufrac with its sandbox extra"
+        ) from error
 
 
 def cached_file(cache: Path, name: str, inputs: Iterable[bytes], make: Callable[[Path], None]) -> Path:

@@ -37,7 +37,7 @@ class Control:
         self._ask("lose", gpu)
 
     def recover(self, gpu: int | str) -> None:
-        """Brings a lost GPU back, and clears what Xids and ECC errors left."""
+        """Brings a lost GPU back, and clears what Xids and ECC errors left, as if the fault had passed."""
         self._ask("recover", gpu)
 
     def fault_server(self, server: int | str, gpu: int | str | None = None) -> None:
@@ -51,6 +51,14 @@ class Control:
     def fail_limits(self, gpu: int | str, code: int = Nvml.UNKNOWN.value) -> None:
         """Makes both limit calls on a GPU return an NVML code, until this is called with 0."""
         self._ask("fail-limits", gpu, code)
+
+    def fail_call(self, function: str, code: int, gpu: int | str | None = None) -> None:
+        """Makes an NVML function return a code, on one GPU or on all, until this is called with 0."""
+        self._ask("fail-call", function, code, gpu)
+
+    def fabric(self, gpu: int | str, registered: bool) -> None:
+        """While off, a GPU waits for the fabric manager: NVML answers, and CUDA does not start."""
+        self._ask("fabric", gpu, registered)
 
     def enforce(self, enforce: bool) -> None:
         """While off, limits are accepted and read back but bind nobody."""
@@ -99,6 +107,14 @@ _command("recover", Control.recover, _GPU)
 _command("fault-server", Control.fault_server, click.Argument(["server"]), click.Option(["--gpu"]))
 _command("hang", Control.hang, _GPU, click.Argument(["hung"], type=bool, default=True))
 _command("fail-limits", Control.fail_limits, _GPU, click.Argument(["code"], default=Nvml.UNKNOWN.value))
+_command(
+    "fail-call",
+    Control.fail_call,
+    click.Argument(["function"]),
+    click.Argument(["code"], type=int),
+    click.Option(["--gpu"]),
+)
+_command("fabric", Control.fabric, _GPU, click.Argument(["registered"], type=bool))
 _command("enforce", Control.enforce, click.Argument(["enforce"], type=bool))
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from sandbox.nvidia import wire
-from sandbox.nvidia.compiler import compile_c
+from sandbox.nvidia.compiler import compile_c, nvidia_headers
 from sandbox.nvidia.spec import DriverSpec
 
 LIBRARY_DIRECTORY = Path("usr/lib/x86_64-linux-gnu")
@@ -50,7 +50,7 @@ def install(root: Path, spec: DriverSpec, cache: Path) -> None:
         old.unlink()
     gpu_devices = {gpu.device_node: (GPU_MAJOR, gpu.minor) for gpu in spec.gpus}
     for name, numbers in (COMMON_DEVICES | gpu_devices).items():
-        _make_device(root / "dev" / name, os.makedev(*numbers))
+        make_device(root / "dev" / name, *numbers)
     (root / SPEC_FILE).write_text(spec.to_json())
 
 
@@ -71,6 +71,8 @@ def is_ready(root: Path) -> bool:
 def _install_libraries(directory: Path, spec: DriverSpec, cache: Path) -> None:
     for library, source in LIBRARIES.items():
         flags = ["-shared", "-fPIC", "-pthread", f"-Wl,-soname,{library}.1", f"-DBRANCH={spec.version}"]
+        # It exports only what NVIDIA's header declares, and calls none of that through the loader.
+        flags += ["-Werror=missing-prototypes", "-Wl,-Bsymbolic"]
         for old in directory.glob(f"{library}*"):
             old.unlink()
         versioned = f"{library}.{spec.release.version}"
@@ -79,8 +81,10 @@ def _install_libraries(directory: Path, spec: DriverSpec, cache: Path) -> None:
 
 
 def _build(cache: Path, name: str, source: str, flags: list[str]) -> Path:
-    sources = [_NATIVE / source, _NATIVE / "wire.c", _NATIVE / "wire.h"]
-    return compile_c(cache, name, sources, ["-D_GNU_SOURCE", *flags, "-ldl"])
+    headers = nvidia_headers()
+    sources = [_NATIVE / source, _NATIVE / "wire.c", _NATIVE / "wire.h", *headers]
+    includes = [f"-isystem{header.parent}" for header in headers]
+    return compile_c(cache, name, sources, ["-D_GNU_SOURCE", *includes, *flags, "-ldl"])
 
 
 def _copy_executable(source: Path, target: Path) -> None:
@@ -89,9 +93,9 @@ def _copy_executable(source: Path, target: Path) -> None:
     target.chmod(0o755)
 
 
-def _make_device(path: Path, device: int) -> None:
+def make_device(path: Path, major: int, minor: int) -> None:
     try:
-        os.mknod(path, stat.S_IFCHR, device)
+        os.mknod(path, stat.S_IFCHR, os.makedev(major, minor))
     except PermissionError:
         path.touch()  # only a container runtime needs a real node, and that needs root anyway
     path.chmod(0o666)

@@ -12,6 +12,8 @@ from pathlib import Path
 from sandbox.linux import short_address
 
 SOCKET = Path("run/nvidia-simulator/kernel.sock")
+# A second name for it, by driver version. NVIDIA's own toolkit mounts this into containers, as firmware.
+FIRMWARE = "lib/firmware/nvidia/{}/gsp_simulator.bin"
 ALL_DEVICES = "*"
 
 REQUEST_HEADER = struct.Struct("=I")

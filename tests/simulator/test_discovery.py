@@ -2,8 +2,8 @@
 
 import json
 import os
-import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,7 +30,7 @@ def test_gpus_have_stable_identities():
 
 @MIXED
 def test_nvml_describes_each_gpu(rig, nvml):
-    assert (nvml.nvmlSystemGetDriverVersion(), nvml.nvmlSystemGetCudaDriverVersion_v2()) == (
+    assert (nvml.nvmlSystemGetDriverVersion(), nvml.nvmlSystemGetCudaDriverVersion()) == (
         "615.71.09",
         13040,
     )
@@ -109,14 +109,14 @@ def test_installing_again_replaces_the_driver(tmp_path):
     assert json.loads((tmp_path / "etc/nvidia-simulator.json").read_text())["version"] == 580
 
 
-@pytest.mark.parametrize("source", ["nvml.c", "cuda.c", "program.c", "wire.c", "../../workload/gpu-alloc.c"])
-def test_the_c_compiles_without_warnings(source):
-    path = CACHE.parents[1] / "sandbox/nvidia/native" / source
-    flags = ["-O1", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-DBRANCH=615"]
-    result = subprocess.run(
-        [shutil.which("cc"), *flags, "-S", "-o", os.devnull, path], capture_output=True, text=True
+def test_the_newer_call_for_cudas_version_needs_libcuda_on_the_search_path(rig):
+    library = rig.root / "usr/lib/x86_64-linux-gnu/libnvidia-ml.so.1"
+    script = (
+        f"from ctypes import *; nvml = CDLL('{library}'); nvml.nvmlInit_v2(); "
+        "print(nvml.nvmlSystemGetCudaDriverVersion_v2(byref(c_int())))"
     )
-    assert (result.returncode, result.stderr) == (0, "")
+    assert rig.output(sys.executable, "-IS", "-c", script) == "0\n"
+    assert rig.output(sys.executable, "-IS", "-c", script, env={"LD_LIBRARY_PATH": ""}) == "12\n"
 
 
 def test_nvml_holds_a_descriptor_only_until_its_last_shutdown(rig):

@@ -97,7 +97,7 @@ def test_misc_never_counts_what_came_before_the_limit(rig, limits):
     rig.hold("1Gi", cgroup=cgroup)
     assert limits.set(cgroup, 0, GIB) == 2
     assert limits.set(cgroup, 0, MAX) == 0
-    assert limits.get(cgroup) == 3
+    assert limits.get(cgroup) == (0, MAX, GIB + CONTEXT)
 
 
 @DMEM
@@ -119,11 +119,10 @@ def test_dmem_leaks_a_soft_limit_into_the_ancestors(rig, limits):
     assert limits.get(parent) == (GIB, MAX, 0)
 
 
-def test_a_new_cgroup_does_not_inherit_the_limit_of_its_namesake(rig, limits):
-    cgroup = rig.limited_cgroup(0, 2048)
+def test_on_misc_the_next_new_cgroup_inherits_a_dead_ones_limit(rig, limits):
+    older, cgroup = rig.cgroup(), rig.limited_cgroup(0, 2048)
     cgroup.rmdir()
-    cgroup.mkdir()
-    assert limits.get(cgroup) == 3
+    assert [limits.get(each) for each in (older, rig.cgroup(), rig.cgroup())] == [3, (0, 2 * GIB, 0), 3]
     (left,) = rig.control.state()["limits"]
     assert (left["cgroup"].endswith(cgroup.name), left["cgroup_exists"]) == (True, False)
 

@@ -61,6 +61,10 @@ def main(root: Path) -> None:
     driver = Driver(spec, loop)
     (root / wire.SOCKET).unlink(missing_ok=True)
     loop.listen(root / wire.SOCKET)
+    firmware = root / wire.FIRMWARE.format(spec.release.version)
+    firmware.parent.mkdir(parents=True, exist_ok=True)
+    firmware.unlink(missing_ok=True)
+    firmware.hardlink_to(root / wire.SOCKET)
     logging.info("driver %s is loaded with %d GPUs", spec.release.version, len(spec.gpus))
     loop.run(partial(_route, driver))
 

@@ -56,7 +56,8 @@ class Hierarchy:
         return None
 
     def exists(self, cgroup: Cgroup) -> bool:
-        return self._at(cgroup.path) == cgroup
+        below_top = str(cgroup.path).removeprefix(str(self._top))
+        return _identity(f"{self._mount}/{below_top}")[1] == cgroup.lineage[0]
 
     def _at(self, path: PurePosixPath) -> Cgroup | None:
         if self._mount is None or not path.is_relative_to(self._top):
@@ -67,6 +68,40 @@ class Hierarchy:
         depths = range(len(steps), 0 if self._top == _ROOT else -1, -1)
         lineage = tuple(_identity(f"{self._mount}/{'/'.join(steps[:depth])}")[1] for depth in depths)
         return Cgroup(self._top / "/".join(steps), lineage) if all(lineage) else None
+
+
+class Addresses:
+    """Where the kernel keeps each cgroup in memory, which is all that the misc backend knows of one.
+
+    The worst case is the rule here: a cgroup takes the place of any older one that had a limit and is gone.
+    """
+
+    def __init__(self, hierarchy: Hierarchy) -> None:
+        self._hierarchy = hierarchy
+        self._by_inode: dict[int, int] = {}
+        self._limited: dict[int, Cgroup] = {}
+
+    def of(self, cgroup: Cgroup) -> list[int]:
+        """Its own, then its ancestors'."""
+        for depth, inode in enumerate(cgroup.lineage):
+            if inode not in self._by_inode:
+                path = (cgroup.path, *cgroup.path.parents)[depth]
+                self._by_inode[inode] = self._allocate(Cgroup(path, cgroup.lineage[depth:]))
+        return [self._by_inode[inode] for inode in cgroup.lineage]
+
+    def of_limited(self, cgroup: Cgroup) -> int:
+        address = self.of(cgroup)[0]
+        self._limited.pop(address, None)
+        self._limited[address] = cgroup
+        return address
+
+    def _allocate(self, cgroup: Cgroup) -> int:
+        inode = cgroup.lineage[0]
+        for address, owner in reversed(self._limited.items()):
+            if owner.lineage[0] < inode and not self._hierarchy.exists(owner):
+                self._limited[address] = cgroup
+                return address
+        return inode
 
 
 def _candidates(mount: str, name: str) -> Iterator[list[str]]:

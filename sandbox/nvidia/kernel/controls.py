@@ -26,6 +26,8 @@ def answer(driver: Driver, request: Request) -> bytes:
             driver.enforce = enforce
         case ["fault-server", str(server), gpu]:
             _fault_server(driver, server, None if gpu is None else _gpu(driver, gpu))
+        case ["fail-call", str(function), int(code), gpu]:
+            driver.failing_calls[function, None if gpu is None else _gpu(driver, gpu)] = code
         case [action, gpu, *details]:
             _change_gpu(driver, _gpu(driver, gpu), [action, *details])
     return b"null"
@@ -52,6 +54,8 @@ def _change_gpu(driver: Driver, gpu: Gpu, change: list[Any]) -> None:
             health.recover(gpu)
         case ["hang", bool(hung)]:
             gpu.hung = hung
+        case ["fabric", bool(registered)]:
+            gpu.awaits_fabric = not registered
         case ["fail-limits", int(code)] if 0 <= code <= Nvml.UNKNOWN:
             gpu.limit_failure = code
         case _:
@@ -91,6 +95,12 @@ def _describe(driver: Driver) -> Json:
             }
             for gpu in driver.gpus
             for limit in gpu.limits.entries.values()
+            if not limit.is_cleared
+        ],
+        "limit_entries": sum(len(gpu.limits.entries) for gpu in driver.gpus),
+        "failed_calls": [
+            {"function": function, "gpu": gpu and gpu.uuid, "count": count}
+            for (function, gpu), count in driver.failures_served.items()
         ],
         "processes": [_describe_process(process) for process in driver.processes.values()],
         "blocked_calls": [request.verb for request in driver.loop.blocked],

@@ -37,6 +37,8 @@ def _initialise(driver: Driver, request: Request) -> bytes:
     gpus = driver.cuda_gpus(request, among=namespace.server.gpus if namespace else driver.gpus)
     if not gpus:
         raise Refused(Cuda.NO_DEVICE)
+    if any(gpu.awaits_fabric for gpu in gpus):
+        raise Refused(Cuda.SYSTEM_NOT_READY)
     process = Process(request.caller, driver.cgroups.of_process(request.caller.proc), gpus)
     clients.join(driver, request, process, namespace)
 
@@ -54,7 +56,7 @@ def _ordinal(_: Driver, process: Process, gpu: Gpu) -> bytes:
 
 
 def _name(_: Driver, __: Process, gpu: Gpu) -> bytes:
-    return gpu.model.name.encode() + b"\0"
+    return struct.pack("256s", gpu.model.name.encode())
 
 
 def _uuid(_: Driver, __: Process, gpu: Gpu) -> bytes:

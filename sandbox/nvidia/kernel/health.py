@@ -7,7 +7,7 @@ from sandbox.nvidia.kernel.state import ComputeMode, Driver, Gpu, Health
 SINGLE_BIT_ECC, DOUBLE_BIT_ECC, XID = 0x1, 0x2, 0x8
 SUPPORTED_EVENTS = SINGLE_BIT_ECC | DOUBLE_BIT_ECC | XID
 
-_APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})
+_APPLICATION_XIDS = frozenset({8, 11, 13, 25, 31, 32, 43, 45, 68, 69, 94, 109})
 _DOUBLE_BIT_XID = 48
 _RESET_GPU = 1
 
@@ -37,9 +37,13 @@ def lose(driver: Driver, gpu: Gpu) -> None:
 def recover(gpu: Gpu) -> None:
     """Mends every fault. A GPU that was lost comes back as new, without its limits and settings."""
     if gpu.health.lost:
-        gpu.limits.entries.clear()
-        gpu.compute_mode, gpu.time_slice = ComputeMode.DEFAULT, 0
+        reset(gpu)
     gpu.health = Health()
+
+
+def reset(gpu: Gpu) -> None:
+    gpu.limits.entries.clear()
+    gpu.compute_mode, gpu.time_slice, gpu.health = ComputeMode.DEFAULT, 0, Health()
 
 
 def _publish(driver: Driver, gpu: Gpu, kind: int, data: int = 0) -> None:

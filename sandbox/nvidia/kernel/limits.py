@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-from sandbox.nvidia.kernel.cgroups import Cgroup
+from sandbox.nvidia.kernel.cgroups import Addresses, Cgroup, Hierarchy
 from sandbox.nvidia.kernel.codes import Nvml, Refused
 
 UNLIMITED = (1 << 64) - 1
@@ -16,6 +16,10 @@ class Limit:
     cgroup: Cgroup
     soft: int
     hard: int
+
+    @property
+    def is_cleared(self) -> bool:
+        return (self.soft, self.hard) == (0, UNLIMITED)
 
 
 class Limits(ABC):
@@ -64,13 +68,24 @@ class Limits(ABC):
 
 
 class MiscLimits(Limits):
-    """Only the nearest limit is charged, so memory taken before it was set is never counted."""
+    """Only the nearest limit is charged, so memory taken before it was set is never counted.
+
+    As in the module's memacct.c, an entry belongs to a cgroup's address, and nothing but the GPU's removal
+    deletes it: it is still found when cleared, and it binds the next cgroup at that address.
+    """
+
+    def __init__(self, addresses: Addresses | None = None) -> None:
+        super().__init__()
+        self._addresses = addresses or Addresses(Hierarchy())
 
     def set(self, cgroup: Cgroup, soft: int, hard: int) -> None:
-        current = self.entries.get(cgroup.lineage[0])
-        if current and hard < self.used(current):
+        limit = self.entries.setdefault(self._addresses.of_limited(cgroup), Limit(cgroup, soft, hard))
+        if hard < self.used(limit):
             raise Refused(Nvml.INVALID_ARGUMENT)
-        super().set(cgroup, soft, hard)
+        limit.cgroup, limit.soft, limit.hard = cgroup, soft, hard
+
+    def above(self, cgroup: Cgroup) -> list[Limit]:
+        return [self.entries[address] for address in self._addresses.of(cgroup) if address in self.entries]
 
     def get(self, cgroup: Cgroup) -> tuple[int, int, int]:
         limit = self.shown(cgroup)

@@ -17,21 +17,35 @@ _NO_MIG_INSTANCE = 0xFFFFFFFF
 _NVIDIA_VENDOR = 0x10DE
 _RECOVERY_ACTION_FIELD = 230
 _UNSIGNED_INT = 1
+_MOST_MIG_INSTANCES = 7
+_FABRIC_IN_PROGRESS, _FABRIC_COMPLETED = 2, 3
 
 
 def answer(driver: Driver, request: Request) -> bytes:
+    _inject_failure(driver, request.verb, None)
     if system_call := _SYSTEM_CALLS.get(request.verb):
         return system_call(driver, request)
     index = int(request.args[0]) - _FIRST_HANDLE
     gpu = next((gpu for gpu in driver.visible_gpus(request) if gpu.spec.index == index), None)
     if gpu is None:
         raise Refused(Nvml.INVALID_ARGUMENT)
-    if gpu.hung:
-        raise NotYet
-    _check_present(gpu)
+    _reach(driver, request, gpu)
     if attribute := _ATTRIBUTES.get(request.verb):
         return attribute(gpu)
     return _DEVICE_CALLS[request.verb](driver, request, gpu)
+
+
+def _inject_failure(driver: Driver, function: str, gpu: Gpu | None) -> None:
+    if code := driver.failing_calls.get((function, gpu)):
+        driver.failures_served[function, gpu] += 1
+        raise Refused(code)
+
+
+def _reach(driver: Driver, request: Request, gpu: Gpu) -> None:
+    if gpu.hung:
+        raise NotYet
+    _check_present(gpu)
+    _inject_failure(driver, request.verb, gpu)
 
 
 def _numbers(*values: int) -> bytes:
@@ -58,21 +72,28 @@ def _initialise(_: Driver, request: Request) -> bytes:
     return b""
 
 
-def _handle(gpu: Gpu | None, if_absent: Nvml) -> bytes:
+def _shut_down(driver: Driver, request: Request) -> bytes:
+    for gpu in driver.gpus:
+        gpu.nvml_clients.discard(request.caller)
+    return b""
+
+
+def _handle(driver: Driver, request: Request, gpu: Gpu | None, if_absent: Nvml) -> bytes:
     if gpu is None:
         raise Refused(if_absent)
-    _check_present(gpu)
+    _reach(driver, request, gpu)
+    gpu.nvml_clients.add(request.caller)
     return _sizes(_FIRST_HANDLE + gpu.spec.index)
 
 
 def _handle_by_index(driver: Driver, request: Request) -> bytes:
     by_index = dict(enumerate(driver.visible_gpus(request)))
-    return _handle(by_index.get(int(request.args[0])), Nvml.INVALID_ARGUMENT)
+    return _handle(driver, request, by_index.get(int(request.args[0])), Nvml.INVALID_ARGUMENT)
 
 
 def _handle_by_uuid(driver: Driver, request: Request) -> bytes:
     by_uuid = {gpu.uuid: gpu for gpu in driver.visible_gpus(request)}
-    return _handle(by_uuid.get(request.args[0]), Nvml.NOT_FOUND)
+    return _handle(driver, request, by_uuid.get(request.args[0]), Nvml.NOT_FOUND)
 
 
 def _pci_info(gpu: Gpu) -> bytes:
@@ -84,6 +105,21 @@ def _pci_info(gpu: Gpu) -> bytes:
 def _mig_mode(gpu: Gpu) -> bytes:
     _check_supported(gpu.model.mig != "absent")
     return _numbers(gpu.model.mig == "on", gpu.model.mig == "on")
+
+
+def _mig_instances(gpu: Gpu) -> bytes:
+    return _numbers(0 if gpu.model.mig == "absent" else _MOST_MIG_INSTANCES)
+
+
+def _mig_instance(_: Gpu) -> bytes:
+    raise Refused(Nvml.NOT_FOUND)
+
+
+def _fabric(gpu: Gpu) -> bytes:
+    _check_supported(gpu.model.compute_capability >= (9, 0) and not gpu.model.unified_memory)
+    return struct.pack(
+        "16sIIBI", b"", 0, 0, _FABRIC_IN_PROGRESS if gpu.awaits_fabric else _FABRIC_COMPLETED, 0
+    )
 
 
 def _numa_node(gpu: Gpu) -> bytes:
@@ -188,13 +224,17 @@ def _wait_for_event(driver: Driver, request: Request) -> bytes:
         return _sizes(_FIRST_HANDLE + gpu.spec.index, kind, data) + _numbers(_NO_MIG_INSTANCE) * 2
     for gpu in events.masks:
         _check_present(gpu)
+        _inject_failure(driver, request.verb, gpu)
     deadline = request.received + int(request.args[0]) / 1000
     raise NotYet(deadline) if time.monotonic() < deadline else Refused(Nvml.TIMEOUT)
 
 
 _SYSTEM_CALLS: dict[str, Callable[[Driver, Request], bytes]] = {
-    "nvmlInit": _initialise,
+    "nvmlInitWithFlags": _initialise,
+    "nvmlShutdown": _shut_down,
+    "nvmlEventSetCreate": lambda *_: b"",
     "nvmlSystemGetDriverVersion": lambda driver, _: driver.spec.release.version.encode(),
+    "nvmlSystemGetCudaDriverVersion": lambda driver, _: _numbers(driver.spec.release.cuda),
     "nvmlSystemGetCudaDriverVersion_v2": lambda driver, _: _numbers(driver.spec.release.cuda),
     "nvmlDeviceGetCount_v2": lambda driver, request: _numbers(len(driver.visible_gpus(request))),
     "nvmlDeviceGetHandleByIndex_v2": _handle_by_index,
@@ -213,6 +253,10 @@ _ATTRIBUTES: dict[str, Callable[[Gpu], bytes]] = {
     "nvmlDeviceGetNumaNodeId": _numa_node,
     "nvmlDeviceGetPciInfo_v3": _pci_info,
     "nvmlDeviceGetMigMode": _mig_mode,
+    "nvmlDeviceIsMigDeviceHandle": lambda _: _numbers(False),
+    "nvmlDeviceGetMaxMigDeviceCount": _mig_instances,
+    "nvmlDeviceGetMigDeviceHandleByIndex": _mig_instance,
+    "nvmlDeviceGetGpuFabricInfoV": _fabric,
     "nvmlDeviceGetMemoryInfo": _memory_v1,
     "nvmlDeviceGetRemappedRows": _remapped_rows,
 }

@@ -12,7 +12,7 @@ from enum import IntEnum
 from pathlib import Path
 
 from sandbox.nvidia.kernel.caller import Caller
-from sandbox.nvidia.kernel.cgroups import Cgroup, Hierarchy
+from sandbox.nvidia.kernel.cgroups import Addresses, Cgroup, Hierarchy
 from sandbox.nvidia.kernel.codes import Cuda
 from sandbox.nvidia.kernel.limits import DmemLimits, Limits, MiscLimits
 from sandbox.nvidia.kernel.loop import Connection, Loop, Request
@@ -47,6 +47,10 @@ class Gpu:
         self.health = Health()
         self.hung = False
         self.limit_failure = 0
+        # Until the fabric manager has registered it with the NVSwitches.
+        self.awaits_fabric = False
+        # The processes that have a handle on it, until they shut NVML down.
+        self.nvml_clients: set[Caller] = set()
 
     @property
     def used(self) -> int:
@@ -183,7 +187,13 @@ class Driver:
         self.loop = loop
         self.enforce = spec.enforce
         self.cgroups = Hierarchy()
-        self.gpus = [Gpu(gpu, DmemLimits() if spec.backend == "dmem" else MiscLimits()) for gpu in spec.gpus]
+        addresses = Addresses(self.cgroups)
+        self.gpus = [
+            Gpu(gpu, DmemLimits() if spec.backend == "dmem" else MiscLimits(addresses)) for gpu in spec.gpus
+        ]
+        # The code that an NVML function returns instead of working, on one GPU or with None on all.
+        self.failing_calls: dict[tuple[str, Gpu | None], int] = {}
+        self.failures_served: Counter[tuple[str, Gpu | None]] = Counter()
         self.processes: dict[Connection, Process] = {}
         self.event_sets: dict[Connection, EventSet] = {}
         self.daemons: dict[Connection, MpsDaemon] = {}

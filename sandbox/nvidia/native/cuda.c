@@ -1,32 +1,32 @@
 /* libcuda.so.1: the memory side of the CUDA driver API. One connection lasts from cuInit to the process's
-   end, and its closing is what frees the process's memory, as closing the device files does. */
+   end, and its closing is what frees the process's memory, as closing the device files does.
+   Every type and prototype is from NVIDIA's cuda.h. */
 #include "wire.h"
 
+#include <cuda.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <unistd.h>
 
-enum { SUCCESS = 0, INVALID_VALUE = 1, NOT_INITIALIZED = 3, NO_DEVICE = 100, INVALID_CONTEXT = 201, UNKNOWN = 999 };
-
 /* A context is its device's ordinal plus one, so that none is NULL. */
-typedef struct opaque_context *context_t;
-#define CONTEXT_OF(device) ((context_t)(intptr_t)((device) + 1))
+#define CONTEXT_OF(device) ((CUcontext)(intptr_t)((device) + 1))
 #define DEVICE_OF(context) ((int)(intptr_t)(context) - 1)
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static int connection = -1;
 static pid_t owner;
-static __thread context_t current;
+static __thread CUcontext current;
 
 __attribute__((constructor)) static void load(void) { wire_locate_library(); }
 
 static int call(void *result, size_t size, const char *const words[])
 {
     if (owner != getpid()) /* CUDA does not survive a fork */
-        return NOT_INITIALIZED;
+        return CUDA_ERROR_NOT_INITIALIZED;
     if (size && !result)
-        return INVALID_VALUE;
+        return CUDA_ERROR_INVALID_VALUE;
     pthread_mutex_lock(&lock);
-    int code = wire_unpack(wire_call(connection, words), result, size, UNKNOWN);
+    int code = wire_unpack(wire_call(connection, words), result, size, CUDA_ERROR_UNKNOWN);
     pthread_mutex_unlock(&lock);
     return code;
 }
@@ -38,134 +38,142 @@ static int initialise(void)
 {
     connection = wire_connect_through_mps();
     if (connection < 0)
-        return NO_DEVICE;
-    int code = wire_unpack(wire_call(connection, WORDS("cuInit")), NULL, 0, UNKNOWN);
-    if (code == SUCCESS)
+        return CUDA_ERROR_NO_DEVICE;
+    int code = wire_unpack(wire_call(connection, WORDS("cuInit")), NULL, 0, CUDA_ERROR_UNKNOWN);
+    if (code == CUDA_SUCCESS)
         owner = getpid();
     else
         close(connection);
     return code;
 }
 
-int cuInit(unsigned flags)
+CUresult cuInit(unsigned flags)
 {
     if (flags)
-        return INVALID_VALUE;
+        return CUDA_ERROR_INVALID_VALUE;
     pthread_mutex_lock(&lock);
-    int code = !owner ? initialise() : owner == getpid() ? SUCCESS : NOT_INITIALIZED;
+    int code = !owner ? initialise() : owner == getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
     pthread_mutex_unlock(&lock);
     return code;
 }
 
-int cuDriverGetVersion(int *version)
+CUresult cuDriverGetVersion(int *version)
 {
     if (!version)
-        return INVALID_VALUE;
+        return CUDA_ERROR_INVALID_VALUE;
     *version = BRANCH >= 615 ? 13040 : 13000;
-    return SUCCESS;
+    return CUDA_SUCCESS;
 }
 
-int cuGetErrorName(int code, const char **name)
+CUresult cuGetErrorName(CUresult code, const char **name)
 {
-#define NAME(number, suffix) case number: *name = "CUDA_" #suffix; return SUCCESS;
+#define NAME(code) case code: *name = #code; return CUDA_SUCCESS;
     if (!name)
-        return INVALID_VALUE;
-    switch (code) {
-        NAME(0, SUCCESS)
-        NAME(1, ERROR_INVALID_VALUE)
-        NAME(2, ERROR_OUT_OF_MEMORY)
-        NAME(3, ERROR_NOT_INITIALIZED)
-        NAME(46, ERROR_DEVICE_UNAVAILABLE)
-        NAME(100, ERROR_NO_DEVICE)
-        NAME(101, ERROR_INVALID_DEVICE)
-        NAME(201, ERROR_INVALID_CONTEXT)
-        NAME(719, ERROR_LAUNCH_FAILED)
-        NAME(800, ERROR_NOT_PERMITTED)
-        NAME(805, ERROR_MPS_CONNECTION_FAILED)
-        NAME(806, ERROR_MPS_RPC_FAILURE)
-        NAME(807, ERROR_MPS_SERVER_NOT_READY)
-        NAME(808, ERROR_MPS_MAX_CLIENTS_REACHED)
-        NAME(809, ERROR_MPS_MAX_CONNECTIONS_REACHED)
-        NAME(810, ERROR_MPS_CLIENT_TERMINATED)
-        NAME(999, ERROR_UNKNOWN)
+        return CUDA_ERROR_INVALID_VALUE;
+    switch ((int)code) {
+        NAME(CUDA_SUCCESS)
+        NAME(CUDA_ERROR_INVALID_VALUE)
+        NAME(CUDA_ERROR_OUT_OF_MEMORY)
+        NAME(CUDA_ERROR_NOT_INITIALIZED)
+        NAME(CUDA_ERROR_DEVICE_UNAVAILABLE)
+        NAME(CUDA_ERROR_NO_DEVICE)
+        NAME(CUDA_ERROR_INVALID_DEVICE)
+        NAME(CUDA_ERROR_INVALID_CONTEXT)
+        NAME(CUDA_ERROR_LAUNCH_FAILED)
+        NAME(CUDA_ERROR_NOT_PERMITTED)
+        NAME(CUDA_ERROR_SYSTEM_NOT_READY)
+        NAME(CUDA_ERROR_MPS_CONNECTION_FAILED)
+        NAME(CUDA_ERROR_MPS_RPC_FAILURE)
+        NAME(CUDA_ERROR_MPS_SERVER_NOT_READY)
+        NAME(CUDA_ERROR_MPS_MAX_CLIENTS_REACHED)
+        NAME(CUDA_ERROR_MPS_MAX_CONNECTIONS_REACHED)
+        NAME(CUDA_ERROR_MPS_CLIENT_TERMINATED)
+        NAME(CUDA_ERROR_UNKNOWN)
     }
     *name = NULL;
-    return INVALID_VALUE;
+    return CUDA_ERROR_INVALID_VALUE;
 }
 
 /* Devices */
 
-int cuDeviceGetCount(int *count) { return call(count, sizeof *count, WORDS(__func__)); }
-int cuDeviceGet(int *device, int ordinal) { return call(device, sizeof *device, ON(ordinal)); }
-int cuDeviceGetUuid_v2(char uuid[16], int device) { return call(uuid, 16, ON(device)); }
-int cuDeviceTotalMem_v2(size_t *total, int device) { return call(total, sizeof *total, ON(device)); }
+CUresult cuDeviceGetCount(int *count) { return call(count, sizeof *count, WORDS(__func__)); }
+CUresult cuDeviceGet(CUdevice *device, int ordinal) { return call(device, sizeof *device, ON(ordinal)); }
+CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) { return call(uuid, sizeof *uuid, ON(device)); }
+CUresult cuDeviceTotalMem_v2(size_t *total, CUdevice device) { return call(total, sizeof *total, ON(device)); }
 
-int cuDeviceGetName(char *name, int room, int device)
+CUresult cuDeviceGetName(char *name, int room, CUdevice device)
 {
     if (!name || room <= 0)
-        return INVALID_VALUE;
-    name[room - 1] = '\0';
-    return call(name, room - 1, ON(device));
+        return CUDA_ERROR_INVALID_VALUE;
+    char whole[256];
+    int code = call(whole, sizeof whole, ON(device));
+    if (code == CUDA_SUCCESS)
+        snprintf(name, room, "%s", whole);
+    return code;
 }
 
-int cuDeviceGetAttribute(int *value, int attribute, int device)
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device)
 {
     return call(value, sizeof *value, ON(device, NUMBER(attribute)));
 }
 
 /* Contexts: a process has one on each device, however it was asked for. */
 
-int cuDevicePrimaryCtxRetain(context_t *context, int device)
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
 {
-    int code = context ? call(NULL, 0, ON(device)) : INVALID_VALUE;
-    if (code == SUCCESS)
+    int code = context ? call(NULL, 0, ON(device)) : CUDA_ERROR_INVALID_VALUE;
+    if (code == CUDA_SUCCESS)
         *context = CONTEXT_OF(device);
     return code;
 }
 
-int cuDevicePrimaryCtxRelease_v2(int device) { return call(NULL, 0, ON(device)); }
+CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) { return call(NULL, 0, ON(device)); }
 
-int cuCtxSetCurrent(context_t context)
+CUresult cuCtxSetCurrent(CUcontext context)
 {
     if (owner != getpid())
-        return NOT_INITIALIZED;
+        return CUDA_ERROR_NOT_INITIALIZED;
     current = context;
-    return SUCCESS;
+    return CUDA_SUCCESS;
 }
 
-int cuCtxCreate_v4(context_t *context, void *parameters, unsigned flags, int device)
+CUresult cuCtxCreate_v4(CUcontext *context, CUctxCreateParams *parameters, unsigned flags, CUdevice device)
 {
     (void)parameters, (void)flags;
-    int code = cuDevicePrimaryCtxRetain(context, device);
+    CUresult code = cuDevicePrimaryCtxRetain(context, device);
     return code ? code : cuCtxSetCurrent(*context);
 }
 
-int cuCtxDestroy_v2(context_t context)
+CUresult cuCtxDestroy_v2(CUcontext context)
 {
     if (context == current)
         current = NULL;
-    return context ? cuDevicePrimaryCtxRelease_v2(DEVICE_OF(context)) : INVALID_CONTEXT;
+    return context ? cuDevicePrimaryCtxRelease_v2(DEVICE_OF(context)) : CUDA_ERROR_INVALID_CONTEXT;
 }
 
-int cuCtxSynchronize(void) { return call(NULL, 0, IN_CONTEXT()); }
+CUresult cuCtxSynchronize(void) { return call(NULL, 0, IN_CONTEXT()); }
 
 /* Memory */
 
-int cuMemGetInfo_v2(size_t *free, size_t *total)
+CUresult cuMemGetInfo_v2(size_t *free, size_t *total)
 {
     size_t sizes[2];
     int code = call(sizes, sizeof sizes, IN_CONTEXT());
-    if (code == SUCCESS && free)
+    if (code == CUDA_SUCCESS && free)
         *free = sizes[0];
-    if (code == SUCCESS && total)
+    if (code == CUDA_SUCCESS && total)
         *total = sizes[1];
     return code;
 }
 
-int cuMemAlloc_v2(uint64_t *address, size_t size) { return call(address, sizeof *address, IN_CONTEXT(NUMBER(size))); }
-int cuMemFree_v2(uint64_t address) { return call(NULL, 0, IN_CONTEXT(NUMBER(address))); }
+CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size)
+{
+    return call(address, sizeof *address, IN_CONTEXT(NUMBER(size)));
+}
 
-int cuMemAllocManaged(uint64_t *address, size_t size, unsigned flags)
+CUresult cuMemFree_v2(CUdeviceptr address) { return call(NULL, 0, IN_CONTEXT(NUMBER(address))); }
+
+CUresult cuMemAllocManaged(CUdeviceptr *address, size_t size, unsigned flags)
 {
     (void)flags;
     return call(address, sizeof *address, IN_CONTEXT(NUMBER(size)));

@@ -1,7 +1,12 @@
 /* libnvidia-ml.so.1: NVML's ABI over the kernel process, which answers under each function's own name.
-   Calls that overlap have a connection each, so one that hangs holds up no other thread. */
+   Calls that overlap have a connection each, so one that hangs holds up no other thread.
+   Every type and prototype is from NVIDIA's nvml.h. */
 #include "wire.h"
 
+#define NVML_NO_UNVERSIONED_FUNC_DEFS
+#include <nvml.h>
+
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
@@ -11,28 +16,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum {
-    SUCCESS = 0,
-    UNINITIALIZED = 1,
-    INVALID_ARGUMENT = 2,
-    INSUFFICIENT_SIZE = 7,
-    DRIVER_NOT_LOADED = 9,
-    OPERATING_SYSTEM = 17,
-    ARGUMENT_VERSION_MISMATCH = 25,
-};
-
-typedef struct opaque_device *device_t;
-typedef struct { uint64_t total, free, used; } memory_t;
-typedef struct { uint32_t version; uint64_t total, reserved, free, used; } memory_v2_t;
-typedef struct { char legacy_id[16]; uint32_t domain, bus, device, device_id, subsystem; char id[32]; } pci_t;
-typedef struct { uint32_t gpu, memory; } utilization_t;
-typedef struct { uint32_t pid; uint64_t used; uint32_t gpu_instance, compute_instance; } process_t;
-typedef struct { uint32_t pid; uint64_t time; uint32_t sm, memory, encoder, decoder; } sample_t;
-typedef struct { device_t device; uint64_t type, data; uint32_t gpu_instance, compute_instance; } event_t;
-typedef struct { uint32_t id, scope; int64_t time, latency; uint32_t type, code; uint64_t value; } field_t;
-typedef struct { int connection; pthread_mutex_t lock; } event_set_t;
-
-#define MEMORY_V2 (2 << 24 | sizeof(memory_v2_t))
+/* An event set is a connection: the kernel process forgets it when its owner goes. */
+struct nvmlEventSet_st { int connection; pthread_mutex_t lock; };
 
 static atomic_int initialisations;
 
@@ -74,7 +59,7 @@ static struct reply ask_once(const char *const words[])
     if (line && line->connection >= 0)
         reply = wire_call(line->connection, words);
     if (reply.code == WIRE_BROKEN)
-        reply.code = DRIVER_NOT_LOADED;
+        reply.code = NVML_ERROR_DRIVER_NOT_LOADED;
     else
         line = atomic_exchange(&spare_line, line);
     hang_up(line);
@@ -83,7 +68,9 @@ static struct reply ask_once(const char *const words[])
 
 static int check(int arguments_are_valid)
 {
-    return initialisations <= 0 ? UNINITIALIZED : arguments_are_valid ? SUCCESS : INVALID_ARGUMENT;
+    if (initialisations <= 0)
+        return NVML_ERROR_UNINITIALIZED;
+    return arguments_are_valid ? NVML_SUCCESS : NVML_ERROR_INVALID_ARGUMENT;
 }
 
 static struct reply ask(int arguments_are_valid, const char *const words[])
@@ -94,27 +81,27 @@ static struct reply ask(int arguments_are_valid, const char *const words[])
 
 static int get(void *result, size_t size, const char *const words[])
 {
-    return wire_unpack(ask(result || !size, words), result, size, DRIVER_NOT_LOADED);
+    return wire_unpack(ask(result || !size, words), result, size, NVML_ERROR_DRIVER_NOT_LOADED);
 }
 
 static int get_text(char *text, unsigned room, const char *const words[])
 {
     struct reply reply = ask(text != NULL, words);
-    if (reply.code == SUCCESS && ++reply.length > room) /* the received data ends in a NUL */
-        reply.code = INSUFFICIENT_SIZE;
-    return wire_unpack(reply, text, room, DRIVER_NOT_LOADED);
+    if (reply.code == NVML_SUCCESS && ++reply.length > room) /* the received data ends in a NUL */
+        reply.code = NVML_ERROR_INSUFFICIENT_SIZE;
+    return wire_unpack(reply, text, reply.length, NVML_ERROR_DRIVER_NOT_LOADED);
 }
 
 static int get_list(void *items, unsigned *count, size_t item_size, const char *const words[])
 {
     struct reply reply = ask(count != NULL, words);
-    if (reply.code == SUCCESS) {
+    if (reply.code == NVML_SUCCESS) {
         unsigned room = items ? *count : 0;
         *count = reply.length / item_size;
         if (*count > room)
-            reply.code = INSUFFICIENT_SIZE;
+            reply.code = NVML_ERROR_INSUFFICIENT_SIZE;
     }
-    return wire_unpack(reply, items, reply.length, DRIVER_NOT_LOADED);
+    return wire_unpack(reply, items, count ? *count * item_size : 0, NVML_ERROR_DRIVER_NOT_LOADED);
 }
 
 /* For the functions that return several 32-bit numbers, each through a pointer of its own. */
@@ -124,103 +111,150 @@ static int get_several(unsigned *const results[], int count, const char *const w
     for (int i = 0; i < count; i++)
         if (!results[i])
             return check(0);
-    int code = get(values, sizeof values, words);
-    for (int i = 0; code == SUCCESS && i < count; i++)
+    int code = get(values, count * sizeof *values, words);
+    for (int i = 0; code == NVML_SUCCESS && i < count; i++)
         *results[i] = values[i];
     return code;
 }
 
 #define ON(device, ...) WORDS(__func__, NUMBER(device), ##__VA_ARGS__)
 #define SYSTEM_GETTER(name, type) \
-    int name(type *result) { return get(result, sizeof *result, WORDS(__func__)); }
+    nvmlReturn_t name(type *result) { return get(result, sizeof *result, WORDS(__func__)); }
 #define GETTER(name, type) \
-    int name(device_t device, type *result) { return get(result, sizeof *result, ON(device)); }
+    nvmlReturn_t name(nvmlDevice_t device, type *result) { return get(result, sizeof *result, ON(device)); }
+#define TEXT_GETTER(name) \
+    nvmlReturn_t name(nvmlDevice_t device, char *text, unsigned room) { return get_text(text, room, ON(device)); }
+/* The address and size of a structure's members from `first` on: those before it are the caller's. */
+#define FROM(structure, first) \
+    &(structure)->first, sizeof *(structure) - offsetof(__typeof__(*(structure)), first)
 
-int nvmlInitWithFlags(unsigned flags)
+nvmlReturn_t nvmlInitWithFlags(unsigned flags)
 {
     (void)flags;
-    int code = wire_unpack(ask_once(WORDS("nvmlInit")), NULL, 0, DRIVER_NOT_LOADED);
-    if (code == SUCCESS)
+    int code = wire_unpack(ask_once(WORDS(__func__)), NULL, 0, NVML_ERROR_DRIVER_NOT_LOADED);
+    if (code == NVML_SUCCESS)
         initialisations++;
     return code;
 }
 
-int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+nvmlReturn_t nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+/* Go's bindings look for this name before they choose the one above. */
+nvmlReturn_t nvmlInit(void) { return nvmlInitWithFlags(0); }
 
-int nvmlShutdown(void)
+nvmlReturn_t nvmlShutdown(void)
 {
     int code = check(1);
-    if (code == SUCCESS && --initialisations == 0)
+    if (code == NVML_SUCCESS && initialisations == 1)
+        wire_unpack(ask_once(WORDS(__func__)), NULL, 0, NVML_SUCCESS);
+    if (code == NVML_SUCCESS && --initialisations == 0)
         drop_spare();
     return code;
 }
 
-const char *nvmlErrorString(int code)
+const char *nvmlErrorString(nvmlReturn_t code)
 {
     static const char *const texts[] = {
-        [0] = "Success", [1] = "Uninitialized", [2] = "Invalid Argument", [3] = "Not Supported",
-        [4] = "Insufficient Permissions", [6] = "Not Found", [7] = "Insufficient Size",
-        [9] = "Driver Not Loaded", [10] = "Timeout", [13] = "Function Not Found", [15] = "GPU is lost",
-        [16] = "GPU requires reset", [17] = "The operating system has blocked the request.",
-        [25] = "Argument Version Mismatch", [28] = "GPU not found",
+        [NVML_SUCCESS] = "Success",
+        [NVML_ERROR_UNINITIALIZED] = "Uninitialized",
+        [NVML_ERROR_INVALID_ARGUMENT] = "Invalid Argument",
+        [NVML_ERROR_NOT_SUPPORTED] = "Not Supported",
+        [NVML_ERROR_NO_PERMISSION] = "Insufficient Permissions",
+        [NVML_ERROR_NOT_FOUND] = "Not Found",
+        [NVML_ERROR_INSUFFICIENT_SIZE] = "Insufficient Size",
+        [NVML_ERROR_DRIVER_NOT_LOADED] = "Driver Not Loaded",
+        [NVML_ERROR_TIMEOUT] = "Timeout",
+        [NVML_ERROR_FUNCTION_NOT_FOUND] = "Function Not Found",
+        [NVML_ERROR_GPU_IS_LOST] = "GPU is lost",
+        [NVML_ERROR_RESET_REQUIRED] = "GPU requires reset",
+        [NVML_ERROR_OPERATING_SYSTEM] = "The operating system has blocked the request.",
+        [NVML_ERROR_IN_USE] = "In use by another client",
+        [NVML_ERROR_ARGUMENT_VERSION_MISMATCH] = "Argument Version Mismatch",
+        [NVML_ERROR_GPU_NOT_FOUND] = "GPU not found",
     };
     return (unsigned)code < sizeof texts / sizeof *texts && texts[code] ? texts[code] : "Unknown Error";
 }
 
 /* Discovery */
 
-SYSTEM_GETTER(nvmlSystemGetCudaDriverVersion_v2, int)
+SYSTEM_GETTER(nvmlSystemGetCudaDriverVersion, int)
 SYSTEM_GETTER(nvmlDeviceGetCount_v2, unsigned)
 GETTER(nvmlDeviceGetIndex, unsigned)
 GETTER(nvmlDeviceGetMinorNumber, unsigned)
 GETTER(nvmlDeviceGetNumaNodeId, unsigned)
-GETTER(nvmlDeviceGetArchitecture, unsigned)
-GETTER(nvmlDeviceGetPciInfo_v3, pci_t)
-GETTER(nvmlDeviceGetMemoryInfo, memory_t)
-GETTER(nvmlDeviceGetComputeMode, unsigned)
+GETTER(nvmlDeviceGetArchitecture, nvmlDeviceArchitecture_t)
+GETTER(nvmlDeviceGetPciInfo_v3, nvmlPciInfo_t)
+GETTER(nvmlDeviceGetMemoryInfo, nvmlMemory_t)
+GETTER(nvmlDeviceGetComputeMode, nvmlComputeMode_t)
+GETTER(nvmlDeviceIsMigDeviceHandle, unsigned)
+GETTER(nvmlDeviceGetMaxMigDeviceCount, unsigned)
+TEXT_GETTER(nvmlDeviceGetUUID)
+TEXT_GETTER(nvmlDeviceGetName)
 
-int nvmlSystemGetCudaDriverVersion(int *version) { return nvmlSystemGetCudaDriverVersion_v2(version); }
-int nvmlSystemGetDriverVersion(char *text, unsigned room) { return get_text(text, room, WORDS(__func__)); }
-int nvmlDeviceGetUUID(device_t device, char *text, unsigned room) { return get_text(text, room, ON(device)); }
-int nvmlDeviceGetName(device_t device, char *text, unsigned room) { return get_text(text, room, ON(device)); }
-int nvmlDeviceSetComputeMode(device_t device, unsigned mode) { return get(NULL, 0, ON(device, NUMBER(mode))); }
+/* As the header says, this one asks libcuda.so.1, and the loader must be able to find that by name. */
+nvmlReturn_t nvmlSystemGetCudaDriverVersion_v2(int *version)
+{
+    void *cuda = dlopen("libcuda.so.1", RTLD_LAZY);
+    if (!cuda)
+        return NVML_ERROR_LIBRARY_NOT_FOUND;
+    dlclose(cuda);
+    return get(version, sizeof *version, WORDS(__func__));
+}
 
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, device_t *device)
+nvmlReturn_t nvmlSystemGetDriverVersion(char *text, unsigned room) { return get_text(text, room, WORDS(__func__)); }
+
+nvmlReturn_t nvmlDeviceSetComputeMode(nvmlDevice_t device, nvmlComputeMode_t mode)
+{
+    return get(NULL, 0, ON(device, NUMBER(mode)));
+}
+
+nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device)
 {
     return get(device, sizeof *device, WORDS(__func__, NUMBER(index)));
 }
 
-int nvmlDeviceGetHandleByUUID(const char *uuid, device_t *device)
+nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device)
 {
     return uuid ? get(device, sizeof *device, WORDS(__func__, uuid)) : check(0);
 }
 
-int nvmlDeviceGetCudaComputeCapability(device_t device, unsigned *major, unsigned *minor)
+nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t device, unsigned index, nvmlDevice_t *instance)
 {
-    return get_several((unsigned *[]){major, minor}, 2, ON(device));
+    return get(instance, sizeof *instance, ON(device, NUMBER(index)));
 }
 
-int nvmlDeviceGetMigMode(device_t device, unsigned *current, unsigned *pending)
+nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t device, int *major, int *minor)
+{
+    return get_several((unsigned *[]){(unsigned *)major, (unsigned *)minor}, 2, ON(device));
+}
+
+nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending)
 {
     return get_several((unsigned *[]){current, pending}, 2, ON(device));
 }
 
-int nvmlDeviceGetMemoryInfo_v2(device_t device, memory_v2_t *memory)
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory)
 {
     int code = check(memory != NULL);
     if (code)
         return code;
-    if (memory->version != MEMORY_V2)
-        return ARGUMENT_VERSION_MISMATCH;
-    return get(&memory->total, 4 * sizeof(uint64_t), ON(device));
+    if (memory->version != nvmlMemory_v2)
+        return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    return get(FROM(memory, total), ON(device));
+}
+
+nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t device, nvmlGpuFabricInfoV_t *info)
+{
+    int code = check(info != NULL);
+    if (code)
+        return code;
+    if (info->version != nvmlGpuFabricInfo_v2)
+        return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    return get(FROM((nvmlGpuFabricInfo_v2_t *)info, clusterUuid), ON(device));
 }
 
 /* Memory limits */
 
 #if BRANCH >= 615
-typedef struct { const char *cgroup; uint64_t soft, hard; } set_limits_t;
-typedef struct { const char *cgroup; uint64_t soft, hard, used; } get_limits_t;
-
 /* The path means something only in this mount namespace, so the directory's identity goes with it. */
 static int identify(const char *cgroup, struct stat *identity)
 {
@@ -229,116 +263,116 @@ static int identify(const char *cgroup, struct stat *identity)
         return code;
     int directory = open(cgroup, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (directory < 0)
-        return OPERATING_SYSTEM;
-    code = fstat(directory, identity) == 0 ? SUCCESS : OPERATING_SYSTEM;
+        return NVML_ERROR_OPERATING_SYSTEM;
+    code = fstat(directory, identity) == 0 ? NVML_SUCCESS : NVML_ERROR_OPERATING_SYSTEM;
     close(directory);
     return code;
 }
 
-int nvmlDeviceSetMemoryLimits_v1(device_t device, set_limits_t *limits)
+nvmlReturn_t nvmlDeviceSetMemoryLimits_v1(nvmlDevice_t device, nvmlSetMemoryLimits_v1_t *limits)
 {
     struct stat id;
-    int code = identify(limits ? limits->cgroup : NULL, &id);
+    int code = identify(limits ? limits->nameSpace : NULL, &id);
     if (code)
         return code;
-    return get(NULL, 0, ON(device, limits->cgroup, NUMBER(id.st_dev), NUMBER(id.st_ino),
-                           NUMBER(limits->soft), NUMBER(limits->hard)));
+    return get(NULL, 0, ON(device, limits->nameSpace, NUMBER(id.st_dev), NUMBER(id.st_ino),
+                           NUMBER(limits->softLimit), NUMBER(limits->hardLimit)));
 }
 
-int nvmlDeviceGetMemoryLimits_v1(device_t device, get_limits_t *limits)
+nvmlReturn_t nvmlDeviceGetMemoryLimits_v1(nvmlDevice_t device, nvmlGetMemoryLimits_v1_t *limits)
 {
     struct stat id;
-    int code = identify(limits ? limits->cgroup : NULL, &id);
+    int code = identify(limits ? limits->nameSpace : NULL, &id);
     if (code)
         return code;
-    return get(&limits->soft, 3 * sizeof(uint64_t),
-               ON(device, limits->cgroup, NUMBER(id.st_dev), NUMBER(id.st_ino)));
+    return get(FROM(limits, softLimit), ON(device, limits->nameSpace, NUMBER(id.st_dev), NUMBER(id.st_ino)));
 }
 #endif
 
 /* Processes and readings */
 
-GETTER(nvmlDeviceGetUtilizationRates, utilization_t)
+GETTER(nvmlDeviceGetUtilizationRates, nvmlUtilization_t)
 
-int nvmlDeviceGetComputeRunningProcesses_v3(device_t device, unsigned *count, process_t *processes)
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *list)
 {
-    return get_list(processes, count, sizeof *processes, ON(device));
+    return get_list(list, count, sizeof *list, ON(device));
 }
 
-int nvmlDeviceGetMPSComputeRunningProcesses_v3(device_t device, unsigned *count, process_t *processes)
+nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *list)
 {
-    return get_list(processes, count, sizeof *processes, ON(device));
+    return get_list(list, count, sizeof *list, ON(device));
 }
 
-int nvmlDeviceGetProcessUtilization(device_t device, sample_t *samples, unsigned *count, uint64_t since)
+nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUtilizationSample_t *samples,
+                                             unsigned *count, unsigned long long since)
 {
     return get_list(samples, count, sizeof *samples, ON(device, NUMBER(since)));
 }
 
 /* Health */
 
-GETTER(nvmlDeviceGetSupportedEventTypes, uint64_t)
+GETTER(nvmlDeviceGetSupportedEventTypes, unsigned long long)
 
-int nvmlDeviceGetTotalEccErrors(device_t device, unsigned type, unsigned counter, uint64_t *count)
+nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorType_t type,
+                                         nvmlEccCounterType_t counter, unsigned long long *count)
 {
     return get(count, sizeof *count, ON(device, NUMBER(type), NUMBER(counter)));
 }
 
-int nvmlDeviceGetRemappedRows(device_t device, unsigned *correctable, unsigned *uncorrectable,
-                              unsigned *pending, unsigned *failed)
+nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t device, unsigned *correctable, unsigned *uncorrectable,
+                                       unsigned *pending, unsigned *failed)
 {
     return get_several((unsigned *[]){correctable, uncorrectable, pending, failed}, 4, ON(device));
 }
 
-int nvmlDeviceGetFieldValues(device_t device, int count, field_t *fields)
+nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t *fields)
 {
     int code = check(fields != NULL);
-    for (int i = 0; code == SUCCESS && i < count; i++)
-        code = get(&fields[i].time, sizeof(field_t) - offsetof(field_t, time), ON(device, NUMBER(fields[i].id)));
+    for (int i = 0; code == NVML_SUCCESS && i < count; i++)
+        code = get(FROM(&fields[i], timestamp), ON(device, NUMBER(fields[i].fieldId)));
     return code;
 }
 
-/* An event set is a connection: the kernel process forgets it when its owner goes. */
-int nvmlEventSetCreate(event_set_t **result)
-{
-    int code = check(result != NULL);
-    if (code)
-        return code;
-    event_set_t *set = malloc(sizeof *set);
-    if (!set || (set->connection = wire_connect()) < 0) {
-        free(set);
-        return DRIVER_NOT_LOADED;
-    }
-    pthread_mutex_init(&set->lock, NULL);
-    *result = set;
-    return SUCCESS;
-}
-
-static int ask_event_set(event_set_t *set, void *result, size_t size, const char *const words[])
+static int ask_event_set(nvmlEventSet_t set, void *result, size_t size, const char *const words[])
 {
     int code = check(set && (result || !size));
     if (code)
         return code;
     pthread_mutex_lock(&set->lock);
-    code = wire_unpack(wire_call(set->connection, words), result, size, DRIVER_NOT_LOADED);
+    code = wire_unpack(wire_call(set->connection, words), result, size, NVML_ERROR_DRIVER_NOT_LOADED);
     pthread_mutex_unlock(&set->lock);
     return code;
 }
 
-int nvmlDeviceRegisterEvents(device_t device, uint64_t types, event_set_t *set)
+nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *result)
+{
+    int code = result ? get(NULL, 0, WORDS(__func__)) : check(0);
+    if (code)
+        return code;
+    nvmlEventSet_t set = malloc(sizeof *set);
+    if (!set || (set->connection = wire_connect()) < 0) {
+        free(set);
+        return NVML_ERROR_DRIVER_NOT_LOADED;
+    }
+    pthread_mutex_init(&set->lock, NULL);
+    *result = set;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long types, nvmlEventSet_t set)
 {
     return ask_event_set(set, NULL, 0, ON(device, NUMBER(types)));
 }
 
-int nvmlEventSetWait_v2(event_set_t *set, event_t *event, unsigned milliseconds)
+nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *event, unsigned milliseconds)
 {
     return ask_event_set(set, event, sizeof *event, WORDS(__func__, NUMBER(milliseconds)));
 }
 
-int nvmlEventSetFree(event_set_t *set)
+nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t set)
 {
     int code = check(set != NULL);
-    if (code == SUCCESS) {
+    if (code == NVML_SUCCESS) {
         close(set->connection);
         free(set);
     }

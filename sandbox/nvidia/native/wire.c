@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
@@ -14,10 +15,14 @@
 #include <unistd.h>
 
 #define SOCKET_DIRECTORY "run/nvidia-simulator"
+#define FIRMWARE_DIRECTORY "lib/firmware/nvidia/*"
+#define FIRMWARE "gsp_simulator.bin"
 #define SPEC_FILE "etc/nvidia-simulator.json"
 
 /* Empty in a container, where CDI puts the driver's files at their usual places. */
 static char root[PATH_MAX];
+static char socket_directory[PATH_MAX];
+static const char *socket_name = "kernel.sock";
 
 static const char *in_root(char path[PATH_MAX], const char *relative)
 {
@@ -30,15 +35,32 @@ static int root_has(const char *relative)
     return access(in_root(path, relative), F_OK) == 0;
 }
 
+/* A container that NVIDIA's own toolkit has set up has the socket only under that name. */
+static int find_firmware(void)
+{
+    char pattern[PATH_MAX];
+    glob_t found;
+    if (glob(in_root(pattern, FIRMWARE_DIRECTORY "/" FIRMWARE), 0, NULL, &found) != 0)
+        return 0;
+    *strrchr(found.gl_pathv[0], '/') = '\0';
+    snprintf(socket_directory, sizeof socket_directory, "%s", found.gl_pathv[0]);
+    socket_name = FIRMWARE;
+    globfree(&found);
+    return 1;
+}
+
 void wire_locate(const char *file, int depth)
 {
     if (!realpath(file, root))
         root[0] = '\0';
     for (char *slash; depth-- >= 0 && (slash = strrchr(root, '/'));)
         *slash = '\0';
+    if (!root_has(SOCKET_DIRECTORY) && find_firmware())
+        return;
     /* A hook may have been copied out of the root. */
     if (!root_has(SOCKET_DIRECTORY))
         strcpy(root, "/run/nvidia/driver");
+    in_root(socket_directory, SOCKET_DIRECTORY);
 }
 
 void wire_locate_library(void)
@@ -67,15 +89,15 @@ static int connect_to(const char *directory, const char *name)
 int wire_connect(void)
 {
     char path[PATH_MAX];
-    int connection = connect_to(in_root(path, SOCKET_DIRECTORY), "kernel.sock");
+    int connection = connect_to(socket_directory, socket_name);
     if (connection >= 0)
         return connection;
     /* The root may lie too deep for a socket address. */
-    int directory = open(path, O_PATH | O_CLOEXEC);
+    int directory = open(socket_directory, O_PATH | O_CLOEXEC);
     if (directory < 0)
         return -1;
     snprintf(path, sizeof path, "/proc/self/fd/%d", directory);
-    connection = connect_to(path, "kernel.sock");
+    connection = connect_to(path, socket_name);
     close(directory);
     return connection;
 }
@@ -178,8 +200,13 @@ struct reply wire_call(int connection, const char *const words[])
 
 int wire_unpack(struct reply reply, void *result, size_t size, int if_broken)
 {
-    if (reply.code == 0 && result)
-        memcpy(result, reply.data, reply.length < size ? reply.length : size);
+    if (reply.code == 0 && result) {
+        if (reply.length != size) {
+            fprintf(stderr, "simulated driver: %u bytes came for a C type of %zu\n", reply.length, size);
+            abort();
+        }
+        memcpy(result, reply.data, size);
+    }
     free(reply.data);
     return reply.code == WIRE_BROKEN ? if_broken : reply.code;
 }

@@ -31,7 +31,8 @@ int wire_send(int connection, const char *const words[]);
 struct reply wire_receive(int connection);
 struct reply wire_call(int connection, const char *const words[]);
 
-/* Copies a successful reply into `result`, frees it and gives its code, or `if_broken`. */
+/* Copies a successful reply into `result`, frees it and gives its code, or `if_broken`.
+   It aborts unless the sizes agree, since the kernel process then has a layout wrong. */
 int wire_unpack(struct reply reply, void *result, size_t size, int if_broken);
 
 const char *wire_number(char text[24], uint64_t value);

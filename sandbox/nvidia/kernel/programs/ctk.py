@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import stat
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from sandbox.nvidia import wire
+from sandbox.nvidia.kernel.codes import NotYet
 from sandbox.nvidia.kernel.programs.invocation import Failure, Invocation, Parser
 from sandbox.nvidia.kernel.state import Gpu
 from sandbox.nvidia.root import (
@@ -17,10 +19,17 @@ from sandbox.nvidia.root import (
     LIBRARIES,
     LIBRARY_DIRECTORY,
     PROGRAM_DIRECTORY,
+    make_device,
 )
 
 TOOLKIT_VERSION = "1.20.1"
-_LEGACY_MPS_DIRECTORY = Path("tmp/nvidia-mps")
+_IPC_FILES = [
+    Path("run/nvidia-persistenced/socket"),
+    Path("run/nvidia-fabricmanager/socket"),
+    Path("tmp/nvidia-mps"),
+]
+# What the real program asks NVML about each GPU.
+_NVML_CALLS = ("nvmlDeviceGetUUID", "nvmlDeviceGetMinorNumber", "nvmlDeviceGetPciInfo_v3")
 _READ_ONLY = ("ro", "nosuid", "nodev", "rbind", "rprivate")
 _IPC = ("nosuid", "nodev", "rbind", "rprivate", "noexec")
 
@@ -31,7 +40,14 @@ def _parser() -> Parser:
     parser = Parser(prog="nvidia-ctk")
     parser.add_argument("--version", "-v", action="store_true")
     parser.add_argument("--debug", "-d", "--quiet", action="store_true")
-    cdi = parser.add_subparsers(dest="group").add_parser("cdi").add_subparsers(dest="verb", required=True)
+    groups = parser.add_subparsers(dest="group")
+    system = groups.add_parser("system").add_subparsers(dest="verb", required=True)
+    create = system.add_parser("create-device-nodes")
+    create.add_argument("--root", "--driver-root", type=Path, default=Path("/"))
+    create.add_argument("--dev-root", type=Path)
+    create.add_argument("--control-devices", action="store_true")
+    create.add_argument("--load-kernel-modules", action="store_true")
+    cdi = groups.add_parser("cdi").add_subparsers(dest="verb", required=True)
     generate = cdi.add_parser("generate")
     generate.add_argument("--output")
     generate.add_argument("--format", choices=["json", "yaml"], default="yaml")
@@ -61,6 +77,8 @@ def main(invocation: Invocation) -> str:
         return f"NVIDIA Container Toolkit CLI version {TOOLKIT_VERSION}\ncommit: simulated\n"
     if options.group is None:
         return _PARSER.format_help()
+    if options.group == "system":
+        return _create_device_nodes(invocation, options)
     if options.verb == "transform":
         return _transform_root(invocation.read_input(), options.old, options.new)
     spec = _Generator(invocation, options).spec()
@@ -73,6 +91,18 @@ def main(invocation: Invocation) -> str:
         output = invocation.caller.path(options.output)
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(text)
+    return ""
+
+
+def _create_device_nodes(invocation: Invocation, options: argparse.Namespace) -> str:
+    directory = invocation.caller.path((options.dev_root or options.root) / "dev")
+    for name, numbers in COMMON_DEVICES.items() if options.control_devices else ():
+        try:
+            with invocation.caller.permissions():
+                if not (directory / name).exists():
+                    make_device(directory / name, *numbers)
+        except OSError as error:
+            raise Failure(f'level=error msg="failed to create device node {name}: {error}"') from error
     return ""
 
 
@@ -97,17 +127,33 @@ class _Generator:
         if not self._options.no_all_device:
             devices.append({"name": "all", "containerEdits": self._gpu_edits(gpus)})
         kind = f"{self._options.vendor}/{self._options.device_class}"
-        return {"cdiVersion": "0.5.0", "kind": kind, "devices": devices, "containerEdits": common}
+        edits: list[Any] = [common, *(device["containerEdits"] for device in devices)]
+        version = "0.7.0" if sum(map(self._add_groups, edits)) else "0.5.0"
+        return {"cdiVersion": version, "kind": kind, "devices": devices, "containerEdits": common}
+
+    def _add_groups(self, edits: Json) -> bool:
+        """A container joins the group of a node that not everybody may open, which takes CDI 0.7.0."""
+        paths = (node.get("hostPath", node["path"]) for node in edits.get("deviceNodes", []))
+        nodes = (self._invocation.caller.path(path).stat() for path in paths)
+        groups = {node.st_gid for node in nodes if node.st_gid and not node.st_mode & stat.S_IWOTH}
+        if groups and "no-additional-gids-for-device-nodes" not in self._options.feature_flag:
+            edits["additionalGids"] = sorted(groups)
+        return "additionalGids" in edits
 
     def _gpus(self) -> list[Gpu]:
-        visible = self._invocation.driver.visible_gpus(self._invocation.request)
-        gpus = [gpu for gpu in visible if gpu.model.mig != "on" and not gpu.health.lost]
-        wanted = set(self._options.device_id)
-        if not wanted or "all" in wanted:
-            return gpus
-        if unknown := wanted - {name for gpu in gpus for name in (gpu.uuid, str(gpu.spec.index))}:
-            raise Failure(f'level=error msg="failed to generate CDI spec: no device {min(unknown)}"')
-        return [gpu for gpu in gpus if wanted & {gpu.uuid, str(gpu.spec.index)}]
+        """The first GPU that does not answer ends the whole run."""
+        driver = self._invocation.driver
+        gpus = driver.visible_gpus(self._invocation.request)
+        if (wanted := set(self._options.device_id)) and "all" not in wanted:
+            if unknown := wanted - {name for gpu in gpus for name in (gpu.uuid, str(gpu.spec.index))}:
+                raise Failure(f'level=error msg="failed to generate CDI spec: no device {min(unknown)}"')
+            gpus = [gpu for gpu in gpus if wanted & {gpu.uuid, str(gpu.spec.index)}]
+        for gpu in gpus:
+            if gpu.hung:
+                raise NotYet
+            if gpu.health.lost or any(driver.failing_calls.get((call, gpu)) for call in _NVML_CALLS):
+                raise Failure(f'level=error msg="failed to generate CDI spec: error visiting {gpu.uuid}"')
+        return [gpu for gpu in gpus if gpu.model.mig != "on"]
 
     def _gpu_edits(self, gpus: list[Gpu]) -> Json:
         nodes = self._device_nodes({gpu.spec.device_node: (GPU_MAJOR, gpu.spec.minor) for gpu in gpus})
@@ -138,7 +184,7 @@ class _Generator:
     def _ipc_mounts(self) -> list[Json]:
         if "disable-ipc-discoverer" in self._options.feature_flag:
             return []
-        return self._mounts([_LEGACY_MPS_DIRECTORY], _IPC)
+        return self._mounts(_IPC_FILES, _IPC)
 
     def _mounts(self, files: list[Path], options: tuple[str, ...]) -> list[Json]:
         return [

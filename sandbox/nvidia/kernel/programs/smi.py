@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from sandbox.nvidia.kernel import memory, readings
+from sandbox.nvidia.kernel import health, memory, readings
 from sandbox.nvidia.kernel.cgroups import Cgroup
 from sandbox.nvidia.kernel.codes import Nvml, Refused
 from sandbox.nvidia.kernel.limits import UNLIMITED
@@ -22,6 +22,7 @@ def _parser() -> Parser:
     parser.add_argument("-L", "--list-gpus", action="store_true")
     parser.add_argument("-i", "--id")
     parser.add_argument("-c", "--compute-mode", type=str.upper, choices=_COMPUTE_MODES)
+    parser.add_argument("-r", "--gpu-reset", action="store_true")
     parser.add_argument("--query-gpu")
     parser.add_argument("--format", default="")
     commands = parser.add_subparsers(dest="command")
@@ -64,6 +65,8 @@ def _choose_action(
         return _compute_policy if options.command == "compute-policy" else _memory_limits
     if options.compute_mode:
         return _set_compute_mode
+    if options.gpu_reset:
+        return _reset
     if options.query_gpu:
         return _query
     return _list if options.list_gpus else _table
@@ -166,6 +169,18 @@ def _set_compute_mode(invocation: Invocation, options: argparse.Namespace, gpus:
     for gpu in gpus:
         gpu.compute_mode = mode
     return [*(f"Set compute mode to {mode.name} for GPU {gpu.spec.bus_id}." for gpu in gpus), "All done."]
+
+
+def _reset(invocation: Invocation, _: argparse.Namespace, gpus: list[Gpu]) -> list[str]:
+    _check_root(invocation)
+    driver = invocation.driver
+    for gpu in gpus:
+        monitored = any(client.command for client in gpu.nvml_clients)
+        if monitored or driver.processes_on(gpu) or any(gpu in server.gpus for server in driver.servers()):
+            raise Refused(Nvml.IN_USE, f"GPU {gpu.spec.bus_id} is in use by another client")
+    for gpu in gpus:
+        health.reset(gpu)
+    return [*(f"GPU {gpu.spec.bus_id} was successfully reset." for gpu in gpus), "All done."]
 
 
 def _compute_policy(invocation: Invocation, options: argparse.Namespace, gpus: list[Gpu]) -> list[str]:
