@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any
 
 from dra_driver.names import (
@@ -18,6 +19,75 @@ from dra_driver.names import (
 from dra_driver.sizes import parse_quantity
 
 UNHEALTHY_TAINT = f"{DRIVER}/unhealthy"
+WITHHELD_REASON = f"{DRIVER}/withheld-reason"
+WITHHELD_MESSAGE = f"{DRIVER}/withheld-message"
+
+_LONGEST_MESSAGE = 1024
+
+
+class WithheldReason(StrEnum):
+    """Why a GPU is not on offer."""
+
+    # By the administrator's choice, by the hardware's nature, or only for a moment.
+    EXCLUDED = "excluded"
+    MIG = "mig"
+    UNIFIED_MEMORY = "unified-memory"
+    RECONFIGURING = "reconfiguring"
+    # Until somebody repairs the node.
+    DRIVER = "driver"
+    UNREADABLE = "unreadable"
+    UNHEALTHY = "unhealthy"
+    DEVICE_FILES = "device-files"
+    FABRIC = "fabric"
+    TOOLKIT = "toolkit"
+    HOOK = "hook"
+    LIMITS = "limits"
+    SETTINGS = "settings"
+    NO_MODE = "no-mode"
+    # The one reason that leaves the slice its devices, for the modes that do without MPS.
+    MPS = "mps"
+    FEATURE_GATE = "feature-gate"
+
+
+NOT_FAULTS = (
+    WithheldReason.EXCLUDED,
+    WithheldReason.MIG,
+    WithheldReason.UNIFIED_MEMORY,
+    WithheldReason.RECONFIGURING,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Withheld:
+    """The note on a GPU that is not on offer."""
+
+    # A WithheldReason, of this release or a later one.
+    reason: str
+    message: str
+
+    @property
+    def is_fault(self) -> bool:
+        return self.reason not in NOT_FAULTS
+
+    def sentence(self, gpus: str) -> str:
+        what = "the modes that need MPS on " if self.reason == WithheldReason.MPS else ""
+        return f"Not offering {what}{gpus}: {self.message.rstrip('.')}."
+
+    @property
+    def annotations(self) -> dict[str, str]:
+        return {WITHHELD_REASON: self.reason, WITHHELD_MESSAGE: self.message[:_LONGEST_MESSAGE]}
+
+
+def read_withheld(resource_slice: Mapping[str, Any]) -> Withheld | None:
+    """None if the plugin gives no reason. After a rollback, its note stays on a slice that belies it."""
+    annotations = resource_slice.get("metadata", {}).get("annotations", {})
+    if (reason := annotations.get(WITHHELD_REASON)) is None:
+        return None
+    if (gpu := read_slice(resource_slice)) and (
+        reason != WithheldReason.MPS or Mode.SM_SHARING in gpu.offers
+    ):
+        return None
+    return Withheld(reason, annotations.get(WITHHELD_MESSAGE, ""))
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +126,7 @@ class PublishedGpu:
 
 
 def read_slice(resource_slice: Mapping[str, Any]) -> PublishedGpu | None:
-    """None for a slice with no devices: a sick GPU's, on a cluster without device taints."""
+    """None for a slice with no devices, which `read_withheld` explains."""
     spec = resource_slice["spec"]
     if not (devices := spec.get("devices")):
         return None

@@ -12,6 +12,8 @@ DEFAULT_NAMESPACE = "gpufrac"
 MEMORY = "memory"
 SHARES = "shares"
 IDLE = "idle"
+# In place of a GPU's name, for the one empty slice of a node whose driver shows none.
+NO_GPU = "none"
 
 _LONGEST_NAME = 253
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import click
 
+from kubelet_plugin.settings import DEV_ROOT_VARIABLE
+
 PATH = click.Path(path_type=Path, resolve_path=False)
 
 log_level_option = click.option(
@@ -25,7 +27,7 @@ driver_root_option = click.option(
 dev_root_option = click.option(
     "--dev-root",
     type=PATH,
-    envvar="GPUFRAC_DEV_ROOT",
+    envvar=DEV_ROOT_VARIABLE,
     show_envvar=True,
     help="Where this process sees the host's /. The host's dev/nvidia* files are used when the driver root "
     "has none of its own, as on GKE.  [default: /]",

@@ -4,16 +4,18 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from dra_driver.devices import Withheld, WithheldReason
 from dra_driver.errors import GpufracError
 from dra_driver.sizes import MIB
 from kubelet_plugin.cgroups import Hierarchy
 from kubelet_plugin.driver_root import DriverNotReadyError, DriverRoot
 from kubelet_plugin.mps.control import detect_protocol
-from kubelet_plugin.nvml import NO_LIMIT, Description, Device, Limits, Nvml, NvmlError
+from kubelet_plugin.nvml import NOT_SUPPORTED, UNLIMITED, Description, Device, Limits, Nvml, NvmlError
+from kubelet_plugin.stale_limits import lift_inherited_limit
 
 log = logging.getLogger(__name__)
 
@@ -39,14 +41,32 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Machine:
+    # Empty, and None, where the driver does not say.
     driver_version: str
-    cuda_version: tuple[int, int]
+    cuda_version: tuple[int, int] | None
     backend: str | None
     # None if the driver came without an MPS that runs.
     mps_protocol: int | None
     gpus: dict[str, Gpu]
     # The reason for each NVML index that is not among `gpus`.
     left_out: dict[int, str]
+
+    @property
+    def cuda_text(self) -> str:
+        return "{}.{}".format(*self.cuda_version) if self.cuda_version else "unknown"
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    # None if the GPU does not even tell its UUID.
+    name: str | None
+    why: Withheld
+
+
+class _UnshareableError(GpufracError):
+    def __init__(self, reason: WithheldReason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 def wait_for_driver(
@@ -55,33 +75,77 @@ def wait_for_driver(
     stop: threading.Event,
     meanwhile: Callable[[], None] = lambda: None,
     dev_root: Path | None = None,
+    explain: Callable[[str], None] = lambda _: None,
 ) -> tuple[DriverRoot, Nvml] | None:
-    """None if `stop` is set first."""
-    said = ""
+    """None if `stop` is set first. `explain` is given each new reason for waiting."""
+    said, tried = "", None
     while not stop.is_set():
         try:
             root = DriverRoot.find(path, host_path, dev_root)
-            return root, Nvml(root.library)
+            if tried not in (None, root.library):  # pynvml would go on calling the first library.
+                raise GpufracError("the NVIDIA driver was replaced: exiting, to load the new one")
+            tried = root.library
+            return root, _open_driver(root)
         except (DriverNotReadyError, NvmlError) as error:
             if str(error) != said:
                 log.warning("waiting for the NVIDIA driver: %s", said := str(error))
+                explain(said)
         meanwhile()
         stop.wait(_RETRY_SECONDS)
     return None
 
 
+def _open_driver(root: DriverRoot) -> Nvml:
+    root.copy_device_files()
+    nvml = Nvml(root.library)
+    try:
+        if not nvml.count():
+            raise DriverNotReadyError(
+                "it is loaded, but shows no GPU: see what `nvidia-smi` says on the node"
+            )
+        # A GPU has a dmem region, and keeps its limits, only while it is initialised.
+        nvml.answering_devices()
+    except GpufracError:
+        nvml.close()  # It counts the GPUs only as it starts.
+        raise
+    return nvml
+
+
+def hold_gpus(root: DriverRoot, nvml: Nvml) -> None:
+    """For `gpufrac mps`, whose server needs every GPU open and must have no limit of a dead container's."""
+    root.copy_device_files()
+    devices = nvml.answering_devices()
+    with suppress(GpufracError):  # Without cgroup v2 there are no limits.
+        hierarchy = Hierarchy.find()
+        own = hierarchy.of_process(os.getpid())
+        for device in devices:
+            try:
+                lift_inherited_limit(device, hierarchy, own)
+            except GpufracError as error:
+                log.debug("cannot tell whether this process has a limit on GPU %d: %s", device.index, error)
+
+
 class Hardware:
     """`machine` is replaced, never changed, when a GPU that did not answer comes back."""
 
-    def __init__(self, root: DriverRoot, nvml: Nvml, hierarchy: Hierarchy) -> None:
+    def __init__(
+        self, root: DriverRoot, nvml: Nvml, hierarchy: Hierarchy, *, lift_own_limit: bool = False
+    ) -> None:
+        """`lift_own_limit` is for a process whose cgroup is its own, and cannot have a limit on purpose."""
         self.root = root
         self.hierarchy = hierarchy
         self.devices: dict[str, Device] = {}
-        self.machine = Machine(
-            nvml.driver_version(), nvml.cuda_version(), hierarchy.backend, _mps_protocol(root), {}, {}
-        )
+        # By NVML index, as `machine.left_out` is.
+        self.left_out: dict[int, LeftOut] = {}
+        driver_version, cuda_version = root.version, None
+        with suppress(NvmlError):
+            driver_version = nvml.driver_version()
+        with suppress(NvmlError):
+            cuda_version = nvml.cuda_version()
+        self.machine = Machine(driver_version, cuda_version, hierarchy.backend, _mps_protocol(root), {}, {})
         self._nvml = nvml
-        self._silent: dict[int, Device | None] = dict.fromkeys(range(nvml.count()))
+        self._lift_own_limit = lift_own_limit
+        self._silent = set(range(nvml.count()))
         self.look_again()
 
     def device(self, gpu: str) -> Device:
@@ -91,37 +155,51 @@ class Hardware:
 
     def look_again(self) -> bool:
         """Examines each GPU that has not answered yet. True if that found one."""
-        gpus, left_out = dict(self.machine.gpus), dict(self.machine.left_out)
-        for index, known in list(self._silent.items()):
+        gpus, left_out = dict(self.machine.gpus), dict(self.left_out)
+        for index in sorted(self._silent):
+            name = None
             try:
-                device = self._silent[index] = known or self._nvml.device(index)
-                gpu = self._examine(device, taken=gpus)
+                device = self._nvml.device(index)
+                name = gpu_name(device.uuid(), gpus)
+                gpus[name] = self._examine(name, device)
             except GpufracError as error:
-                if left_out.get(index) != str(error):
+                if self.machine.left_out.get(index) != str(error):
                     log.warning("leaving out GPU %d: %s", index, error)
-                left_out[index] = str(error)
-                if isinstance(error, NvmlError):
+                reason = error.reason if isinstance(error, _UnshareableError) else WithheldReason.UNREADABLE
+                left_out[index] = LeftOut(name, Withheld(reason, str(error)))
+                if reason is WithheldReason.UNREADABLE:
                     continue
             else:
-                gpus[gpu.name], self.devices = gpu, self.devices | {gpu.name: device}
+                self.devices = self.devices | {name: device}
                 left_out.pop(index, None)
-            del self._silent[index]
+            self._silent.remove(index)
         found = len(gpus) > len(self.machine.gpus)
-        self.machine = replace(self.machine, gpus=gpus, left_out=left_out)
+        self.left_out = left_out
+        messages = {index: each.why.message for index, each in left_out.items()}
+        self.machine = replace(self.machine, gpus=gpus, left_out=messages)
         return found
 
-    def _examine(self, device: Device, taken: Container[str]) -> Gpu:
+    def _examine(self, name: str, device: Device) -> Gpu:
         description = device.describe()
         if description.mig_enabled:
-            raise GpufracError("MIG is enabled, and memory limits need the whole GPU")
+            raise _UnshareableError(
+                WithheldReason.MIG, "MIG is enabled, and memory limits need the whole GPU"
+            )
+        problem = probe_limits(device, self.hierarchy)
+        if self._lift_own_limit:  # Under a limit, the GPU would seem to be only that large.
+            try:
+                lift_inherited_limit(device, self.hierarchy, self.hierarchy.of_process(os.getpid()))
+            except GpufracError:
+                if not problem:
+                    raise
         try:
             memory = device.memory()
         except NvmlError as error:
-            if error.unsupported:
-                raise GpufracError("it has unified memory, none of its own to divide") from error
+            if error.code == NOT_SUPPORTED:
+                message = "it has unified memory, none of its own to divide"
+                raise _UnshareableError(WithheldReason.UNIFIED_MEMORY, message) from error
             raise
-        name = gpu_name(description.uuid, taken)
-        if problem := probe_limits(device, self.hierarchy):
+        if problem:
             log.warning("%s cannot limit a container's memory: %s", name, problem)
         return Gpu(
             name, description, memory.total - memory.reserved, _pcie_root(description.pci_bus_id), problem
@@ -155,7 +233,7 @@ def probe_limits(device: Device, hierarchy: Hierarchy) -> str | None:
             try:
                 read = device.read_limits(cgroup).limits
             finally:
-                device.set_limits(cgroup, Limits(0, NO_LIMIT))
+                device.set_limits(cgroup, UNLIMITED)
     except NvmlError as error:
         if error.may_pass:
             raise
@@ -178,5 +256,5 @@ def scratch_cgroup(hierarchy: Hierarchy) -> Iterator[Path]:
 def _pcie_root(bus_id: str) -> str | None:
     """Such as pci0000:16: the first step of the device's place in sysfs."""
     link = Path("/sys/bus/pci/devices", bus_id)
-    steps = link.resolve().parts if link.exists() else ()
+    steps = link.resolve().parts if bus_id and link.exists() else ()
     return next((step for step in steps if step.startswith("pci") and ":" in step), None)

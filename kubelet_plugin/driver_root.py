@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -15,11 +16,14 @@ NVML_LIBRARY = "libnvidia-ml.so.1"
 
 # The GPU Operator, GKE, and a driver installed on the host.
 USUAL_ROOTS = (Path("/run/nvidia/driver"), Path("/home/kubernetes/bin/nvidia"), Path("/"))
+# The host's own view of its files, for a process with hostPID.
+HOST_OF_PID_1 = Path("/proc/1/root")
+
 _LIBRARY_DIRS = [
     f"{prefix}{directory}"
     for prefix in ("usr/", "")
     for directory in ("lib64", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu")
-]
+] + ["usr/lib"]  # Last, since on some hosts it has the 32-bit libraries.
 _PROGRAM_DIRS = ("usr/bin", "bin", "usr/sbin", "sbin", "usr/local/bin")
 _PROGRAM_SECONDS = 20
 _MOST_LINKS = 16
@@ -61,6 +65,33 @@ class DriverRoot:
     def dev_root(self) -> Path:
         return self.path if (self.path / "dev").is_dir() else self.host_root
 
+    @property
+    def is_mounted_host(self) -> bool:
+        """Whether the root is the host's whole system, seen from a pod."""
+        return self.host_path == Path("/") != self.path
+
+    @property
+    def version(self) -> str:
+        """From the library's file name; empty if that has none."""
+        return self.library.name.removeprefix("libnvidia-ml.so.") if self.library.name != NVML_LIBRARY else ""
+
+    def host_lacks(self, path: str) -> bool:
+        """Whether the host has nothing at that path. False if this process cannot tell."""
+        host = self.host_root
+        if host == Path("/") and os.access(HOST_OF_PID_1, os.X_OK):
+            host = HOST_OF_PID_1
+        elif host == Path("/") and self.host_path != self.path:  # This is a pod, and `/` is its own.
+            return False
+        seen = host / path.lstrip("/")
+        return not seen.exists() and not _follow(host, seen).exists()
+
+    def copy_device_files(self, into: Path = Path("/dev")) -> None:
+        """Gives a pod the NVIDIA device files that the host has gained since the pod started."""
+        for source in (self.dev_root / "dev").glob("nvidia*") if self.host_root != Path("/") else ():
+            with suppress(OSError):  # Usually it is there already.
+                if stat.S_ISCHR((found := source.stat()).st_mode):
+                    os.mknod(into / source.name, found.st_mode, found.st_rdev)
+
     def is_current(self) -> bool:
         """False once the driver has been replaced or removed."""
         try:
@@ -97,7 +128,8 @@ class DriverRoot:
         self, command: Sequence[str | Path], *, stdin: str = "", environment: Mapping[str, str] | None = None
     ) -> str:
         """The program's output. Raises GpufracError with its own words if it fails."""
-        shown = " ".join([Path(command[0]).name, *map(str, command[1:3])])
+        words = command[2:] if command[0] == "chroot" else command
+        shown = " ".join([Path(words[0]).name, *map(str, words[1:3])])
         try:
             done = subprocess.run(
                 command,
@@ -130,10 +162,20 @@ def _own_libc_dir() -> tuple[str, ...]:
 
 
 def _file_within(root: Path, path: Path) -> Path | None:
+    return found if (found := _follow(root, path)).is_file() else None
+
+
+def _follow(root: Path, path: Path) -> Path:
     """Follows links as the host would: an absolute target starts again at `root`."""
-    for _ in range(_MOST_LINKS):
-        if not path.is_symlink():
-            return path if path.is_file() else None
-        target = path.readlink()
-        path = root / target.relative_to("/") if target.is_absolute() else path.parent / target
-    return None
+    reached, steps, links = root, list(path.relative_to(root).parts), 0
+    while steps:
+        step = steps.pop(0)
+        if step == "/" or (step == ".." and reached == root):
+            reached = root
+        elif step == "..":
+            reached = reached.parent
+        elif (reached / step).is_symlink() and (links := links + 1) <= _MOST_LINKS:
+            steps[:0] = (reached / step).readlink().parts
+        else:
+            reached /= step
+    return reached

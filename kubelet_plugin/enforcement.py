@@ -4,20 +4,23 @@ import logging
 import threading
 import time
 from collections import defaultdict
+from pathlib import Path
 
+from dra_driver.devices import Withheld, WithheldReason
 from dra_driver.errors import GpufracError
 from dra_driver.names import Enforcement, Mode
 from dra_driver.sizes import format_size
 from dra_driver.tracing import claim_span
 from kubelet_plugin import cgroups, instruments
 from kubelet_plugin.bookings import Bookings, Holding
-from kubelet_plugin.discovery import Hardware
+from kubelet_plugin.discovery import Gpu, Hardware, probe_limits
 from kubelet_plugin.hook.server import HookRequest
 from kubelet_plugin.inventory import Inventory
 from kubelet_plugin.mps.service import MpsService
-from kubelet_plugin.nvml import NO_LIMIT, NOT_FOUND, NOT_SUPPORTED, Limits, NvmlError
+from kubelet_plugin.nvml import NOT_FOUND, NOT_SUPPORTED, UNLIMITED, Limits, NvmlError
 from kubelet_plugin.records import Container, PodRef, Record, Share
 from kubelet_plugin.reporting import Reporter
+from kubelet_plugin.stale_limits import Exits, lift_inherited_limit
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +56,8 @@ class Enforcer:
         self._mps = mps
         self._reporter = reporter
         self._gpu_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._in_doubt: set[str] = set()
+        self.exits = Exits(hardware.device)
 
     def admit(self, request: HookRequest) -> Share:
         """Answers the hook, as often as it asks. Raises GpufracError if the container must not start."""
@@ -70,8 +75,8 @@ class Enforcer:
                 span.set_attributes(share.span_attributes)
                 if share.is_fraction:
                     self._admit(request, pod, record, share)
-                elif pod.uid:
-                    self._bookings.add_pod(record.uid, pod)
+                else:
+                    self._admit_unlimited(request, pod, record, share)
             except GpufracError as error:
                 self._reporter.warn_pod(
                     pod, "ContainerRefused", f"Container {request.container_name}: {error}"
@@ -87,6 +92,7 @@ class Enforcer:
                 return None
             container = holding.container
             wanted, reading = self._limits(holding, gpu), None
+            self.exits.watch(container.cgroup, gpu)
             try:
                 reading = self._hardware.device(gpu).read_limits(container.cgroup)
                 if reading.limits == wanted:
@@ -98,15 +104,28 @@ class Enforcer:
                 self._restore(container, gpu, wanted, was_absent=reading is None)
             return None
 
+    def check_limits(self, gpu: Gpu) -> Withheld | None:
+        """Probes a GPU again that has refused a container's limit, until it takes one."""
+        if gpu.name not in self._in_doubt:
+            return None
+        try:
+            problem = probe_limits(self._hardware.device(gpu.name), self._hardware.hierarchy)
+        except NvmlError as error:
+            problem = str(error)
+        if problem:
+            return Withheld(WithheldReason.LIMITS, f"it no longer takes a memory limit: {problem}")
+        self._in_doubt.discard(gpu.name)
+        return None
+
     def clear(self, record: Record) -> None:
-        """A limit goes with its cgroup; this is for an empty one that the runtime has not removed yet."""
+        """For an empty cgroup whose exit `exits` did not see, if the runtime has not removed it yet."""
         for index, container in record.holders.items():
             share = record.shares[index]
             if share.enforcement is not Enforcement.CGROUP or not container.cgroup.exists():
                 continue
             try:
                 if not cgroups.is_populated(container.cgroup):
-                    self._hardware.device(share.gpu).set_limits(container.cgroup, Limits(0, NO_LIMIT))
+                    self._hardware.device(share.gpu).set_limits(container.cgroup, UNLIMITED)
             except GpufracError as error:
                 log.debug("not clearing the limit on %s: %s", container.cgroup, error)
 
@@ -118,13 +137,35 @@ class Enforcer:
             raise GpufracError("the share belongs to a claim in another namespace")
         return record, record.shares[request.share_index]
 
-    def _admit(self, request: HookRequest, pod: PodRef, record: Record, share: Share) -> None:
+    def _cgroup_of(self, request: HookRequest) -> Path:
         cgroup = self._hardware.hierarchy.of_process(request.pid)
         if request.container_id not in str(cgroup):
             raise GpufracError(
                 f"process {request.pid} is in {cgroup}, not in the container's own cgroup: "
                 "the plugin needs hostPID, and the node cgroup v2"
             )
+        return cgroup
+
+    def _admit_unlimited(self, request: HookRequest, pod: PodRef, record: Record, share: Share) -> None:
+        """A whole GPU, or admin access. A monitor must be able to start on a GPU that is sick."""
+        if pod.uid:
+            self._bookings.add_pod(record.uid, pod)
+        gpu = self._hardware.machine.gpus.get(share.gpu)
+        if gpu is None or gpu.limits_problem:
+            return
+        try:
+            with self._gpu_locks[share.gpu]:
+                holding = self._bookings.holding(request.container_id)
+                if not (holding and share.gpu in holding.gpus):  # Or the limit is that of its own fraction.
+                    device, hierarchy = self._hardware.device(share.gpu), self._hardware.hierarchy
+                    lift_inherited_limit(device, hierarchy, self._cgroup_of(request))
+        except GpufracError as error:
+            if share.mode is Mode.WHOLE:
+                self._in_doubt.add(share.gpu)
+                raise GpufracError(f"cannot make sure that it has all of {share.gpu}: {error}") from error
+
+    def _admit(self, request: HookRequest, pod: PodRef, record: Record, share: Share) -> None:
+        cgroup = self._cgroup_of(request)
         deadline = time.monotonic() + _MPS_WAIT_SECONDS
         instance = self._mps.provide(share, lambda: deadline - time.monotonic()) if share.mps else None
 
@@ -155,6 +196,7 @@ class Enforcer:
             raise GpufracError("its claim was unprepared while it was starting")
         limits = self._limits(holding, gpu)
         self._set(holding.container, gpu, limits)
+        self.exits.watch(holding.container.cgroup, gpu)
         self._reporter.log_later(
             log,
             "limited container %s to %s on %s",
@@ -197,8 +239,10 @@ class Enforcer:
         try:
             read = device.set_and_read_limits(container.cgroup, limits)
         except NvmlError as error:
+            self._in_doubt.add(gpu)
             raise GpufracError(f"cannot limit it to {format_size(limits.hard)} on {gpu}: {error}") from error
         if read != limits:
+            self._in_doubt.add(gpu)
             raise GpufracError(
                 f"its limit on {gpu} was set to {limits.soft}/{limits.hard} bytes "
                 f"but reads back as {read.soft}/{read.hard}"

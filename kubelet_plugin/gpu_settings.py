@@ -10,13 +10,16 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
+from dra_driver.devices import Withheld, WithheldReason
+from dra_driver.errors import GpufracError
 from dra_driver.names import Enforcement, Mode
 from dra_driver.sharing import TIME_SLICES
 from kubelet_plugin.bookings import Bookings
-from kubelet_plugin.discovery import Hardware
+from kubelet_plugin.discovery import Gpu, Hardware
 from kubelet_plugin.files import Stored
 from kubelet_plugin.inventory import Inventory
 from kubelet_plugin.nvml import EXCLUSIVE_PROCESS
+from kubelet_plugin.offers import Offer
 
 
 class Originals(Stored):
@@ -32,6 +35,8 @@ class GpuSettings:
         self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
         self._applied: dict[str, dict[str, int]] = {}
         self._originals_lost: set[str] = set()
+        # For each GPU, the settings that it last failed to take, and what it was offering then.
+        self._refused: dict[str, tuple[set[str], Offer | None]] = {}
         self._accessors: dict[str, tuple[Callable[[str], int], Callable[[str, int], None]]] = {
             "computeMode": (self._compute_mode, self._set_compute_mode),
             "timeSlice": (self._time_slice, self._set_time_slice),
@@ -44,27 +49,47 @@ class GpuSettings:
             if self._applied.get(gpu) == wanted:
                 return
             self._applied.pop(gpu, None)
-            path = self._directory / f"{gpu}.json"
-            originals = (Originals.load(path) or Originals()).values
-            if unsaved := wanted.keys() - originals.keys():
-                lost = gpu in self._originals_lost
-                originals = originals | {
-                    name: 0 if lost else self._accessors[name][0](gpu) for name in unsaved
-                }
-                Originals(values=originals).save(path)
-            for name, (_, write) in self._accessors.items():
-                if name in originals:
-                    write(gpu, wanted.get(name, originals[name]))
-            if wanted:
-                Originals(values={name: originals[name] for name in wanted}).save(path)
-            else:
-                path.unlink(missing_ok=True)
+            try:
+                self._apply(gpu, wanted)
+            except GpufracError:
+                if wanted:
+                    self._refused[gpu] = set(wanted), self._inventory.offers.get(gpu)
+                raise
             self._applied[gpu] = wanted
             self._originals_lost.discard(gpu)
+
+    def check_settable(self, gpu: Gpu) -> Withheld | None:
+        """Writes a setting that the GPU has refused back unchanged, until it takes that."""
+        with self._locks[gpu.name]:
+            names, offer = self._refused.get(gpu.name, (set(), None))
+            # A new policy may not need the setting.
+            for name in names if offer == self._inventory.offers.get(gpu.name) else ():
+                read, write = self._accessors[name]
+                try:
+                    write(gpu.name, read(gpu.name))
+                except GpufracError as error:
+                    return Withheld(WithheldReason.SETTINGS, f"its {name} cannot be set: {error}")
+            self._refused.pop(gpu.name, None)
+            return None
 
     def assume_changed(self, gpu: str) -> None:
         """For a GPU whose originals were lost: what it has now is ours, so the driver's defaults stand in."""
         self._originals_lost.add(gpu)
+
+    def _apply(self, gpu: str, wanted: dict[str, int]) -> None:
+        path = self._directory / f"{gpu}.json"
+        originals = (Originals.load(path) or Originals()).values
+        if unsaved := wanted.keys() - originals.keys():
+            lost = gpu in self._originals_lost
+            originals = originals | {name: 0 if lost else self._accessors[name][0](gpu) for name in unsaved}
+            Originals(values=originals).save(path)
+        for name, (_, write) in self._accessors.items():
+            if name in originals:
+                write(gpu, wanted.get(name, originals[name]))
+        if wanted:
+            Originals(values={name: originals[name] for name in wanted}).save(path)
+        else:
+            path.unlink(missing_ok=True)
 
     def _wanted(self, gpu: str) -> dict[str, int]:
         share, offer = self._bookings.any_share_on(gpu), self._inventory.offers.get(gpu)

@@ -14,11 +14,10 @@ from kubelet_plugin.bookings import Bookings
 from kubelet_plugin.discovery import Hardware
 from kubelet_plugin.files import Stored
 from kubelet_plugin.reporting import Reporter
+from kubelet_plugin.settings import APPLICATION_XIDS
 
 log = logging.getLogger(__name__)
 
-# Graphics exception, page fault, stopped processing, preemptive cleanup, video processor, context switch.
-APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})
 _POLL_SECONDS = 5.0
 # While all is well, polling only backs up the driver's events, which arrive at once.
 _QUIET_POLL_SECONDS = 15.0
@@ -42,9 +41,11 @@ class StoredFaults(Stored):
     faults: dict[str, Fault] = {}  # noqa: RUF012 - pydantic copies defaults
 
 
-def fault_in_event(event: nvml.Event) -> tuple[str, str] | None:
+def fault_in_event(
+    event: nvml.Event, application_xids: frozenset[int] = APPLICATION_XIDS
+) -> tuple[str, str] | None:
     if event.kind & nvml.EVENT_XID:
-        return None if event.xid in APPLICATION_XIDS else (f"xid-{event.xid}", f"it reported Xid {event.xid}")
+        return None if event.xid in application_xids else (f"xid-{event.xid}", f"it reported Xid {event.xid}")
     if event.kind & nvml.EVENT_DOUBLE_BIT_ECC:
         return "ecc", "it had an uncorrectable ECC error"
     return ("lost", "it has become unavailable") if event.kind & nvml.EVENT_UNAVAILABLE else None
@@ -74,6 +75,7 @@ class Health:
         reporter: Reporter,
         recovery_seconds: float,
         wake: Callable[[], None],
+        application_xids: frozenset[int] = APPLICATION_XIDS,
     ) -> None:
         self.faults = (StoredFaults.load(path) or StoredFaults()).faults
         # When each GPU last reported a fault of an application, which is no sickness.
@@ -84,6 +86,7 @@ class Health:
         self._reporter = reporter
         self._recovery_seconds = recovery_seconds
         self._wake = wake
+        self._application_xids = application_xids
         self._changed = threading.Condition()
         self._waits_ended = False
         self._poll_due = threading.Event()
@@ -91,6 +94,9 @@ class Health:
 
     def codes(self) -> dict[str, str]:
         return {gpu: fault.code for gpu, fault in self.faults.items()}
+
+    def silent_gpus(self) -> set[str]:
+        return {gpu for gpu, fault in self.faults.items() if fault.code in ("lost", "unresponsive")}
 
     def wait_for_change(self, known: dict[str, str], seconds: float) -> None:
         with self._changed:
@@ -112,7 +118,8 @@ class Health:
             self._poll_due.wait(min(pause, self._recovery_seconds))
 
     def _poll(self) -> None:
-        if self._hardware.look_again():
+        left_out = self._hardware.left_out
+        if self._hardware.look_again() or self._hardware.left_out != left_out:
             self._wake()
         devices = self._hardware.devices
         for gpu in devices.keys() - self._listeners.keys():
@@ -152,14 +159,16 @@ class Health:
                 time.sleep(min(_POLL_SECONDS, self._recovery_seconds))
 
     def _handle(self, gpu: str, event: nvml.Event) -> None:
-        if found := fault_in_event(event):
+        if found := fault_in_event(event, self._application_xids):
             was_well = gpu not in self.faults
             self._fall_sick(gpu, *found)
             if was_well:  # Ends a quiet node's longer pause.
                 self._poll_due.set()
         else:
             log.info("%s reported Xid %d, an application's fault", gpu, event.xid)
-            self.application_faults[gpu] = time.monotonic()
+            earlier, self.application_faults[gpu] = self.application_faults.get(gpu), time.monotonic()
+            if earlier is None or time.monotonic() - earlier > _POLL_SECONDS:
+                self._poll_due.set()  # The driver's recovery action has the last word.
 
     def _fall_sick(self, gpu: str, code: str, message: str) -> None:
         with self._changed:

@@ -3,22 +3,24 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from dra_driver.approvals import Approval, Ledger, lease_name, read_ledger
+from dra_driver.devices import Withheld, WithheldReason
 from dra_driver.errors import GpufracError
 from dra_driver.kube import LEASES, NODES, ApiError, Json, Kube
 from dra_driver.names import Mode
 from dra_driver.watching import Watcher
 from kubelet_plugin.bookings import Bookings
-from kubelet_plugin.discovery import Hardware
+from kubelet_plugin.discovery import Gpu, Hardware
 from kubelet_plugin.offers import Offer, Shape, make_offer
 from kubelet_plugin.publisher import ECHO_SECONDS, Features, Publisher
 from kubelet_plugin.reporting import YIELD_SECONDS, Reporter
 from kubelet_plugin.settings import Settings
 from kubelet_plugin.shaping import PolicyReader, Shapes
 from kubelet_plugin.slices import describe_devices
+from kubelet_plugin.withholding import Notices, needs_repair
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +45,14 @@ class Inventory:
         reporter: Reporter,
         faults: Callable[[], Mapping[str, str]],
         wake: threading.Event,
+        readiness: Callable[[str], Withheld | None] = lambda _: None,
+        unusable_modes: Callable[[str], Mapping[Mode, str]] = lambda _: {},
     ) -> None:
+        # Why the node offers nothing, if that is for a fault.
+        self.problem: str | None = None
+        self._readiness = readiness
+        self._unusable_modes = unusable_modes
+        self._notices = Notices(settings.node_name, reporter)
         self._settings = settings
         self._hardware = hardware
         self._bookings = bookings
@@ -125,34 +134,64 @@ class Inventory:
         self._shaped.set()
 
         faults = self._faults()
-        devices = {
-            gpu: describe_devices(machine, offer, self.mode_of(gpu), faults.get(gpu))
-            if self._can_offer(offer, features, sick=gpu in faults)
-            else []
-            for gpu, offer in self.offers.items()
+        withheld = self._not_found(faults) | {
+            name: why
+            for name in machine.gpus
+            if (why := self._why_withheld(name, features, faults.get(name)))
         }
-        if not self._publisher.publish(node.uid, devices):
+        devices = {}
+        for gpu in [name for name in self.offers if name not in withheld]:
+            # `offers` keeps every mode, since claims that are already allocated are planned with it.
+            offer = self.offers[gpu]
+            if unusable := self._unusable_modes(gpu):
+                withheld[gpu] = Withheld(WithheldReason.MPS, next(iter(unusable.values())))
+                offer = self._make_offer(offer.gpu, offer.shape, unusable) or offer
+            if offer.modes:
+                devices[gpu] = describe_devices(machine, offer, self.mode_of(gpu), faults.get(gpu))
+        self._notices.update(withheld)
+        broken = (why.message for why in withheld.values() if needs_repair(why))
+        self.problem = None if devices or self._shapes.withdrawn else next(broken, None)
+        if not self._publisher.publish(node.uid, devices, withheld):
             return False
         self._shapes.saw_published()
         return not self._shapes.withdrawn
 
-    def _can_offer(self, offer: Offer, features: Features, *, sick: bool) -> bool:
-        # With the gate off, a shareable device would go to the next claim whole.
-        describable = offer.slots is not None or features.consumable_capacity
-        return (
-            describable
-            and offer.gpu.name not in self._shapes.withdrawn
-            and (not sick or features.device_taints)
-        )
+    def _not_found(self, faults: Mapping[str, str]) -> dict[str, Withheld]:
+        """The GPUs that discovery left out, and those that are known only because they fell sick."""
+        left_out = self._hardware.left_out
+        nameless = [index for index, each in left_out.items() if each.name is None]
+        withheld = {each.name: each.why for each in left_out.values() if each.name}
+        for name in sorted(faults.keys() - withheld.keys() - self._hardware.machine.gpus.keys()):
+            withheld[name] = Withheld(WithheldReason.UNHEALTHY, "the NVIDIA driver no longer shows it")
+            nameless = nameless[1:]  # It is one of those, and must not count twice.
+        return withheld | {f"index-{index}": left_out[index].why for index in nameless}
+
+    def _why_withheld(self, gpu: str, features: Features, fault: str | None) -> Withheld | None:
+        offer = self.offers.get(gpu)
+        if gpu in self._shapes.withdrawn:
+            return Withheld(WithheldReason.RECONFIGURING, "it is taking a new sharing policy")
+        if offer is None:
+            message = "the node's policy excludes it, or keeps all its memory as headroom"
+            return Withheld(WithheldReason.EXCLUDED, message)
+        if fault and not features.device_taints:
+            return Withheld(WithheldReason.UNHEALTHY, f"it has the fault {fault}: see the node's events")
+        if offer.slots is None and not features.consumable_capacity:
+            # With the gate off, a shareable device would go to the next claim whole.
+            message = "the DRAConsumableCapacity gate is off, and it becomes slots only once it is idle"
+            return Withheld(WithheldReason.FEATURE_GATE, message)
+        if not offer.modes:
+            message = "it can enforce none of the modes that the policy allows: run `gpufrac doctor --node`"
+            return Withheld(WithheldReason.NO_MODE, message)
+        return self._readiness(gpu)
 
     def _make_offers(self) -> dict[str, Offer]:
         machine, shapes = self._hardware.machine, self._shapes.current
-        offers = (
-            make_offer(machine, gpu, shapes[name], allow_unenforced=self._settings.allow_unenforced)
-            for name, gpu in machine.gpus.items()
-            if name in shapes
-        )
+        offers = (self._make_offer(gpu, shapes[name]) for name, gpu in machine.gpus.items() if name in shapes)
         return {offer.gpu.name: offer for offer in offers if offer}
+
+    def _make_offer(self, gpu: Gpu, shape: Shape, without: Collection[Mode] = ()) -> Offer | None:
+        machine, unenforced = self._hardware.machine, self._settings.allow_unenforced
+        return make_offer(machine, gpu, shape, allow_unenforced=unenforced, withheld=without)
 
     def _current_features(self) -> Features:
         if self._features is None or time.monotonic() >= self._features_due:

@@ -19,13 +19,13 @@ from kubelet_plugin.evictions import Evictions
 from kubelet_plugin.files import remove_leftovers
 from kubelet_plugin.gpu_settings import GpuSettings
 from kubelet_plugin.health import Health
-from kubelet_plugin.hook.program import install_hook
 from kubelet_plugin.hook.server import HookRequest, HookServer
 from kubelet_plugin.inventory import Inventory
 from kubelet_plugin.mps.control import control_for, server_of
 from kubelet_plugin.mps.layout import Layout
 from kubelet_plugin.mps.service import MpsService
 from kubelet_plugin.preparing import Preparer
+from kubelet_plugin.readiness import Readiness
 from kubelet_plugin.repairs import Repairs
 from kubelet_plugin.reporting import Reporter
 from kubelet_plugin.settings import Settings
@@ -50,16 +50,37 @@ class Node:
         self.hardware = hardware
         self.reporter = reporter = Reporter(kube, settings.node_name)
         self.bookings = bookings = Bookings(state / "claims", changed.set)
-        self.health = health = Health(
-            state / "health.json", hardware, bookings, reporter, settings.health_recovery_seconds, changed.set
-        )
-        self.inventory = inventory = Inventory(
-            settings, kube, hardware, bookings, reporter, health.codes, changed
-        )
-        self.mps = mps = MpsService(layout, control_for(hardware.machine.mps_protocol, hardware.root, layout))
         self.cdi = CdiStore(settings, hardware.root)
+
+        def health_changed() -> None:
+            readiness.check_soon()
+            changed.set()
+
+        self.health = health = Health(
+            state / "health.json",
+            hardware,
+            bookings,
+            reporter,
+            settings.health_recovery_seconds,
+            health_changed,
+            settings.application_xids,
+        )
+        self.readiness = readiness = Readiness(settings, hardware, self.cdi, health.silent_gpus, changed.set)
+        self.mps = mps = MpsService(layout, control_for(hardware.machine.mps_protocol, hardware.root, layout))
+        self.inventory = inventory = Inventory(
+            settings,
+            kube,
+            hardware,
+            bookings,
+            reporter,
+            health.codes,
+            changed,
+            readiness.why_not_ready,
+            mps.why_unusable,
+        )
         self.gpu_settings = GpuSettings(state / "settings", hardware, inventory, bookings)
         self.enforcer = enforcer = Enforcer(hardware, inventory, bookings, mps, reporter)
+        readiness.more_checks += [enforcer.check_limits, self.gpu_settings.check_settable]
         self.evictions = Evictions(
             hardware, bookings, mps, health, reporter, restart=settings.restart_evicted
         )
@@ -77,27 +98,31 @@ class Node:
             ClaimLocks(),
         )
         self.repairs = Repairs(self.preparer)
+        self._changed = changed
         self._tended: set[str] = set()
 
     def start(self, fail: Callable[[BaseException], None]) -> None:
         """`fail` is told of anything that the plugin cannot go on without."""
         self._fail = fail
-        install_hook(self.settings.hook_program)
-        # First, since `nvidia-ctk` can take seconds. Calls are held until this returns.
-        self._spawn("inventory", self.inventory.run)
-        self._write_driver_spec()
-        self.repairs.rewrite_specs()
         HookServer(self.settings.hook_socket, self.admit).start()
         self.reporter.start()
+        self.readiness.check()  # Before anything is published. Calls are held until this method returns.
+        self._spawn("inventory", self.inventory.run)
+        self.repairs.rewrite_specs()
+        self._spawn("readiness", self.readiness.run)
+        self._spawn("exits", self.enforcer.exits.run)
         self._spawn("health", self.health.run)
         self._spawn("evictions", partial(_repeat, self.evictions.check, _EVICTION_SECONDS))
+        self._spawn("mps", partial(_repeat, self._check_mps, _SAMPLE_SECONDS))
         self._spawn("tidy", partial(_repeat, self._tidy, _TIDY_SECONDS))
         self._spawn("driver", self._follow_driver)
 
     def admit(self, request: HookRequest) -> None:
         if self.bookings.get(request.claim_uid) is None:
             self.repairs.adopted.wait(_ADOPTION_SECONDS)
-        if (share := self.enforcer.admit(request)).mps:
+        with self.readiness.checking_on_failure():
+            share = self.enforcer.admit(request)
+        if share.mps:
             self.evictions.note_borrowers(share.gpu, besides=request.container_id)
 
     def known_devices(self) -> set[tuple[str, str, str]]:
@@ -109,21 +134,11 @@ class Node:
             (s.gpu, s.pool, s.device) for record in self.bookings.records() for s in record.shares
         }
 
-    def _write_driver_spec(self) -> None:
-        try:
-            self.cdi.driver_edits([])
-        except GpufracError as error:
-            self.reporter.tell_node(
-                "CdiUnavailable", f"No claim can be prepared until this is mended: {error}"
-            )
-
     def _tidy(self) -> None:
         self.repairs.adopt_running_claims()
-        install_hook(self.settings.hook_program)
         self.repairs.rewrite_specs(only_missing=True)
         self.repairs.release_abandoned()
         self._stop_unused_servers()
-        self.cdi.restore_driver_spec()
 
     def _follow_driver(self) -> None:
         while self.hardware.root.is_current():
@@ -134,6 +149,14 @@ class Node:
             heap.give_back_free_pages()
             time.sleep(_SAMPLE_SECONDS)
         raise GpufracError("the NVIDIA driver was replaced: exiting, to load the new one")
+
+    def _check_mps(self) -> None:
+        inventory, sick = self.inventory, self.health.codes()
+        offers = inventory.current_offers(_ADOPTION_SECONDS)
+        # No server starts on a GPU that lacks a device file or its fabric.
+        well = (gpu for gpu in offers if gpu not in sick and not self.readiness.why_not_ready(gpu))
+        if self.mps.check(offers.values(), {gpu for gpu in well if inventory.mode_of(gpu) is None}):
+            self._changed.set()
 
     def _tend(self, gpu: str) -> None:
         self.usage.sample(gpu)

@@ -9,6 +9,7 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -36,6 +37,7 @@ EVENT_UNAVAILABLE = 0x4000
 
 _CALL_SECONDS = 10
 _RECOVERY_ACTION_FIELD = 230
+_FABRIC_NOT_STARTED, _FABRIC_IN_PROGRESS = 1, 2
 _ARCHITECTURES = {
     2: "Kepler",
     3: "Maxwell",
@@ -64,6 +66,16 @@ class NvmlError(GpufracError):
     def unsupported(self) -> bool:
         return self.code in (NOT_SUPPORTED, FUNCTION_NOT_FOUND)
 
+    @property
+    def gpu_is_down(self) -> bool:
+        """Whether it says that the whole GPU is out of order, and not only the one call."""
+        return self.code in (TIMEOUT, GPU_IS_LOST, RESET_REQUIRED)
+
+    @property
+    def means_no_limit(self) -> bool:
+        """As the answer to `read_limits`."""
+        return self.unsupported or self.code == NOT_FOUND
+
 
 @dataclass(frozen=True)
 class Description:
@@ -73,7 +85,7 @@ class Description:
     product: str
     architecture: str
     compute_capability: tuple[int, int]
-    # As sysfs spells it: 0000:1b:00.0.
+    # As sysfs spells it: 0000:1b:00.0. Empty if the driver does not say.
     pci_bus_id: str
     mig_enabled: bool
 
@@ -94,6 +106,9 @@ class Memory:
 class Limits:
     soft: int
     hard: int
+
+
+UNLIMITED = Limits(0, NO_LIMIT)
 
 
 @dataclass(frozen=True)
@@ -127,17 +142,25 @@ class Device:
         self._thread = threading.Thread(target=self._serve, name=f"nvml {index}", daemon=True)
         self._thread.start()
 
+    def open(self) -> None:
+        """Takes its handle, which also makes the driver initialise the GPU."""
+        name = "nvmlDeviceGetHandleByIndex"
+        self.handle = self._on_own_thread(name, lambda: _call(name, self.index))
+
+    def uuid(self) -> str:
+        return str(self._ask("nvmlDeviceGetUUID"))
+
     def describe(self) -> Description:
-        pci = self._ask("nvmlDeviceGetPciInfo_v3")
+        pci = self._ask_if_it_tells("nvmlDeviceGetPciInfo_v3")
         mig = _if_supported(lambda: self._ask("nvmlDeviceGetMigMode"))
         return Description(
             index=self.index,
-            uuid=self._ask("nvmlDeviceGetUUID"),
+            uuid=self.uuid(),
             minor=self._ask("nvmlDeviceGetMinorNumber"),
             product=self._ask("nvmlDeviceGetName"),
-            architecture=_ARCHITECTURES.get(self._ask("nvmlDeviceGetArchitecture"), "Unknown"),
+            architecture=_ARCHITECTURES.get(self._ask_if_it_tells("nvmlDeviceGetArchitecture"), "Unknown"),
             compute_capability=self._ask("nvmlDeviceGetCudaComputeCapability"),
-            pci_bus_id=f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0",
+            pci_bus_id=f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" if pci else "",
             mig_enabled=bool(mig and mig[0]),
         )
 
@@ -201,16 +224,22 @@ class Device:
 
     def uncorrected_ecc_errors(self) -> int:
         """Since the GPU was last reset."""
-        return int(_if_supported(lambda: self._ask("nvmlDeviceGetTotalEccErrors", 1, 0)) or 0)
+        return int(self._ask_if_it_tells("nvmlDeviceGetTotalEccErrors", 1, 0) or 0)
 
     def row_remapping_failed(self) -> bool:
-        rows = _if_supported(lambda: self._ask("nvmlDeviceGetRemappedRows"))
+        rows = self._ask_if_it_tells("nvmlDeviceGetRemappedRows")
         return bool(rows and rows[3])
 
     def needs_recovery(self) -> bool:
         """Whether the driver asks for a reset, a reboot or a drain."""
-        fields = _if_supported(lambda: self._ask("nvmlDeviceGetFieldValues", [_RECOVERY_ACTION_FIELD]))
+        fields = self._ask_if_it_tells("nvmlDeviceGetFieldValues", [_RECOVERY_ACTION_FIELD])
         return bool(fields and fields[0].nvmlReturn == 0 and fields[0].value.uiVal)
+
+    def awaits_fabric(self) -> bool:
+        """Whether it has yet to register with the fabric manager. CUDA starts even if that has failed."""
+        info = pynvml.c_nvmlGpuFabricInfo_v2_t()
+        self._ask_if_it_tells("nvmlDeviceGetGpuFabricInfoV", ctypes.byref(info))
+        return info.state in (_FABRIC_NOT_STARTED, _FABRIC_IN_PROGRESS)
 
     def subscribe(self, event_set: object, kinds: int) -> None:
         # One unsupported bit would register nothing at all.
@@ -219,6 +248,15 @@ class Device:
 
     def _ask(self, name: str, *arguments: object) -> Any:
         return self._on_own_thread(name, lambda: _call(name, self.handle, *arguments))
+
+    def _ask_if_it_tells(self, name: str, *arguments: object) -> Any:
+        """For a fact that a GPU can be shared without. None if the call fails."""
+        try:
+            return self._ask(name, *arguments)
+        except NvmlError as error:
+            if error.gpu_is_down:
+                raise
+            return None
 
     def _on_own_thread(self, name: str, work: Callable[[], T]) -> T:
         if threading.current_thread() is self._thread:
@@ -264,7 +302,10 @@ class Events:
             if error.code == TIMEOUT:
                 return None
             raise
-        return Event(_call("nvmlDeviceGetUUID", data.device), data.eventType, data.eventData)
+        uuid = ""
+        with suppress(NvmlError):  # The event may be that the GPU is gone.
+            uuid = _call("nvmlDeviceGetUUID", data.device)
+        return Event(uuid, data.eventType, data.eventData)
 
 
 class Nvml:
@@ -276,19 +317,32 @@ class Nvml:
         except OSError as error:
             raise NvmlError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, f"cannot load NVML: {error}") from error
         _call("nvmlInit")
+        self._devices: dict[int, Device] = {}
 
     def driver_version(self) -> str:
         return str(_call("nvmlSystemGetDriverVersion"))
 
     def cuda_version(self) -> tuple[int, int]:
-        number = _call("nvmlSystemGetCudaDriverVersion_v2")
+        # The _v2 call asks libcuda.so.1, which this process's loader cannot find by name.
+        number = _call("nvmlSystemGetCudaDriverVersion")
         return number // 1000, number % 1000 // 10
 
     def count(self) -> int:
         return int(_call("nvmlDeviceGetCount"))
 
     def device(self, index: int) -> Device:
-        return Device(index, _call("nvmlDeviceGetHandleByIndex", index))
+        if index not in self._devices:
+            self._devices[index] = Device(index, None)
+        if self._devices[index].handle is None:
+            self._devices[index].open()
+        return self._devices[index]
+
+    def answering_devices(self) -> list[Device]:
+        devices = []
+        for index in range(self.count()):
+            with suppress(NvmlError):
+                devices.append(self.device(index))
+        return devices
 
     def close(self) -> None:
         """Lets go of the driver. Its Devices are useless from then on."""

@@ -14,16 +14,20 @@ from pathlib import Path
 
 from prometheus_client import REGISTRY
 
+from dra_driver.devices import Withheld, WithheldReason
 from dra_driver.errors import GpufracError
 from dra_driver.kube import Kube
+from dra_driver.names import NO_GPU
 from kubelet_plugin.cgroups import Hierarchy
 from kubelet_plugin.discovery import Hardware, wait_for_driver
 from kubelet_plugin.node import Node
 from kubelet_plugin.publisher import withdraw_slices
+from kubelet_plugin.reporting import Reporter
 from kubelet_plugin.rpc.server import Endpoints
 from kubelet_plugin.rpc.service import DraService
 from kubelet_plugin.settings import Settings
 from kubelet_plugin.status_server import serving_status
+from kubelet_plugin.withholding import Notices
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +44,8 @@ class Plugin:
         self._running = ExitStack()
         self._serving = self._ready = False
         self._failure: BaseException | None = None
+        self._no_driver = Withheld(WithheldReason.DRIVER, "waiting for the NVIDIA driver")
+        self._notices: Notices | None = None
 
     def run(self) -> None:
         """Returns when `stop` is set, or raises what the plugin could not go on without."""
@@ -47,9 +53,15 @@ class Plugin:
         checks = {"/readyz": self._require_ready, "/healthz": self._require_alive}
         with serving_status(settings.status_address, settings.status_port, checks), self._running:
             try:
-                roots = settings.driver_root, settings.host_driver_root
-                if driver := wait_for_driver(*roots, self._stop, self._without_driver, settings.dev_root):
-                    self._own(Hardware(*driver, Hierarchy.find(settings.cgroup_backend)))
+                if driver := wait_for_driver(
+                    settings.driver_root,
+                    settings.host_driver_root,
+                    self._stop,
+                    self._without_driver,
+                    settings.dev_root,
+                    self._note_reason,
+                ):
+                    self._own(Hardware(*driver, Hierarchy.find(settings.cgroup_backend), lift_own_limit=True))
             finally:
                 if not self._node.done():
                     self._node.set_exception(GpufracError("the plugin is stopping"))
@@ -59,6 +71,8 @@ class Plugin:
     def _own(self, hardware: Hardware) -> None:
         log.info("found %d GPUs under driver %s", len(hardware.devices), hardware.machine.driver_version)
         self._service.driver_missing = False
+        if self._notices:
+            self._notices.update({})
         self._serve()
         self._ready = True
         if self._lock.wait(self._stop):
@@ -68,12 +82,20 @@ class Plugin:
             self._node.set_result(node)
             self._stop.wait()
 
+    def _note_reason(self, reason: str) -> None:
+        self._no_driver = Withheld(WithheldReason.DRIVER, f"waiting for the NVIDIA driver: {reason}")
+
     def _without_driver(self) -> None:
         """Pods must still be able to end, or the drain before the reboot that mends the driver would hang."""
         if self._lock.try_to_take():
             self._service.driver_missing = True
             self._serve()
-            withdraw_slices(self._kube, self._settings.node_name)
+            node = self._settings.node_name
+            if self._notices is None:
+                (reporter := Reporter(self._kube, node)).start()
+                self._notices = Notices(node, reporter)
+            self._notices.update({NO_GPU: self._no_driver})
+            withdraw_slices(self._kube, node, self._no_driver)
 
     def _serve(self) -> None:
         if not self._serving:
@@ -86,7 +108,9 @@ class Plugin:
 
     def _require_ready(self) -> None:
         if not self._ready:
-            raise GpufracError("waiting for the NVIDIA driver")
+            raise GpufracError(self._no_driver.message)
+        if self._node.done() and (problem := self._node.result().inventory.problem):
+            raise GpufracError(f"no GPU is on offer: {problem}")
 
     def _require_alive(self) -> None:
         if self._serving:

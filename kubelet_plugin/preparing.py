@@ -135,7 +135,8 @@ class Preparer:
                 fetched = self.kube.read(path)
                 break
             except ApiError as error:
-                if 400 <= error.status < 500 or call.patience() < _RECHECK_SECONDS:
+                is_final = 400 <= error.status < 500 and error.status != 429
+                if is_final or call.patience() < _RECHECK_SECONDS:
                     raise GpufracError(f"cannot read claim {call.namespace}/{call.name}: {error}") from error
                 time.sleep(0.5)
         claim = Claim.model_validate_json(fetched)

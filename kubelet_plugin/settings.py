@@ -11,6 +11,12 @@ from dra_driver.sharing import FALLBACK_SLOTS
 # as long as what it describes, and needs no fsync.
 STATE_DIR = Path("/run/gpufrac")
 
+DEV_ROOT_VARIABLE = "GPUFRAC_DEV_ROOT"
+
+# Faults that a program can cause, or that end only that program. NVIDIA's Xid catalogue asks for no more
+# than its restart, and its device plugin ignores 45 and 109 too.
+APPLICATION_XIDS = frozenset({8, 11, 13, 25, 31, 32, 43, 45, 68, 69, 94, 109})
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -36,6 +42,8 @@ class Settings:
     status_port: int = 9410
     dev_root: Path | None = None
     hook_dir: Path | None = None
+    application_xids: frozenset[int] = APPLICATION_XIDS
+    wait_for_fabric: bool = True
 
     @cached_property
     def plugin_dir(self) -> Path:

@@ -66,7 +66,7 @@ def _attributes(machine: Machine, offer: Offer, mode: Mode | None) -> Json:
     attributes: Json = {
         "index": {"int": description.index},
         **{name: {"string": str(text)[:_LONGEST_STRING]} for name, text in strings.items() if text},
-        **{name: {"version": "{}.{}.{}".format(*parts, 0, 0)} for name, parts in versions.items()},
+        **{name: {"version": "{}.{}.{}".format(*parts, 0, 0)} for name, parts in versions.items() if parts},
         **{name: {"bool": offered in offer.modes} for offered, name in OFFER_ATTRIBUTE.items()},
     }
     if sharing.reserved:

@@ -78,6 +78,7 @@ def _mps_commands(stage: Stage) -> float:
     rounds = 100
     script = f"""
         export CUDA_MPS_PIPE_DIRECTORY=/run/gpufrac/mps/pipe PATH={DRIVER_ROOT}/usr/bin:$PATH
+        export CUDA_MPS_PROTOCOL_VERSION=3
         nvidia-cuda-mps-control server create bench --uid=0; sleep 1
         started=$(date +%s%N)
         for n in $(seq {rounds}); do

@@ -16,6 +16,13 @@ from kubelet_plugin.cgroups import BACKENDS
 from kubelet_plugin.settings import Settings
 
 
+def _parse_xids(text: str) -> frozenset[int]:
+    words = text.replace(",", " ").split()
+    if not all(word.isdecimal() and len(word) < 10 for word in words):
+        raise ValueError(f"{text[:60]!r} is not a list of Xids: write numbers, such as 13,31,43")
+    return frozenset(map(int, words))
+
+
 @click.command(short_help="Run the kubelet plugin on a GPU node.")
 @click.option("--node-name", required=True, envvar="NODE_NAME", show_envvar=True, help="This node's name.")
 @click.option("--kubeconfig", help="A kubeconfig file.  [default: $KUBECONFIG, or the pod's service account]")
@@ -48,6 +55,18 @@ from kubelet_plugin.settings import Settings
     type=click.FloatRange(min=1),
     default=Settings.health_recovery_seconds,
     help="How long a sick GPU must show no fault before it takes shares again.",
+)
+@click.option(
+    "--application-xids",
+    type=_parse_xids,
+    metavar="XID,...",
+    default=",".join(map(str, sorted(Settings.application_xids))),
+    help="The Xids that do not make a GPU unhealthy, unless the driver then asks for a reset.",
+)
+@click.option(
+    "--wait-for-fabric/--no-wait-for-fabric",
+    default=Settings.wait_for_fabric,
+    help="Withhold a GPU on an NVSwitch until the fabric manager has registered it.",
 )
 @driver_root_option
 @click.option("--host-driver-root", type=PATH, help="The same place on the host.  [default: --driver-root]")

@@ -7,14 +7,14 @@ from controller.registration import CONFIGURATION
 from controller.validation.rules import parse_version
 from dra_driver.devices import PublishedGpu
 from dra_driver.kube import Json
-from dra_driver.names import DRIVER, MEMORY, Enforcement
+from dra_driver.names import DRIVER, MEMORY, NO_GPU, Enforcement
 from dra_driver.sizes import parse_quantity
 from gpufrac.doctor import versions
 from gpufrac.doctor.cluster_facts import LISTS_GATE, TAINTS_GATE, Answer, ClusterFacts, Node
 from gpufrac.doctor.findings import Finding, Status, Unreadable
 from gpufrac.doctor.quotas import check_quotas
 from gpufrac.doctor.schedulers import GATE, KAI, KUBE_SCHEDULER, VOLCANO, check_scheduler
-from gpufrac.insight.snapshot import read_gpu
+from gpufrac.insight.snapshot import Gpu, read_gpu
 from gpufrac.wording import counted, some
 
 _REINSTALL = "Run `helm upgrade --install` for gpufrac again."
@@ -50,7 +50,8 @@ def check_cluster(facts: ClusterFacts) -> Iterator[Finding]:
             yield Finding(check, Status.SKIP, message, "Run the release of gpufrac that the nodes run.")
         if not gpus:
             return
-    yield from _gpus(gpus, withdrawn=[gpu.pool for gpu in ours if gpu.withdrawn])
+    yield from _gpus(gpus, withdrawn=[gpu.pool for gpu in ours if gpu.withdrawn and not gpu.withheld])
+    yield from _withheld(ours, nodes_with_gpus={gpu.node for gpu in gpus})
     if isinstance(facts.nodes, Unreadable):
         yield from (facts.nodes.skips(check) for check in ("kubelets", "allocators"))
         return
@@ -209,6 +210,21 @@ def _gpus(gpus: Sequence[PublishedGpu], withdrawn: Sequence[str]) -> Iterator[Fi
     if sick := [*withdrawn, *(f"{gpu.pool} ({gpu.fault})" for gpu in gpus if gpu.fault)]:
         fix = "Read the node's events, and reset a GPU that has faulted."
         yield Finding("gpus", Status.WARN, f"No new share can go to {some(sick)}.", fix)
+
+
+def _withheld(gpus: Sequence[Gpu], nodes_with_gpus: set[str]) -> Iterator[Finding]:
+    """One finding for each reason, in the words of the first node that gives it."""
+    notes = [(gpu, gpu.withheld) for gpu in gpus if gpu.withheld]
+    for reason in dict.fromkeys(why.reason for _, why in notes):
+        alike = [(gpu, why) for gpu, why in notes if why.reason == reason]
+        names = some(f"any GPU of {gpu.node}" if gpu.name == NO_GPU else gpu.pool for gpu, _ in alike)
+        why = alike[0][1]
+        message = why.sentence(names)
+        if not why.is_fault:
+            yield Finding("gpus", Status.NOTE, message)
+        else:
+            idles_a_node = any(gpu.node not in nodes_with_gpus for gpu, _ in alike)
+            yield Finding("gpus", Status.FAIL if idles_a_node else Status.WARN, message, _ON_THE_NODE)
 
 
 def _allocators(

@@ -1,7 +1,8 @@
 """Decides, from what was read of a machine, what gpufrac can enforce there and what would let it do more."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from dra_driver.devices import Withheld
 from gpufrac.doctor import runtime
 from gpufrac.doctor.findings import Finding, Status, Unreadable
 from gpufrac.doctor.node_facts import NodeFacts
@@ -19,7 +20,9 @@ _USE_MISC = (
 
 
 def has_limits(driver_version: str) -> bool:
-    return int(driver_version.partition(".")[0]) >= FIRST_BRANCH_WITH_LIMITS
+    """A driver that does not tell its version gets the benefit of the doubt: the probe decides."""
+    branch = driver_version.partition(".")[0]
+    return not branch.isdecimal() or int(branch) >= FIRST_BRANCH_WITH_LIMITS
 
 
 def check_node(facts: NodeFacts) -> Iterator[Finding]:
@@ -34,9 +37,11 @@ def check_node(facts: NodeFacts) -> Iterator[Finding]:
         yield _driver(machine)
         yield _cgroups(facts)
         yield from _gpus(machine)
+        yield from _unready(facts.unready)
         yield _limits(facts, machine)
         yield _toolkit(facts.toolkit_problem)
         yield _mps(facts, machine)
+    yield _hook(facts.hook_problem)
     if isinstance(facts.runtimes, Unreadable):
         yield Finding("cdi", Status.SKIP, f"Cannot tell: {facts.runtimes.reason}.", _AS_ROOT)
     else:
@@ -45,7 +50,9 @@ def check_node(facts: NodeFacts) -> Iterator[Finding]:
 
 
 def _driver(machine: Machine) -> Finding:
-    title = "{} (CUDA {}.{})".format(machine.driver_version, *machine.cuda_version)
+    if not machine.driver_version:
+        return Finding("driver", Status.SKIP, "It works, but does not tell its version.")
+    title = f"{machine.driver_version} (CUDA {machine.cuda_text})"
     if has_limits(machine.driver_version):
         return Finding("driver", Status.PASS, f"{title} has per-container memory limits.")
     message = f"{title} has no per-container memory limits. Only sm-sharing is limited, for each process."
@@ -82,6 +89,26 @@ def _gpus(machine: Machine) -> Iterator[Finding]:
         yield Finding("gpus", Status.FAIL, "The driver shows no GPU that can be shared.", fix)
     for index, reason in machine.left_out.items():
         yield Finding("gpus", Status.WARN, f"GPU {index} is left out: {reason}.", fix)
+
+
+def _unready(unready: Mapping[str, Withheld]) -> Iterator[Finding]:
+    for why in dict.fromkeys(unready.values()):
+        cause, _, fix = why.message.partition(": ")
+        names = some(name for name, each in unready.items() if each == why)
+        yield Finding("gpus", Status.FAIL, f"No claim can be prepared on {names}: {cause}.", _sentence(fix))
+
+
+def _hook(problem: str | Unreadable | None) -> Finding:
+    if problem is None:
+        return Finding("hook", Status.PASS, "The program that sets each container's limit can be run.")
+    if isinstance(problem, Unreadable):
+        return Finding("hook", Status.SKIP, f"Cannot tell whether it runs: {problem.reason}.")
+    cause, _, fix = problem.partition(": ")
+    return Finding("hook", Status.FAIL, _sentence(cause), _sentence(fix))
+
+
+def _sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:]}."
 
 
 def _limits(facts: NodeFacts, machine: Machine) -> Finding:

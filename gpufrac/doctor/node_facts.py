@@ -3,12 +3,13 @@
 import logging
 import os
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from dra_driver.devices import Withheld
 from dra_driver.errors import GpufracError
 from gpufrac.doctor import runtime
 from gpufrac.doctor.findings import Unreadable
@@ -17,11 +18,16 @@ from kubelet_plugin.cdi import CdiStore
 from kubelet_plugin.cgroups import Hierarchy
 from kubelet_plugin.discovery import Hardware, Machine
 from kubelet_plugin.driver_root import DriverRoot
+from kubelet_plugin.hook.program import check_hook
 from kubelet_plugin.mps.layout import Layout, MpsDownError
 from kubelet_plugin.nvml import Nvml
-from kubelet_plugin.settings import Settings
+from kubelet_plugin.readiness import check_device_files, check_fabric, check_toolkit
+from kubelet_plugin.settings import DEV_ROOT_VARIABLE, Settings
 
-_PATH_OPTIONS = ("driver_root", "host_driver_root", "nvidia_ctk", "nvidia_cdi_hook", "cdi_dir", "state_dir")
+_PATH_OPTIONS = (
+    *("driver_root", "host_driver_root", "dev_root", "nvidia_ctk", "nvidia_cdi_hook"),
+    *("cdi_dir", "state_dir", "kubelet_dir", "hook_dir"),
+)
 
 
 @dataclass(frozen=True)
@@ -37,13 +43,18 @@ class NodeFacts:
     cdi_dir: Path
     runtimes: Sequence[runtime.Runtime] | Unreadable
     toolkit_configs: Sequence[runtime.ToolkitConfig] | Unreadable
+    # The GPUs that lack a device file or their fabric, by name.
+    unready: Mapping[str, Withheld] = field(default_factory=dict)
+    # Why the installed hook cannot be run; None if it can.
+    hook_problem: str | Unreadable | None = None
 
 
 def node_settings(
     host: Host, driver_root: Path | None, backend: str | None, state_dir: Path | None
 ) -> Settings:
     """Without `driver_root`, and in the plugin's own container, the plugin's options are the defaults."""
-    settings = Settings(node_name=os.uname().nodename)
+    dev_root = os.environ.get(DEV_ROOT_VARIABLE)
+    settings = Settings(node_name=os.uname().nodename, dev_root=Path(dev_root) if dev_root else None)
     if not driver_root and (plugin := next(filter(_is_our_plugin, host.processes()), None)):
         given = {name: plugin.option(f"--{name.replace('_', '-')}") for name in _PATH_OPTIONS}
         paths: dict[str, Any] = {name: Path(value) for name, value in given.items() if value}
@@ -65,18 +76,26 @@ def examine(root: DriverRoot, nvml: Nvml, hierarchy: Hierarchy) -> Hardware:
 def read_node(settings: Settings, host: Host) -> NodeFacts:
     hierarchy: Hierarchy | Unreadable
     machine: Machine | Unreadable
-    toolkit_problem = None
+    toolkit_problem, unready = None, {}
     try:
-        hierarchy = usable = Hierarchy.find(settings.cgroup_backend)
+        hierarchy = usable = Hierarchy.find(settings.cgroup_backend, read_only=True)
     except GpufracError as error:
         hierarchy, usable = Unreadable(str(error)), Hierarchy(Path("/sys/fs/cgroup"), None, trusted=False)
     try:
-        root = DriverRoot.find(settings.driver_root, settings.host_driver_root)
-        machine = examine(root, Nvml(root.library), usable).machine
+        root = DriverRoot.find(settings.driver_root, settings.host_driver_root, settings.dev_root)
+        nvml = Nvml(root.library)
+        if nvml.answering_devices() and not isinstance(hierarchy, Unreadable):
+            # A GPU shows in dmem.capacity only once it has been opened.
+            hierarchy = usable = Hierarchy.find(settings.cgroup_backend, read_only=True)
+        hardware = examine(root, nvml, usable)
+        machine = hardware.machine
     except GpufracError as error:
         machine = Unreadable(str(error))
     else:
         toolkit_problem = _try_toolkit(settings, root, machine)
+        for name, gpu in machine.gpus.items():
+            if why := check_device_files(hardware, gpu) or check_fabric(hardware, gpu):
+                unready[name] = why
     return NodeFacts(
         is_root=os.geteuid() == 0,
         hierarchy=hierarchy,
@@ -87,6 +106,8 @@ def read_node(settings: Settings, host: Host) -> NodeFacts:
         cdi_dir=settings.cdi_dir,
         runtimes=runtime.read_runtimes(host),
         toolkit_configs=runtime.read_toolkit_configs(host),
+        unready=unready,
+        hook_problem=_try_hook(settings.hook_program),
     )
 
 
@@ -106,8 +127,15 @@ def _is_our_plugin(process: Process) -> bool:
 
 def _try_toolkit(settings: Settings, root: DriverRoot, machine: Machine) -> str | None:
     with tempfile.TemporaryDirectory(prefix="gpufrac-doctor-") as scratch:
-        try:
-            CdiStore(replace(settings, cdi_dir=Path(scratch)), root).driver_edits(list(machine.gpus.values()))
-        except GpufracError as error:
-            return str(error)
+        store = CdiStore(replace(settings, cdi_dir=Path(scratch), state_dir=Path(scratch)), root)
+        return next((why.message for why in check_toolkit(store, list(machine.gpus.values())).values()), None)
+
+
+def _try_hook(program: Path) -> str | Unreadable | None:
+    if not os.access(program, os.F_OK):
+        return Unreadable(f"no plugin has put {program} there yet, or only root can see it")
+    try:
+        check_hook(program, run=True)
+    except GpufracError as error:
+        return str(error)
     return None

@@ -17,7 +17,7 @@ MOUNTS_KEY = "accept-nvidia-visible-devices-as-volume-mounts"
 _USUAL_CDI_DIRS = ("/etc/cdi", "/var/run/cdi")
 _CRI_SECTIONS = ("io.containerd.cri.v1.runtime", "io.containerd.grpc.v1.cri", "cri")
 # Before this, containerd does not read the field in which the kubelet names CDI devices.
-_OLDEST_CONTAINERD = (1, 7, 2)
+_OLDEST_CONTAINERD = (1, 7, 16)
 # The GPU Operator's, and the package's.
 _TOOLKIT_CONFIGS = (
     "/usr/local/nvidia/toolkit/.config/nvidia-container-runtime/config.toml",
@@ -72,7 +72,8 @@ def read_toolkit_configs(host: Host) -> list[ToolkitConfig] | Unreadable:
 def check_cdi(runtime: Runtime, cdi_dir: Path) -> Finding:
     title = f"{runtime.name} {'.'.join(map(str, runtime.version or ()))}".strip()
     if runtime.name == "containerd" and runtime.version and runtime.version < _OLDEST_CONTAINERD:
-        return Finding("cdi", Status.FAIL, f"{title} ignores CDI devices.", "Upgrade it to 1.7.2 or later.")
+        message = f"{title} cannot read the CDI 0.7.0 specs that NVIDIA's toolkit may write."
+        return Finding("cdi", Status.FAIL, message, "Upgrade it to 1.7.16 or later.")
     fix = f"Set enable_cdi = true in the CRI section of {runtime.config}, and restart containerd."
     enabled = runtime.cdi_enabled
     if enabled is None and runtime.version is None:

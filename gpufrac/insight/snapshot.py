@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from dra_driver.devices import PublishedGpu, read_slice
+from dra_driver.devices import PublishedGpu, Withheld, read_slice, read_withheld
 from dra_driver.kube import Json
-from dra_driver.names import DRIVER, MEMORY, Mode, gpu_of_pool
+from dra_driver.names import DRIVER, MEMORY, NO_GPU, Mode, gpu_of_pool
 from dra_driver.sizes import parse_quantity
 from gpufrac.insight.teams import Teams
 
@@ -32,10 +32,13 @@ class Share:
     limit: int | None = None
     enforcement: str | None = None
     compute_percent: int | None = None
+    pod_group: str | None = None
 
     @property
     def holder(self) -> str:
-        return ",".join(self.pods) or f"claim/{self.claim}"
+        return ",".join(self.pods) or (
+            f"podgroup/{self.pod_group}" if self.pod_group else f"claim/{self.claim}"
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +77,8 @@ class Gpu:
     device: Json = field(default_factory=dict)
     withdrawn: bool = False
     shares: tuple[Share, ...] = ()
+    # Why it is withdrawn, or lacks the modes that need MPS, if its plugin says.
+    withheld: Withheld | None = None
 
     @property
     def name(self) -> str:
@@ -117,6 +122,8 @@ class Node:
     ready: bool | None = None
     cordoned: bool = False
     gpus: tuple[Gpu, ...] = ()
+    # Why its plugin has found no GPU at all.
+    withheld: Withheld | None = None
 
 
 @dataclass(frozen=True)
@@ -152,7 +159,8 @@ def read_gpu(resource_slice: Json) -> Gpu:
         published = read_slice(resource_slice)
     except (KeyError, ValueError, TypeError):  # Another version's slice must not hide the rest.
         return gpu
-    return Gpu(gpu.node, gpu.pool, published, spec["devices"][0] if published else {}, published is None)
+    device = spec["devices"][0] if published else {}
+    return Gpu(gpu.node, gpu.pool, published, device, not published, withheld=read_withheld(resource_slice))
 
 
 def read_shares(claim: Json) -> Iterator[Share]:
@@ -160,7 +168,11 @@ def read_shares(claim: Json) -> Iterator[Share]:
     status = claim.get("status", {})
     allocation = status.get("allocation", {})
     devices = allocation.get("devices", {})
+    # A claim of a PodGroup is reserved for the group, and names none of its pods.
     pods = tuple(each["name"] for each in status.get("reservedFor", ()) if each["resource"] == "pods")
+    group = next(
+        (each["name"] for each in status.get("reservedFor", ()) if each["resource"] == "podgroups"), None
+    )
     reports = {
         (each["pool"], each["device"], each.get("shareID")): each.get("data", {})
         for each in status.get("devices", ())
@@ -184,6 +196,7 @@ def read_shares(claim: Json) -> Iterator[Share]:
             limit=parse_quantity(report["memoryLimit"]) if "memoryLimit" in report else None,
             enforcement=report.get("memoryEnforcement"),
             compute_percent=report.get("computePercent"),
+            pod_group=group,
         )
 
 
@@ -223,7 +236,14 @@ def assemble(nodes: Iterable[Node], gpus: Iterable[Gpu], shares: Iterable[Share]
         tenants = sorted(held[gpu.pool], key=lambda share: (share.namespace, share.pods, share.claim))
         by_node[gpu.node].append(replace(gpu, shares=tuple(tenants)))
     known = {node.name: node for node in nodes}
-    return tuple(replace(known.get(name, Node(name)), gpus=tuple(each)) for name, each in by_node.items())
+    return tuple(
+        replace(
+            known.get(name, Node(name)),
+            gpus=tuple(gpu for gpu in each if gpu.name != NO_GPU),
+            withheld=next((gpu.withheld for gpu in each if gpu.name == NO_GPU), None),
+        )
+        for name, each in by_node.items()
+    )
 
 
 def _order(gpu: Gpu) -> tuple[str, bool, int, str]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
+from dra_driver.devices import Withheld
 from dra_driver.kube import Json
 from dra_driver.names import IDLE, Enforcement, Mode
 from dra_driver.sharing import DEFAULT_TIER
@@ -67,7 +68,8 @@ def draw_status(snapshot: Snapshot, namespace: str | None, width: int, *, ascii_
     widths[_BAR] = max(_NARROWEST_BAR, min(_WIDEST_BAR, width - table_width(widths) + widths[_BAR]))
     for node in snapshot.nodes:
         yield from paragraph(f"{node.name}  ", _node_summary(node, snapshot), width, "bold")
-        yield row(headings, widths, _NUMBERS)
+        if node.gpus:
+            yield row(headings, widths, _NUMBERS)
         for gpu in node.gpus:
             tenants = _tenants(gpu)
             rows[gpu.pool][_BAR] = _bar(gpu, tenants, widths[_BAR], glyphs, snapshot.sees_all_claims)
@@ -76,12 +78,21 @@ def draw_status(snapshot: Snapshot, namespace: str | None, width: int, *, ascii_
                 if namespace in (None, share.namespace):
                     mark = [piece(" " * (widths[0] + 2)), piece(glyphs[at % 2], _COLOURS[share.mode][at % 2])]
                     yield mark + _tenant(share, width - length(mark))
+        for subject, why in _not_offered(node):
+            yield from paragraph("", why.sentence(subject), width)
         yield []
     for sentence in _summary(snapshot).splitlines():
         yield from paragraph("", sentence, width)
     for line in describe_teams(snapshot.teams, namespace):
         yield from paragraph("", line, width)
     yield from unseen_lines(snapshot.unseen, width)
+
+
+def _not_offered(node: Node) -> Iterator[tuple[str, Withheld]]:
+    if node.withheld:
+        yield "any GPU", node.withheld
+    for why in dict.fromkeys(gpu.withheld for gpu in node.gpus if gpu.withheld):
+        yield some(gpu.name for gpu in node.gpus if gpu.withheld == why), why
 
 
 def _tenants(gpu: Gpu) -> list[Share]:
@@ -94,6 +105,9 @@ def _tenants(gpu: Gpu) -> list[Share]:
 
 def _cells(gpu: Gpu, complete: bool) -> list[Line]:
     published, state = gpu.published, health(gpu)
+    is_well = state == "ok"
+    if gpu.withheld and not (published and published.fault):
+        state, is_well = gpu.withheld.reason, not gpu.withheld.is_fault
     mode = gpu.mode or (IDLE if published else UNKNOWN)
     allocated = short_size(gpu.allocated) if complete else UNKNOWN
     capacity = short_size(published.memory) if published else UNKNOWN
@@ -105,7 +119,7 @@ def _cells(gpu: Gpu, complete: bool) -> list[Line]:
         [],
         cell(f"{allocated.removesuffix('Gi') if capacity.endswith('Gi') else allocated}/{capacity}"),
         cell(fits if gpu.withdrawn or (complete and published) else UNKNOWN),
-        cell(state or UNKNOWN, "" if state == "ok" else "bold red"),
+        cell(state or UNKNOWN, "" if is_well else "bold red"),
     ]
 
 
@@ -201,6 +215,7 @@ def status_json(snapshot: Snapshot, namespace: str | None) -> Json:
                 "name": node.name,
                 "ready": node.ready,
                 "cordoned": node.cordoned if snapshot.sees_nodes else None,
+                "withheld": _withheld_json(node.withheld),
                 "gpus": [_gpu_json(gpu, namespace, snapshot.sees_all_claims) for gpu in node.gpus],
             }
             for node in snapshot.nodes
@@ -222,6 +237,7 @@ def _gpu_json(gpu: Gpu, namespace: str | None, complete: bool) -> Json:
         "reserved": published and published.reserved,
         "mode": gpu.mode or (published and IDLE),
         "health": health(gpu),
+        "withheld": _withheld_json(gpu.withheld),
         "memoryEnforcement": published and published.enforcement,
         "slots": published and published.slots,
         "maxShares": published and published.max_shares,
@@ -230,6 +246,10 @@ def _gpu_json(gpu: Gpu, namespace: str | None, complete: bool) -> Json:
         "largestFitBytes": gpu.largest_fit if gpu.withdrawn or (complete and published) else None,
         "shares": [_share_json(share) for share in gpu.shares if namespace in (None, share.namespace)],
     }
+
+
+def _withheld_json(why: Withheld | None) -> Json | None:
+    return {"reason": why.reason, "message": why.message} if why else None
 
 
 def _share_json(share: Share) -> Json:

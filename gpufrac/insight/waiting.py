@@ -7,7 +7,7 @@ check that alone keeps it from room that exists, or else that there is no room.
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
-from dra_driver.devices import PublishedGpu
+from dra_driver.devices import PublishedGpu, WithheldReason
 from dra_driver.kube import Json
 from dra_driver.names import Enforcement, Mode
 from dra_driver.sizes import format_size
@@ -210,10 +210,17 @@ class _Diagnosis:
 
     def _withdrawn(self) -> list[Finding]:
         nodes = self.fitter.open_nodes({Check.NODE})
-        if not (gpus := [gpu.title for node in nodes for gpu in node.gpus if gpu.withdrawn]):
+        withdrawn = [(gpu.title, gpu.withheld) for node in nodes for gpu in node.gpus if gpu.withdrawn]
+        withdrawn += [(f"every GPU of {node.name}", node.withheld) for node in nodes if node.withheld]
+        gpus = [
+            f"{title} ({why.reason})" if why else title
+            for title, why in withdrawn
+            if why is None or why.is_fault or why.reason == WithheldReason.RECONFIGURING
+        ]
+        if not gpus:
             return []
         message = f"Withdrawn by the plugin, for a fault or a change of shape, and not counted: {some(gpus)}."
-        return [Finding(Reason.GPU_WITHDRAWN, message, "Look at the events in `kubectl describe node`.")]
+        return [Finding(Reason.GPU_WITHDRAWN, message, "`gpufrac status` and the node's events say why.")]
 
 
 def _not_offered(mode: Mode | None, gpus: list[PublishedGpu]) -> Finding:

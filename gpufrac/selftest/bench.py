@@ -25,6 +25,7 @@ from kubelet_plugin.discovery import Gpu, Hardware, scratch_cgroup
 from kubelet_plugin.mps.control import PROGRAM, control_for
 from kubelet_plugin.mps.layout import Layout
 from kubelet_plugin.nvml import NO_LIMIT, Limits, NvmlError
+from kubelet_plugin.stale_limits import lift_inherited_limit
 
 _ANSWER_SECONDS = 60
 _POLL_SECONDS = 0.02
@@ -114,6 +115,8 @@ class Bench:
         self._cleanup.callback(self._empty, cgroup)
         if limits:
             self.device.set_limits(cgroup, limits)
+        elif not parent and not self.gpu.limits_problem:
+            lift_inherited_limit(self.device, self.hierarchy, cgroup)
         return cgroup
 
     def probe(

@@ -63,6 +63,7 @@ def run_node_selftest(
         )
     root = DriverRoot.find(settings.driver_root)
     nvml = Nvml(root.library)
+    nvml.answering_devices()  # A GPU shows in dmem.capacity only once it has been opened.
     hardware = examine(root, nvml, Hierarchy.find(settings.cgroup_backend))
     machine = hardware.machine
     occupancy = partial(_occupancy, hardware, settings.state_dir)
@@ -96,7 +97,7 @@ def run_node_selftest(
         "gpu": description,
         "usableMemory": gpu.usable_memory,
         "driverVersion": machine.driver_version,
-        "cudaVersion": "{}.{}".format(*machine.cuda_version),
+        "cudaVersion": machine.cuda_text,
         "kernel": os.uname().release,
         "cgroupBackend": machine.backend,
         "mpsProtocol": machine.mps_protocol,

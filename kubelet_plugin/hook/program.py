@@ -1,6 +1,7 @@
 """Puts the hook program on the host, where the container runtime runs it."""
 
 import hashlib
+import os
 import shutil
 import subprocess
 import tempfile
@@ -23,6 +24,18 @@ def install_hook(destination: Path) -> None:
     if not (destination.exists() and stamp.exists() and stamp.read_bytes() == _fingerprint(destination)):
         write_atomically(destination, compile_hook(), 0o755)
         write_atomically(stamp, _fingerprint(destination))
+
+
+def check_hook(program: Path, *, run: bool) -> None:
+    """Raises GpufracError if the container runtime could not run it either."""
+    try:
+        if run or not os.access(program, os.X_OK):
+            subprocess.run([program], stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    except OSError as error:
+        raise GpufracError(
+            f"the hook {program} cannot be run ({error.strerror}), so no container would start: "
+            "give --hook-dir, in the chart nodes.hookDir, a directory that is not mounted noexec"
+        ) from error
 
 
 def compile_hook() -> bytes:

@@ -18,12 +18,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dra_driver.errors import GpufracError
-from kubelet_plugin.discovery import wait_for_driver
+from kubelet_plugin.discovery import hold_gpus, wait_for_driver
 from kubelet_plugin.driver_root import DriverRoot
 from kubelet_plugin.files import write_atomically
 from kubelet_plugin.mps import logs, selinux
 from kubelet_plugin.mps.control import Control, LegacyControl, control_for, detect_protocol
 from kubelet_plugin.mps.layout import Layout
+from kubelet_plugin.nvml import Nvml
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +52,18 @@ def supervise(
         try:
             # NVML stays open from here on, which keeps the driver and its limits while the plugin restarts.
             if driver := wait_for_driver(driver_root, None, stop, dev_root=dev_root):
+                hold_gpus(*driver)
+                threading.Thread(target=_hold_late_gpus, args=(*driver, stop), daemon=True).start()
                 _keep_running(driver[0], layout, stop)
         finally:
             layout.failure.unlink(missing_ok=True)
+
+
+def _hold_late_gpus(root: DriverRoot, nvml: Nvml, stop: threading.Event) -> None:
+    """A GPU may answer, and a device file appear, only after the supervisor has started."""
+    while not stop.wait(_CHECK_SECONDS):
+        with suppress(GpufracError):
+            hold_gpus(root, nvml)
 
 
 def _keep_running(root: DriverRoot, layout: Layout, stop: threading.Event) -> None:

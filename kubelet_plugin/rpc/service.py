@@ -46,7 +46,9 @@ class DraService:
             entry = response.claims[claim.uid]
             try:
                 call = _call(claim, context)
-                entry.devices.extend(_devices(self._owned(call).preparer.prepare(call)))
+                node = self._owned(call)
+                with node.readiness.checking_on_failure():
+                    entry.devices.extend(_devices(node.preparer.prepare(call)))
             except Exception as error:
                 entry.error = _failure("prepare", claim, error)
         return response

@@ -30,7 +30,8 @@ def start(rig, command, *arguments):
 
 def assert_nothing_left(rig, process, before):
     assert not list(CGROUP_MOUNT.glob(f"gpufrac-probe-{process.pid}-*"))
-    wait_until(lambda: rig.control.state() == before)
+    # The driver keeps a cleared limit's entry for good.
+    wait_until(lambda: rig.control.state() | {"limit_entries": before["limit_entries"]} == before)
 
 
 def run(rig, command, *arguments):
@@ -59,7 +60,7 @@ def test_selftest_passes_and_reports_what_the_driver_did_on_the_idle_gpu():
     assert observed["limit"]["contextCharged"] == 640 * MIB
     assert observed["limit"]["first"] == {"allocated": 2 * GIB - 640 * MIB, "code": 2}
     assert observed["view"]["nvmlV1"] == 81559 * MIB
-    assert observed["limit-calls"]["getAfterClearing"] == 3
+    assert observed["limit-calls"]["getAfterClearing"] == {"soft": 0, "hard": 2**64 - 1}
     assert observed["managed-memory"]["takenFromGpu"] == 3 * GIB
     assert observed["mps"]["serverMemory"] == 30 * MIB
     assert observed["mps-loss"]["afterServerKilled"] == 806
@@ -115,7 +116,7 @@ def test_doctor_finds_what_is_wrong_with_a_machine():
         (rig.root / "dev/nvidia-uvm").unlink()
         findings = run(rig, "doctor")
         assert having("fail", findings) == {"limits", "toolkit", "mps"}
-        assert having("skip", findings) == {"cgroups", "cdi", "bypass"}
+        assert having("skip", findings) == {"cgroups", "hook", "cdi", "bypass"}
         assert "/dev/nvidia-uvm" in findings["toolkit"]["message"]
 
         text = start(rig, "doctor").communicate()[0]

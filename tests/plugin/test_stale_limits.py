@@ -1,0 +1,84 @@
+"""On misc a limit outlives its cgroup, and the kernel gives that cgroup's address to the next one."""
+
+import pytest
+
+from tests.plugin.builders import share
+from tests.plugin.live import LiveNode
+from tests.simulator.rig import Rig, needs_root, wait_until
+
+pytestmark = needs_root
+
+WHOLE = "total=81079"
+
+
+@pytest.fixture
+def node():
+    with Rig("h100=1") as rig, LiveNode(rig) as node:
+        yield node
+
+
+def leave_a_limit_behind(rig):
+    rig.limited_cgroup(1024, 2048).rmdir()
+
+
+def seen(node, cgroup):
+    return node.rig.gpu_alloc(cgroup=cgroup).stdout
+
+
+@pytest.mark.parametrize("result", [{}, {"adminAccess": True}], ids=["whole", "admin access"])
+def test_a_container_that_should_have_no_limit_inherits_none(node, result):
+    node.start_plugin()
+    claim = node.prepare(node.allocate(share(None, node.names[0], **result), mode="whole"))
+    leave_a_limit_behind(node.rig)
+    assert WHOLE in seen(node, node.start_container(claim).cgroup)
+
+
+def test_admin_access_does_not_lift_the_limit_of_the_same_containers_fraction(node):
+    node.start_plugin()
+    results = share("4Gi", node.names[0]), share(None, node.names[0], "monitor", adminAccess=True)
+    assert "total=4096" in seen(node, node.start_container(node.prepare(node.allocate(*results))).cgroup)
+
+
+def test_the_plugin_publishes_the_whole_gpu_from_under_an_inherited_limit(node):
+    leave_a_limit_behind(node.rig)
+    parent = node.rig.cgroup()
+    assert "total=2048" in seen(node, parent)
+    node.start_plugin(cgroup=node.rig.cgroup(parent))
+    assert node.offered()[0]["capacity"]["memory"]["value"] == "80000Mi"
+
+
+def test_the_mps_server_inherits_no_limit(node):
+    leave_a_limit_behind(node.rig)
+    cgroup = node.rig.cgroup()
+    assert "total=2048" in seen(node, cgroup)
+    node.start_mps(cgroup)
+    assert WHOLE in seen(node, cgroup)
+
+
+@pytest.mark.parametrize("restarted", [False, True], ids=["same plugin", "after a restart"])
+def test_a_limit_is_cleared_as_its_container_exits_so_that_a_stranger_inherits_none(node, restarted):
+    node.start_plugin()
+    container = node.run_container(0, "4Gi")
+    if restarted:
+        node.stop_plugin()
+        node.start_plugin()
+        node.wait(lambda: node.series("gpufrac_container_memory_used_bytes"))
+    container.stop()
+    wait_until(lambda: not node.rig.control.state()["limits"])
+    container.cgroup.rmdir()
+    assert WHOLE in seen(node, node.rig.cgroup())
+
+
+def test_a_crash_loop_leaves_no_limits_and_a_whole_gpu_adds_no_entries(node):
+    node.start_plugin()
+    claim = node.prepare(node.allocate(share("4Gi", node.names[0])))
+    # The cgroups stay, so that no address is used twice.
+    for _ in range(5):
+        node.start_container(claim).stop()
+    wait_until(lambda: not node.rig.control.state()["limits"])
+    node.unprepare(claim)
+    entries = node.rig.control.state()["limit_entries"]
+    claim = node.prepare(node.allocate(share(None, node.names[0]), mode="whole"))
+    for _ in range(5):
+        node.start_container(claim).stop()
+    assert node.rig.control.state()["limit_entries"] == entries
