@@ -215,3 +215,14 @@ def test_translate_packs_beside_a_malformed_pod_template_that_asks_for_nothing(c
     _, packed = items(json.dumps(manifest), *H100, "--placement=pack")
     assert packed["spec"]["otherTemplate"] == other
     assert LABEL in packed["spec"]["template"]["metadata"]["labels"]
+
+
+def test_the_order_that_newer_schedulers_score_is_by_state_and_then_smallest_first():
+    fleet = Fleet([node("large", 80000), node("small", 44000)])
+
+    def order(packing):
+        (request,) = requests(placed(pod({"gpu-fraction": "0.5"}), packing, fleet))
+        return [each["name"].removeprefix("size-") for each in request["firstAvailable"]]
+
+    assert order(Packing(Placement.NONE)) == ["44000mi", "80000mi"]
+    assert order(PACK) == ["44000mi-in-use", "80000mi-in-use", "44000mi-idle", "80000mi-idle"]
