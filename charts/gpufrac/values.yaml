@@ -41,6 +41,7 @@ plugin:
   timeSlicedBurst: false
   allowUnenforced: false
   restartEvicted: true
+  waitForFabric: true
   fallbackSlots: 8
   healthRecoverySeconds: 120
   # Xids that do not make a GPU unhealthy. Empty means the plugin's own list.

@@ -25,7 +25,12 @@ EVERYTHING = {
     "openshift": True,
     "priorityQuota": True,
     "nodes": {"drainOnDriverUpgrade": True, "hookDir": "/opt/gpufrac-hook"},
-    "plugin": {"allowUnenforced": True, "cgroupBackend": "misc"},
+    "plugin": {
+        "allowUnenforced": True,
+        "cgroupBackend": "misc",
+        "applicationXids": [13],
+        "waitForFabric": False,
+    },
     "controller": {
         "gpuMemory": ["80Gi,pool=a"],
         "translateHami": True,
@@ -212,14 +217,18 @@ def test_the_node_pods_see_the_hosts_device_files_and_cgroups(render):
 
 def test_application_xids_are_passed_as_one_list(render):
     arguments = container(render({"plugin": {"applicationXids": [13, 31]}}), "plugin")["args"]
-    assert "--application-xids=13,31" in arguments
+    (given,) = (each for each in arguments if each.startswith("--application-xids"))
+    assert command("plugin").make_context("plugin", ["--node-name=a", given]).params["application_xids"] == {
+        13,
+        31,
+    }
 
 
 def test_values_that_an_earlier_chart_lacked_may_be_absent(render):
     """As after `helm upgrade --reuse-values`. A null removes the default."""
     absent = {
         "nodes": {"hookDir": None},
-        "plugin": {"applicationXids": None},
+        "plugin": {"applicationXids": None, "waitForFabric": None},
         "controller": dict.fromkeys(["hostNetwork", "dnsPolicy", "port", "statusPort"]),
     }
     assert render(absent | dict.fromkeys(["openshift", "priorityQuota"])) == render()

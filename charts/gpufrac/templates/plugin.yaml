@@ -16,6 +16,8 @@
   (ternary "--time-sliced-burst" "--no-time-sliced-burst" $plugin.timeSlicedBurst)
   (ternary "--restart-evicted" "--no-restart-evicted" $plugin.restartEvicted)
 }}
+{{- /* Only when it is false: an older image does not know the flag, and --reuse-values leaves the value out. */}}
+{{- if eq (toString $plugin.waitForFabric) "false" }}{{ $args = append $args "--no-wait-for-fabric" }}{{ end }}
 {{- if $plugin.allowUnenforced }}{{ $args = append $args "--allow-unenforced" }}{{ end }}
 {{- with $plugin.cgroupBackend }}{{ $args = append $args (print "--cgroup-backend=" .) }}{{ end }}
 {{- with $plugin.applicationXids }}{{ $args = append $args (print "--application-xids=" (join "," .)) }}{{ end }}
