@@ -42,6 +42,8 @@ class Sandbox:
     kubelet, containerd, driver, apiserver, scheduler, controller-manager or etcd.
     """
 
+    _init_module = "sandbox.init"
+
     def __init__(self, state: Path | None = None, progress: Progress = _quiet) -> None:
         self.state = State((state or default_state()).resolve())
         self._progress = progress
@@ -264,7 +266,7 @@ class Sandbox:
                 Path(address).chmod(0o600)
             listener.listen()
             subprocess.run(
-                [sys.executable, "-m", "sandbox.init", self.state.path, str(listener.fileno()), *visible],
+                [sys.executable, "-m", self._init_module, self.state.path, str(listener.fileno()), *visible],
                 env=environment | {"PYTHONUNBUFFERED": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,

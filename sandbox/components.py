@@ -137,7 +137,7 @@ def _gpufrac(settings: Settings) -> dict[str, list[str]]:
             f"--node-name={NODE_NAME}",
             f"--kubeconfig={kubeconfig('plugin')}",
             f"--driver-root={DRIVER_ROOT}",
-            f"--cgroup-backend={settings.memory_backend}",
+            *([] if settings.detect_backend else [f"--cgroup-backend={settings.memory_backend}"]),
             *(["--time-sliced-burst"] if settings.time_sliced_burst else []),
         ],
     }

@@ -13,7 +13,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from sandbox.settings import CONFIG, NODE_ADDRESS, NODE_NAME, POD_RANGE
+from sandbox.settings import CONFIG, NODE_ADDRESS, NODE_NAME, OCI_RUNTIMES, POD_RANGE
 
 API_QPS = 1000
 
@@ -34,7 +34,6 @@ _KUBELET = {
     "tlsCertFile": f"{CONFIG}/tls.crt",
     "tlsPrivateKeyFile": f"{CONFIG}/tls.key",
     "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
-    "cgroupDriver": "cgroupfs",
     # Take the host as it is, and leave it so.
     "failCgroupV1": False,
     "failSwapOn": False,
@@ -86,23 +85,30 @@ disabled_plugins = ["io.containerd.internal.v1.opt"]
   sandbox_image = "{pause_image}"
   cni = {{ bin_dir = "{config}/cni", conf_dir = "{config}/net.d" }}
 
-[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+[plugins."io.containerd.grpc.v1.cri".containerd]
+  default_runtime_name = "{oci_runtime}"
+"""
+_HANDLER = """
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.{name}]
   runtime_type = "io.containerd.runc.v2"
-  options = {{ BinaryName = "{oci_runtime}" }}
+  options = {{ BinaryName = "{name}", SystemdCgroup = {systemd} }}
 """
 
 
-def write_all(commands: dict[str, str], cni: str, pause_image: str) -> None:
+def write_all(commands: dict[str, str], cni: str, pause_image: str, cgroup_driver: str = "cgroupfs") -> None:
     _write_commands(commands)
     _write_keys()
     _write_users()
     (CONFIG / "cni").symlink_to(cni)
     (CONFIG / "net.d").mkdir()
     _write_json(CONFIG / "net.d/pods.conflist", _NETWORK)
-    _write_json(CONFIG / "kubelet.json", _KUBELET)
-    oci_runtime = "crun" if "crun" in commands else "runc"
+    _write_json(CONFIG / "kubelet.json", _KUBELET | {"cgroupDriver": cgroup_driver})
+    # runc is always there, so crun is the default wherever it was asked for.
+    runtimes = [name for name in OCI_RUNTIMES if name in commands]
+    systemd = json.dumps(cgroup_driver == "systemd")
     (CONFIG / "containerd.toml").write_text(
-        _CONTAINERD.format(pause_image=pause_image, config=CONFIG, oci_runtime=oci_runtime)
+        _CONTAINERD.format(pause_image=pause_image, config=CONFIG, oci_runtime=runtimes[-1])
+        + "".join(_HANDLER.format(name=name, systemd=systemd) for name in runtimes)
     )
 
 

@@ -17,6 +17,7 @@ from dra_driver.errors import GpufracError
 from sandbox import apt
 from sandbox.control import Progress
 from sandbox.nvidia.root import TOOLKIT_PROGRAMS
+from sandbox.settings import OCI_RUNTIMES
 
 HELM = "kubernetes-helm==4.2.0"
 _CONDA_PACKAGES = (
@@ -30,7 +31,6 @@ _CONDA_PACKAGES = (
 _KUBERNETES = ("kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet")
 _CONTAINERD = ("containerd", "containerd-shim-runc-v2", "ctr")
 _FIRST_CONTAINERD_WITH_CDI = (1, 7, 2)
-_OCI_RUNTIMES = ("runc", "crun")
 
 
 @dataclass(frozen=True)
@@ -45,18 +45,22 @@ def fetch(
     cache: Path, kubernetes_bin: str | None, progress: Progress, runtime_bin: str | None = None
 ) -> Programs:
     replacements = _kubernetes_from(Path(kubernetes_bin)) if kubernetes_bin else {}
-    replacements |= _runtime_from(Path(runtime_bin)) if runtime_bin else {}
+    replacements |= runtime_from(Path(runtime_bin)) if runtime_bin else {}
     cache.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor() as pool:
         from_apt = pool.submit(containerd_and_busybox, cache, progress, replacements.get("containerd"))
         # In this thread, where Ctrl-C can stop it.
-        announce = partial(progress, "Fetching Kubernetes, etcd, runc and Helm (once, about 200 MB)")
-        prefix = conda_prefix(cache, _CONDA_PACKAGES, announce)
+        prefix = cluster_programs(cache, progress)
         containerd, busybox = from_apt.result()
     _ensure_compiler(progress)
     commands = {name: prefix / "bin" / name for name in (*_KUBERNETES, "kubectl", "helm", "etcd", "runc")}
     commands |= {name: containerd / name for name in _CONTAINERD}
     return Programs(commands | replacements, prefix / "lib/cni", busybox)
+
+
+def cluster_programs(cache: Path, progress: Progress) -> Path:
+    announce = partial(progress, "Fetching Kubernetes, etcd, runc and Helm (once, about 200 MB)")
+    return conda_prefix(cache, _CONDA_PACKAGES, announce)
 
 
 def fill_once(folder: Path, fill: Callable[[Path], None]) -> Path:
@@ -83,8 +87,8 @@ def toolkit_from(folder: Path) -> list[Path]:
     return [folder / name for name in TOOLKIT_PROGRAMS]
 
 
-def _runtime_from(folder: Path) -> dict[str, Path]:
-    containerd, oci = _executables(folder, _CONTAINERD), _executables(folder, _OCI_RUNTIMES)
+def runtime_from(folder: Path) -> dict[str, Path]:
+    containerd, oci = _executables(folder, _CONTAINERD), _executables(folder, OCI_RUNTIMES)
     if not (containerd or oci):
         raise GpufracError(
             f"{folder} has no executable containerd, runc or crun. Name a folder with at least one of them."

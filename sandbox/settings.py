@@ -19,6 +19,7 @@ PLUGIN_PORT = 9410
 CONTROLLER_PORT = 9411
 WEBHOOK_PORT = 9443
 MAX_CONTROLLER_REPLICAS = 8
+OCI_RUNTIMES = ("runc", "crun")
 
 DRIVER_ROOT = Path("/run/nvidia/driver")
 # Keys and configuration: a short path that is the same whatever the state directory is called.
@@ -56,6 +57,10 @@ class Settings:
     """A folder with NVIDIA's own nvidia-ctk and nvidia-cdi-hook, which replace the simulated ones."""
     runtime_bin: str | None = None
     """A folder with another containerd, another OCI runtime (runc or crun), or both."""
+    cgroup_driver: Literal["cgroupfs", "systemd"] = "cgroupfs"
+    """Of the kubelet and the runtime. systemd is out of reach from a sandbox's own namespaces."""
+    detect_backend: bool = False
+    """Have the plugin look for the kernel's misc or dmem controller, which takes pure cgroup v2."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.controller_replicas <= MAX_CONTROLLER_REPLICAS:

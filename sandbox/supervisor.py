@@ -62,7 +62,7 @@ class _Cluster:
         self._settings, self._toolkit = Settings(**settings), toolkit
         self._gpus = nvidia.parse_gpus(self._settings.gpus)
         self._plan = self._plan_for(self._settings)
-        configuration.write_all(commands, cni, pause_image=workload.IMAGE)
+        configuration.write_all(commands, cni, workload.IMAGE, self._settings.cgroup_driver)
         self._api = Api(CONFIG)
         self._endpoints = deployment.Endpoints(self._api, self._settings.controllers, processes.pid)
 
