@@ -75,6 +75,12 @@ def missing_device_file(root: DriverRoot, gpu: Gpu) -> str | None:
     return next((path for path in _device_files(gpu) if not exists(f"{root.dev_root}{path}")), None)
 
 
+def no_device_file(path: str) -> str:
+    minor = path.removeprefix("/dev/nvidia")
+    option = f"-c={minor}" if minor.isdecimal() else "-u -c=0"
+    return f"the node has no {path}: run `nvidia-modprobe {option}` there, which creates it"
+
+
 def device_id(record: Record, index: int) -> str:
     return f"{SHARE_KIND}={record.uid}-{index}"
 
@@ -191,8 +197,9 @@ class CdiStore:
                     self._refresh(gpus)
         assert self._edits is not None
         self.restore_driver_spec()
-        if missing := next(filter(None, map(self._edits.missing_node, gpus)), None):
-            raise GpufracError(f"the node has no {missing}: `nvidia-modprobe -u -c=0` creates such files")
+        for gpu in gpus:
+            if missing := self._edits.missing_node(gpu) or missing_device_file(self._root, gpu):
+                raise GpufracError(no_device_file(missing))
         return self._edits
 
     def verify(self, gpus: Sequence[Gpu]) -> None:

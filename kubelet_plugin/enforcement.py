@@ -254,11 +254,14 @@ class Enforcer:
     def _restore(self, container: Container, gpu: str, limits: Limits, *, was_absent: bool) -> None:
         lost = f"Container {container.name} had lost its memory limit on {gpu}"
         on_misc = self._hardware.machine.backend == "misc"
-        uncounted = was_absent and on_misc and self._uses_gpu(container, gpu)
+        holds_memory = on_misc and self._uses_gpu(container, gpu)
         try:
-            if uncounted:
-                raise GpufracError("a new limit would not count the memory that it holds")
             self._set(container, gpu, limits)
+            # A limit that it only inherited was not its own entry either.
+            if holds_memory and (
+                was_absent or not self._hardware.device(gpu).read_limits(container.cgroup).used
+            ):
+                raise GpufracError("a new limit would not count the memory that it holds")
         except GpufracError as error:
             if cgroups.is_populated(container.cgroup):
                 self._reporter.warn_pod(container.pod, "LimitLost", f"{lost}, and was stopped: {error}")

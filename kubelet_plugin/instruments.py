@@ -41,11 +41,7 @@ EVICTIONS = Counter("gpufrac_evictions", "Containers that lost their GPU context
 RECLAIMED, MPS_LOST = EVICTIONS.labels("reclaimed"), EVICTIONS.labels("mps_lost")
 LIMITS_RESTORED = Counter("gpufrac_limits_restored", "Memory limits found changed or gone, and set again.")
 MPS_RESTARTS = Counter("gpufrac_mps_restarts", "Times that the plugin saw a new MPS daemon replace another.")
-WITHHELD = Gauge(
-    "gpufrac_gpu_withheld",
-    "1 for each GPU that is not on offer, with the reason.",
-    ["node", "device", "reason"],
-)
+WITHHELD = Gauge("gpufrac_withheld_gpus", "GPUs that are not on offer, by reason.", ["node", "reason"])
 MPS_READY = Flag("gpufrac_mps_ready", "Whether the node's MPS daemon is ready.")
 POLICY_VALID = Flag(
     "gpufrac_policy_valid", "0 while the policy file is bad and the last good one is in force."

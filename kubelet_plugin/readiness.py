@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 from dra_driver.devices import Withheld, WithheldReason
 from dra_driver.errors import GpufracError
-from kubelet_plugin.cdi import CdiStore, missing_device_file
+from kubelet_plugin.cdi import CdiStore, missing_device_file, no_device_file
 from kubelet_plugin.discovery import Gpu, Hardware
 from kubelet_plugin.driver_root import ProgramRefusedError
 from kubelet_plugin.hook.program import check_hook, install_hook
@@ -39,8 +39,7 @@ def check_fabric(hardware: Hardware, gpu: Gpu) -> Withheld | None:
 
 def check_device_files(hardware: Hardware, gpu: Gpu) -> Withheld | None:
     if missing := missing_device_file(hardware.root, gpu):
-        fix = f"run `nvidia-modprobe -u -c=0` and `nvidia-modprobe -c={gpu.description.minor}` there"
-        return Withheld(WithheldReason.DEVICE_FILES, f"the node has no {missing}: {fix}")
+        return Withheld(WithheldReason.DEVICE_FILES, no_device_file(missing))
     return None
 
 

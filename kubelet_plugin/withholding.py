@@ -1,6 +1,6 @@
 """Says why a GPU is not on offer, in a node event and a metric. Its empty slice has the same note."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from dra_driver.devices import Withheld, WithheldReason
@@ -20,17 +20,13 @@ class Notices:
     def __init__(self, node: str, reporter: Reporter) -> None:
         self._node = node
         self._reporter = reporter
-        self._series: set[tuple[str, str, str]] = set()
         self._told: dict[str, str] = {}
 
     def update(self, withheld: Mapping[str, Withheld]) -> None:
         """`withheld` is every GPU that is not on offer now, by name."""
-        series = {(self._node, gpu, why.reason) for gpu, why in withheld.items()}
-        for labels in series - self._series:
-            instruments.WITHHELD.labels(*labels).set(1)
-        for labels in self._series - series:
-            instruments.WITHHELD.remove(*labels)
-        self._series = series
+        counts = Counter(why.reason for why in withheld.values())
+        for reason in WithheldReason:
+            instruments.WITHHELD.labels(self._node, reason).set(counts[reason])
 
         faulty = {gpu: why for gpu, why in withheld.items() if needs_repair(why)}
         new: defaultdict[Withheld, list[str]] = defaultdict(list)

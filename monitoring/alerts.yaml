@@ -20,6 +20,16 @@ groups:
       summary: "{{ $labels.UUID }} on {{ $labels.node }} is unhealthy."
       description: It takes no new shares. The node's GpuUnhealthy event gives the cause.
 
+  # A node that has just booted may take minutes to get its driver, its toolkit and its fabric.
+  - alert: GpufracGpuWithheld
+    expr: gpufrac_withheld_gpus{reason!~"excluded|mig|unified-memory|reconfiguring|unhealthy"} > 0
+    for: 15m
+    labels:
+      severity: critical
+    annotations:
+      summary: "{{ $labels.node }} withholds GPUs, for the reason {{ $labels.reason }}."
+      description: Run `gpufrac status` for the cause and the fix.
+
   # The kubelet tries a claim again after up to 90 s, and a container after up to 5 minutes. Each window
   # spans that gap, and is shorter than its `for`, so that a single failure raises nothing.
   - alert: GpufracPrepareFailing

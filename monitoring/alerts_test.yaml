@@ -35,6 +35,24 @@ tests:
         description: It takes no new shares. The node's GpuUnhealthy event gives the cause.
   - {alertname: GpufracGpuUnhealthy, eval_time: 5m}
 
+- name: one node lacks its toolkit, and another has excluded a GPU
+  input_series:
+  - series: gpufrac_withheld_gpus{node="a", reason="toolkit"}
+    values: 8x20
+  - series: gpufrac_withheld_gpus{node="a", reason="hook"}
+    values: 0x20
+  - series: gpufrac_withheld_gpus{node="b", reason="excluded"}
+    values: 1x20
+  alert_rule_test:
+  - {alertname: GpufracGpuWithheld, eval_time: 14m}
+  - alertname: GpufracGpuWithheld
+    eval_time: 16m
+    exp_alerts:
+    - exp_labels: {severity: critical, node: a, reason: toolkit}
+      exp_annotations:
+        summary: a withholds GPUs, for the reason toolkit.
+        description: Run `gpufrac status` for the cause and the fix.
+
 - name: a fails again and again, b once
   input_series:
   - series: gpufrac_prepare_errors_total{instance="a"}

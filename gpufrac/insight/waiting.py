@@ -209,7 +209,7 @@ class _Diagnosis:
         return sum(min(ask.count for ask in need.options) for need in self.fitter.needs)
 
     def _withdrawn(self) -> list[Finding]:
-        nodes = self.fitter.open_nodes({Check.NODE})
+        nodes = list(self.fitter.open_nodes({Check.NODE}))
         withdrawn = [(gpu.title, gpu.withheld) for node in nodes for gpu in node.gpus if gpu.withdrawn]
         withdrawn += [(f"every GPU of {node.name}", node.withheld) for node in nodes if node.withheld]
         gpus = [

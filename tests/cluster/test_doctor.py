@@ -38,9 +38,16 @@ def test_a_healthy_cluster_and_node_pass_and_nothing_is_made(cluster):
     assert cluster.items("ResourceClaimTemplate") == []
 
     findings = doctor(cluster, "--node")
-    assert having("pass", findings) == {"driver", "gpus", "limits", "toolkit", "mps", "cdi", "bypass"}, (
-        findings
-    )
+    assert having("pass", findings) == {
+        "driver",
+        "gpus",
+        "limits",
+        "toolkit",
+        "mps",
+        "hook",
+        "cdi",
+        "bypass",
+    }, findings
     assert having("skip", findings) == {"cgroups"}
 
 

@@ -155,7 +155,7 @@ def test_a_container_does_not_start_while_the_driver_refuses_its_limit(cluster):
     assert list(seen_by(cluster, "one").values()) == [4096]
 
 
-def test_a_lost_limit_is_set_again_unless_it_would_not_count_what_is_held(cluster):
+def test_a_lost_limit_is_set_again_unless_the_container_has_outgrown_it(cluster):
     cluster.apply(claim_template("small", "4Gi", selector=on_gpus(5)))
     cluster.apply(pod("busy", HOLD, templates=["small"]), pod("quiet", templates=["small"]))
     seen_by(cluster, "busy")
@@ -169,6 +169,17 @@ def test_a_lost_limit_is_set_again_unless_it_would_not_count_what_is_held(cluste
         cluster.run(*clear.split(), f"{mount}{limit['cgroup']}")
     cluster.wait_for_event("quiet", "LimitRestored")
     assert not allocates(cluster, "quiet", "4Gi")
+    cluster.wait_for_event("busy", "LimitRestored")
+    assert restarts(cluster, "busy") == 0
+
+    # One that has grown past its limit in the meantime cannot be held to it.
+    cluster.stop("plugin")
+    (busy,) = (limit for limit in limits(cluster) if limit["used"])
+    cluster.run(*clear.split(), f"{mount}{busy['cgroup']}")
+    cluster.exec(
+        "busy", "gpu-alloc --hold 6Gi > /tmp/out 2>&1 & until grep -q holding /tmp/out; do sleep .1; done"
+    )
+    cluster.start("plugin")
     cluster.wait_for_event("busy", "LimitLost")
     cluster.wait_for(lambda: restarts(cluster, "busy") == 1, "a restart")
     assert list(seen_by(cluster, "busy").values()) == [4096]

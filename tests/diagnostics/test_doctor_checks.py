@@ -189,6 +189,8 @@ CLOSED = f"{runtime.ENVIRONMENT_KEY} = false\n"
     ("command", "version", "files", "expected"),
     [
         ("containerd", "v1.7.24", {}, {"fail cdi"}),
+        ("containerd", "v1.7.15", {MAIN: CDI_ON}, {"fail cdi"}),
+        ("containerd", "v1.7.16", {MAIN: CDI_ON}, set()),
         ("containerd", "v1.7.24", {MAIN: "\ufeff" + CDI_ON.replace("\n", "\r\n")}, set()),
         ("containerd", "1.6.20~ds1", {MAIN: CDI_ON}, {"fail cdi"}),
         ("containerd", "v2.0.0", {}, set()),

@@ -111,6 +111,18 @@ def test_an_interrupted_selftest_removes_what_it_made(number):
     assert not Path(daemon["pipe_directory"]).parent.exists()
 
 
+def test_doctor_says_why_the_plugin_would_withhold_a_gpu():
+    with Rig("h100=2") as rig:
+        rig.control.fabric(0, False)
+        (rig.root / "dev/nvidia0").unlink()
+        report = json.loads(start(rig, "doctor", "-o", "json").communicate()[0])
+    failures = [each for each in report["findings"] if (each["check"], each["status"]) == ("gpus", "fail")]
+    assert [each["fix"] for each in failures] == [
+        "See that nvidia-fabricmanager runs on the node.",
+        "Run `nvidia-modprobe -c=0` there, which creates it.",
+    ]
+
+
 def test_doctor_finds_what_is_wrong_with_a_machine():
     with Rig("h100=1,h100-mig=1", backend="off") as rig:
         (rig.root / "dev/nvidia-uvm").unlink()

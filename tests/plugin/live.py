@@ -93,6 +93,8 @@ class LiveNode:
         self.rig, self.api, self.closed = rig, FakeApi(), False
         self.names = [uuid.lower()[:12] for uuid in rig.uuids]
         self.cdi_dir, self.state_dir = rig.directory / "cdi", rig.directory / "state"
+        # How many more requests for a claim get 429.
+        self.throttled = 0
         self._numbers = itertools.count()
         self.api.put(NODES.path(name=NODE), {"metadata": {}})
 
@@ -188,9 +190,10 @@ class LiveNode:
             with refusal:
                 return refusal.code, refusal.read().decode()
 
-    def series(self, metric):
+    def samples(self, metric):
+        """Those that are not zero."""
         families = text_string_to_metric_families(self.get("/metrics")[1])
-        return [sample.labels for family in families if family.name == metric for sample in family.samples]
+        return [each for family in families if family.name == metric for each in family.samples if each.value]
 
     def driver_spec(self):
         return json.loads((self.cdi_dir / f"{DRIVER}-driver.json").read_text())
@@ -213,9 +216,9 @@ class LiveNode:
         (answer,) = Kubelet(self).unprepare(claim)
         assert not answer.error
 
-    def start_container(self, claim):
+    def start_container(self, claim, parent=None):
         """A process in a new cgroup, once the claim's hooks have let it start."""
-        cgroup, process = self.rig.cgroup(), self.rig.start("sleep", "600")
+        cgroup, process = self.rig.cgroup(parent), self.rig.start("sleep", "600")
         (cgroup / "cgroup.procs").write_text(str(process.pid))
         container = Container(claim, cgroup, process)
         for device in self.claim_spec(claim)["devices"]:
@@ -264,6 +267,9 @@ class LiveNode:
             return error.status, {"message": str(error)}
         if request.command == "DELETE" and path in self.api.objects:
             return 200, self.api.put(path, None)
+        if self.throttled and "resourceclaims/" in path:
+            self.throttled -= 1
+            return 429, {"message": "too many requests"}
         if request.command == "PATCH":
             return 200, {}
         if "watch" in query:

@@ -7,11 +7,15 @@ from pathlib import Path
 import pytest
 
 from dra_driver.errors import GpufracError
-from kubelet_plugin.cdi import read_generated
+from kubelet_plugin.cdi import DriverEdits, claim_spec, read_generated
 from kubelet_plugin.cgroups import Hierarchy, cgroup2_mount, detect_backend
 from kubelet_plugin.discovery import gpu_name, wait_for_driver
 from kubelet_plugin.driver_root import DriverNotReadyError, DriverRoot
 from kubelet_plugin.mps.control import detect_protocol
+from kubelet_plugin.planning import plan_claim
+from kubelet_plugin.settings import Settings
+from kubelet_plugin.toolkit import generate_spec
+from tests.plugin.builders import claim, machine, offers, share
 
 REPOSITORY = Path(__file__).parents[2]
 POD = "1a2b3c4d-0000-4000-8000-123456789abc"
@@ -25,8 +29,13 @@ def write(path, text=""):
 
 @pytest.mark.parametrize(
     ("libraries", "programs"),
-    [("usr/lib/x86_64-linux-gnu", "usr/bin"), ("usr/lib64", "usr/bin"), ("lib64", "bin")],
-    ids=["Debian or the GPU Operator", "Red Hat", "GKE"],
+    [
+        ("usr/lib/x86_64-linux-gnu", "usr/bin"),
+        ("usr/lib64", "usr/bin"),
+        ("lib64", "bin"),
+        ("usr/lib", "usr/bin"),
+    ],
+    ids=["Debian or the GPU Operator", "Red Hat", "GKE", "Bottlerocket"],
 )
 def test_driver_roots_are_read_as_the_host_would_and_an_upgrade_shows(tmp_path, libraries, programs):
     library = write(tmp_path / libraries / "libnvidia-ml.so.615.71.09")
@@ -55,6 +64,33 @@ def test_an_mps_program_that_cannot_run_is_not_taken_for_an_old_one(tmp_path, sc
     else:
         with pytest.raises(GpufracError, match="failed with status"):
             detect_protocol(DriverRoot.find(tmp_path))
+
+
+def test_links_to_directories_are_followed_within_the_root_too(tmp_path):
+    library = write(tmp_path / "opt/nvidia/libnvidia-ml.so.615.71.09")
+    library.with_name("libnvidia-ml.so.1").symlink_to(f"../../../../opt/nvidia/{library.name}")
+    (tmp_path / "lib64").symlink_to("/opt/nvidia")
+    root = DriverRoot.find(tmp_path, Path("/"), tmp_path)
+    assert (root.library, root.version) == (library, "615.71.09")
+    assert [root.host_lacks(f"/lib64/{name}") for name in (library.name, "gone")] == [False, True]
+
+
+def test_the_toolkit_runs_in_a_chroot_where_the_driver_root_is_the_host(tmp_path, monkeypatch):
+    write(tmp_path / "usr/lib64/libnvidia-ml.so.1")
+    write(tmp_path / "usr/bin/nvidia-ctk")
+    chroot = write(tmp_path / "pod/chroot", """#!/bin/sh\necho "[\\"$LD_LIBRARY_PATH\\", \\"$*\\"]" """)
+    chroot.chmod(0o755)
+    monkeypatch.setenv("PATH", str(chroot.parent))
+    libraries, command = generate_spec(Settings("node"), DriverRoot.find(tmp_path, Path("/")), ["GPU-1"])
+    assert (libraries, command.split()[:4]) == ("", [str(tmp_path), "/usr/bin/nvidia-ctk", "cdi", "generate"])
+    assert "--driver-root=/ --dev-root=/ --nvidia-cdi-hook-path=/usr/bin/nvidia-cdi-hook" in command
+
+
+def test_legacy_mps_gets_its_compute_percent_also_where_limits_work():
+    node = machine(mps=2)
+    record = plan_claim(claim(share("4Gi"), mode="sm-sharing", computePercent=30), node, offers(node)).record
+    (device,) = claim_spec(record, DriverEdits("0.5.0", {}, {"GPU-0": {}}), Settings("node"))["devices"]
+    assert device["containerEdits"]["env"][1:] == ["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=30"]
 
 
 def test_a_missing_driver_is_named_and_waited_for(tmp_path, caplog):

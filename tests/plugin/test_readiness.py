@@ -35,9 +35,8 @@ def assert_told(node, gpus, reason, event, words):
     node.wait(lambda: node.reasons() == dict.fromkeys(gpus, reason))
     assert all(words in message for _, message in node.withheld().values())
     node.wait(lambda: any(words in message for message in node.events(event)))
-    names = [gpu if isinstance(gpu, str) else node.names[gpu] for gpu in gpus]
-    told = sorted((each["device"], each["reason"]) for each in node.series("gpufrac_gpu_withheld"))
-    assert told == sorted((name, reason) for name in names)
+    counts = {each.labels["reason"]: each.value for each in node.samples("gpufrac_withheld_gpus")}
+    assert counts == {reason: len(gpus)}
     status, text = node.get("/readyz")
     assert (status, words in text) == ((200, False) if node.offered() else (503, True))
     assert node.get("/healthz")[0] == 200
@@ -45,7 +44,7 @@ def assert_told(node, gpus, reason, event, words):
 
 def assert_all_is_well(node):
     node.wait(lambda: len(node.offered()) == len(node.names) and not node.withheld())
-    assert (node.series("gpufrac_gpu_withheld"), node.get("/readyz")[0]) == ([], 200)
+    assert (node.samples("gpufrac_withheld_gpus"), node.get("/readyz")[0]) == ([], 200)
     container = node.run_container(0, "4Gi")
     assert "total=4096" in node.rig.gpu_alloc(cgroup=container.cgroup).stdout
 
@@ -145,6 +144,15 @@ def test_while_it_refuses_limits(node):
     assert_all_is_well(node)
 
 
+def test_sm_sharing_is_withheld_while_no_mps_server_starts(node):
+    (node.rig.root / PROGRAM_DIRECTORY / "nvidia-cuda-mps-server").unlink()
+    node.start_mps()
+    node.start_plugin()
+    assert_told(node, [0, 1], "mps", "GpuWithheld", "an MPS server does not start")
+    offers = node.offered()[0]["attributes"]
+    assert (offers["offersSmSharing"], offers["offersTimeSlicing"]) == ({"bool": False}, {"bool": True})
+
+
 @pytest.mark.parametrize("node", [{"gpus": "h100=2,h100-mig,gb10"}], indirect=True)
 def test_a_gpu_that_is_not_to_be_shared_keeps_an_empty_pool_and_raises_no_alarm(node):
     policy = node.rig.directory / "policy.yaml"
@@ -194,6 +202,13 @@ def test_the_group_of_a_device_file_comes_with_the_cdi_version_that_has_groups(n
     node.start_plugin()
     spec = node.claim_spec(node.run_container(0, "4Gi").claim)
     assert (spec["cdiVersion"], spec["devices"][0]["containerEdits"]["additionalGids"]) == ("0.7.0", [44])
+
+
+def test_prepare_outlasts_an_api_server_that_throttles_it(node):
+    node.start_plugin()
+    node.throttled = 2
+    container = node.run_container(0, "4Gi")
+    assert (node.throttled, "total=4096" in node.rig.gpu_alloc(cgroup=container.cgroup).stdout) == (0, True)
 
 
 def test_which_xids_are_an_applications_fault_is_a_setting(node):

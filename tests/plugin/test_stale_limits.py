@@ -60,13 +60,32 @@ def test_a_limit_is_cleared_as_its_container_exits_so_that_a_stranger_inherits_n
     node.start_plugin()
     container = node.run_container(0, "4Gi")
     if restarted:
+        user = node.rig.hold("1Gi", cgroup=container.cgroup)
         node.stop_plugin()
         node.start_plugin()
-        node.wait(lambda: node.series("gpufrac_container_memory_used_bytes"))
+        node.wait(lambda: node.samples("gpufrac_container_memory_used_bytes"))
+        user.kill()
     container.stop()
     wait_until(lambda: not node.rig.control.state()["limits"])
     container.cgroup.rmdir()
     assert WHOLE in seen(node, node.rig.cgroup())
+
+
+@pytest.mark.parametrize("inherited", [False, True], ids=["none", "its parent's"])
+def test_a_container_is_stopped_if_a_new_limit_would_not_count_what_it_holds(node, inherited):
+    node.start_plugin()
+    parent = node.rig.cgroup()
+    container = node.start_container(node.prepare(node.allocate(share("4Gi", node.names[0]))), parent)
+    node.stop_plugin()
+    node.rig.halt()
+    node.rig.boot()
+    if inherited:
+        limits = ["--soft-limit", 0, "--hard-limit", 9000]
+        node.rig.output("nvidia-smi", "memory-limits", "--set", "-i", 0, "-n", parent, *limits)
+    node.rig.hold("6Gi", cgroup=container.cgroup)
+    node.start_plugin()
+    node.wait(lambda: container.process.poll() is not None)
+    assert "would not count the memory that it holds" in node.log()
 
 
 def test_a_crash_loop_leaves_no_limits_and_a_whole_gpu_adds_no_entries(node):
