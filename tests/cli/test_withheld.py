@@ -48,7 +48,7 @@ def test_status():
 
 def test_explain_names_the_faults_and_not_what_is_left_out_on_purpose():
     message = explained(snapshot([NO_FABRIC, EXCLUDED, NO_DRIVER]), SMALL).findings[-1].message
-    assert message.endswith("GPU gpu-1 of a (fabric), every GPU of b (driver).")
+    assert message.endswith("GPU gpu-1 of a (fabric) and every GPU of b (driver).")
 
 
 @pytest.mark.parametrize(
