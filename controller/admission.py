@@ -85,11 +85,6 @@ class Webhook:
         return f"/{self.name}"
 
 
-def cel_literal(value: str | Sequence[str]) -> str:
-    """A text or a list of texts as CEL, whatever they contain."""
-    return json.dumps(value if isinstance(value, str) else list(value), ensure_ascii=False)
-
-
 def read_review(body: bytes) -> Review:
     """Raises GpufracError. The parser itself refuses nesting beyond 200 levels."""
     if sum(map(body.count, (b",", b"[", b"{"))) > MOST_VALUES:

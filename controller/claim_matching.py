@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
-from controller.admission import Review, cel_literal
+from controller.admission import Review
 from controller.policy import PolicyKeeper
 from controller.policy_classes import StoredClass
+from dra_driver.cel import cel_literal
 from dra_driver.charges import our_classes
 from dra_driver.kube import Json
 from dra_driver.names import DRIVER

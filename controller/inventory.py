@@ -4,33 +4,13 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
 
-from dra_driver.devices import PublishedGpu, read_slice
+from dra_driver.devices import GpuKind, PublishedGpu, read_slice
 from dra_driver.kube import SLICES, Json, Kube
-from dra_driver.names import DRIVER, Mode
-from dra_driver.sharing import DEFAULT_TIER
+from dra_driver.names import DRIVER
 from dra_driver.watching import Watcher
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True)
-class GpuKind:
-    """What like GPUs have in common; see PublishedGpu. A cluster has a handful, however large it is."""
-
-    memory: int
-    product: str = "GPU"
-    tier: str = DEFAULT_TIER
-    offers: frozenset[Mode] = frozenset(Mode)
-    slots: int | None = None
-    fallback: bool = False
-    resource_name: str | None = None
-    reserved: bool = False
-
-    @classmethod
-    def of(cls, gpu: PublishedGpu) -> "GpuKind":
-        return cls(**{field.name: getattr(gpu, field.name) for field in fields(cls)})
 
 
 class Inventory:

@@ -8,8 +8,8 @@ from functools import cache
 
 import yaml
 
-from controller.admission import cel_literal
 from dra_driver import assets
+from dra_driver.cel import cel_literal
 from dra_driver.kube import Json
 from dra_driver.names import CLASS_OF_MODE, DRIVER, Mode
 from dra_driver.policy import Policy, Resource, resource_class_name, tier_class_name

@@ -1,7 +1,7 @@
 """A published ResourceSlice, read back as the GPU that it describes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import StrEnum
 from typing import Any
 
@@ -16,6 +16,7 @@ from dra_driver.names import (
     Mode,
     gpu_of_pool,
 )
+from dra_driver.sharing import DEFAULT_TIER
 from dra_driver.sizes import parse_quantity
 
 UNHEALTHY_TAINT = f"{DRIVER}/unhealthy"
@@ -123,6 +124,24 @@ class PublishedGpu:
     @property
     def slot_memory(self) -> int:
         return self.memory // (self.slots or 1)
+
+
+@dataclass(frozen=True, slots=True)
+class GpuKind:
+    """What like GPUs have in common; see PublishedGpu. A cluster has a handful, however large it is."""
+
+    memory: int
+    product: str = "GPU"
+    tier: str = DEFAULT_TIER
+    offers: frozenset[Mode] = frozenset(Mode)
+    slots: int | None = None
+    fallback: bool = False
+    resource_name: str | None = None
+    reserved: bool = False
+
+    @classmethod
+    def of(cls, gpu: PublishedGpu) -> "GpuKind":
+        return cls(**{field.name: getattr(gpu, field.name) for field in fields(cls)})
 
 
 def read_slice(resource_slice: Mapping[str, Any]) -> PublishedGpu | None:

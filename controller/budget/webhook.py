@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from prometheus_client import Counter, Gauge
 
-from controller.admission import Kind, Review, Rule, Verdict, Webhook, cel_literal
+from controller.admission import Kind, Review, Rule, Verdict, Webhook
 from controller.budget.accounts import Accounts
 from controller.budget.ledgers import Ledgers
 from controller.budget.pod_groups import group_name, group_reader
@@ -19,6 +19,7 @@ from controller.budget.waking import Steer, Waker, missing_claims, template_read
 from controller.claim_matching import LiveClasses, names_class
 from controller.parts import Chore, Part, Shared
 from controller.tiers.webhooks import Tiers
+from dra_driver.cel import cel_literal
 from dra_driver.charges import BUDGET_ANNOTATION, Budget, Demand
 from dra_driver.errors import GpufracError
 from dra_driver.kube import PODS, Json, Kube

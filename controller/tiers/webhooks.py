@@ -6,9 +6,9 @@ from controller.admission import Kind, Review, Rule, Verdict, Webhook
 from controller.claim_matching import LiveClasses, claim_spec, names_class
 from controller.editing import patch_between
 from controller.parts import Part, Shared
-from controller.tiers.rules import Reservations, as_stored, check, steer
 from dra_driver.claims import Allocation
 from dra_driver.kube import Json
+from dra_driver.reservations import Reservations, as_stored, check, steer
 
 _GROUP = "resource.k8s.io"
 

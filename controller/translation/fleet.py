@@ -5,16 +5,16 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
-from controller.inventory import GpuKind
-from controller.tiers.rules import Reservations
-from controller.translation.pods import PodSpec, Requirement, Term
+from controller.translation.pods import PodSpec
 from controller.translation.values import parse_size
+from dra_driver.cluster.node_selectors import NodeConstraints
+from dra_driver.devices import GpuKind
 from dra_driver.errors import GpufracError
 from dra_driver.names import Mode
+from dra_driver.reservations import Reservations
 from dra_driver.sharing import FALLBACK_SLOTS
 
 _LABEL = re.compile(r"\s*([\w./-]+)\s*=\s*([\w.-]*)\s*", re.ASCII)
-_INTEGER = re.compile(r"-?[0-9]{1,19}")
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,7 @@ class Fleet:
 
     def reachable_by(self, pod: PodSpec) -> "Fleet":
         """Taints are left aside: they come and go while a pod waits."""
-        selector = tuple(Requirement(key=k, operator="In", values=(v,)) for k, v in pod.node_selector.items())
-        return self._narrowed(_Constraints(pod.node_name, selector, pod.required_terms))
+        return self._narrowed(NodeConstraints.of(pod.node_name, pod.node_selector, pod.affinity))
 
     @cached_property
     def _kinds(self) -> frozenset[GpuKind]:
@@ -107,60 +106,13 @@ class Fleet:
         return lru_cache(maxsize=32)(lambda homes: replace(fleet, homes=dict(homes)))
 
     @cached_property
-    def _narrowed(self) -> Callable[["_Constraints"], "Fleet"]:
+    def _narrowed(self) -> Callable[[NodeConstraints], "Fleet"]:
         # Replicas ask the same question, and the answer costs a pass over every node.
         nodes, declared, empty = self.nodes, self.declared, replace(self, nodes=(), declared=())
         return lru_cache(maxsize=32)(
             lambda wanted: replace(
-                empty, nodes=list(filter(wanted.fit, nodes)), declared=list(filter(wanted.may_fit, declared))
+                empty,
+                nodes=[node for node in nodes if wanted.fit(node.name, node.labels)],
+                declared=[size for size in declared if wanted.may_fit(size.labels)],
             )
         )
-
-
-@dataclass(frozen=True)
-class _Constraints:
-    node_name: str
-    selector: tuple[Requirement, ...]
-    terms: tuple[Term, ...] | None
-
-    def fit(self, node: GpuNode) -> bool:
-        if self.node_name not in ("", node.name) or not all(
-            _holds(each, node.labels) for each in self.selector
-        ):
-            return False
-        return self.terms is None or any(
-            (term.match_expressions or term.match_fields)
-            and all(_holds(each, node.labels) for each in term.match_expressions)
-            and all(_holds(each, {"metadata.name": node.name}) for each in term.match_fields)
-            for term in self.terms
-        )
-
-    def may_fit(self, declared: DeclaredSize) -> bool:
-        """Of a node that does not exist yet: only a label that is known can rule it out."""
-
-        def possible(requirements: Sequence[Requirement]) -> bool:
-            known = declared.labels
-            return all(each.key not in known or _holds(each, known) for each in requirements)
-
-        if self.node_name or not possible(self.selector):
-            return False
-        return self.terms is None or any(
-            possible(term.match_expressions) and not any(each.operator == "In" for each in term.match_fields)
-            for term in self.terms
-        )
-
-
-def _holds(requirement: Requirement, labels: Mapping[str, str]) -> bool:
-    value = labels.get(requirement.key)
-    match requirement.operator, requirement.values:
-        case "In", values:
-            return value in values
-        case "NotIn", values:
-            return value not in values
-        case "Exists", _:
-            return value is not None
-        case "DoesNotExist", _:
-            return value is None
-        case "Gt" | "Lt" as operator, (bound,) if value and all(map(_INTEGER.fullmatch, (value, bound))):
-            return int(value) > int(bound) if operator == "Gt" else int(value) < int(bound)
-    return False

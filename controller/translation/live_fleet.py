@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from controller.gates import CapacityGate
-from controller.inventory import GpuKind, Inventory
+from controller.inventory import Inventory
 from controller.policy import PolicyKeeper
 from controller.policy_classes import StoredClass
 from controller.translation.fleet import DeclaredSize, Fleet, GpuNode
-from dra_driver.devices import read_slice
+from dra_driver.devices import GpuKind, read_slice
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLASSES, NODES, SLICES, Json, Kube
 from dra_driver.names import DRIVER

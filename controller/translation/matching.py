@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from controller.admission import Rule, cel_literal
+from controller.admission import Rule
 from controller.translation import keys
 from controller.translation.slips import CLASS_RESOURCE_PATTERN, LOOKALIKE_PATTERN
 from controller.translation.workloads import KINDS
+from dra_driver.cel import cel_literal
 
 POD_RULES = (Rule("", ["pods"], ("CREATE", "UPDATE")),)
 WORKLOAD_RULES = tuple(

@@ -3,60 +3,30 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, ValidationError
 
 from controller.translation.model import TranslationError
-from dra_driver.claims import ApiModel
+from dra_driver.cluster.node_selectors import Affinity, Term, View
 
 
-class _View(ApiModel):
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
-
-
-class Requirement(_View):
-    key: str
-    operator: str
-    values: tuple[str, ...] = ()
-
-
-class Term(_View):
-    match_expressions: tuple[Requirement, ...] = ()
-    match_fields: tuple[Requirement, ...] = ()
-
-
-class _NodeSelector(_View):
-    node_selector_terms: tuple[Term, ...] = ()
-
-
-class _NodeAffinity(_View):
-    required_during_scheduling_ignored_during_execution: _NodeSelector | None = None
-
-
-class _Affinity(_View):
-    node_affinity: _NodeAffinity = _NodeAffinity()
-
-
-class Toleration(_View):
+class Toleration(View):
     key: str = ""
     operator: str = "Equal"
     effect: str = ""
 
 
-class PodClaim(_View):
+class PodClaim(View):
     name: str
     resource_claim_template_name: str | None = None
 
 
-class Resources(_View):
+class Resources(View):
     limits: dict[str, Any] = Field(default_factory=dict)
     requests: dict[str, Any] = Field(default_factory=dict)
     claims: tuple[PodClaim, ...] = ()
 
 
-class Container(_View):
+class Container(View):
     name: str = Field(min_length=1)
     restart_policy: str = ""
     resources: Resources = Resources()
@@ -67,13 +37,13 @@ class Container(_View):
         return self.restart_policy == "Always"
 
 
-class PodSpec(_View):
+class PodSpec(View):
     containers: tuple[Container, ...] = Field(min_length=1)
     init_containers: tuple[Container, ...] = ()
     node_name: str = ""
     scheduler_name: str = ""
     node_selector: dict[str, str] = Field(default_factory=dict)
-    affinity: _Affinity = _Affinity()
+    affinity: Affinity = Affinity()
     tolerations: tuple[Toleration, ...] = ()
     resource_claims: tuple[PodClaim, ...] = ()
 
@@ -83,45 +53,43 @@ class PodSpec(_View):
 
     @property
     def required_terms(self) -> tuple[Term, ...] | None:
-        """The node affinity's alternatives, or None if it requires nothing."""
-        required = self.affinity.node_affinity.required_during_scheduling_ignored_during_execution
-        return required.node_selector_terms if required else None
+        return self.affinity.required_terms
 
 
-class _Metadata(_View):
+class _Metadata(View):
     annotations: dict[str, str] = Field(default_factory=dict)
 
 
-class Pod(_View):
+class Pod(View):
     metadata: _Metadata = _Metadata()
     spec: PodSpec
 
 
-class _PodAffinity(_View):
+class _PodAffinity(View):
     preferred_during_scheduling_ignored_during_execution: tuple[dict[str, Any], ...] = ()
 
 
-class _PodAffinities(_View):
+class _PodAffinities(View):
     pod_affinity: _PodAffinity | None = None
     pod_anti_affinity: _PodAffinity | None = None
 
 
-class _PlaceableSpec(_View):
+class _PlaceableSpec(View):
     affinity: _PodAffinities | None = None
     topology_spread_constraints: tuple[dict[str, Any], ...] = ()
     resource_claims: tuple[PodClaim, ...] = ()
 
 
-class _Labels(_View):
+class _Labels(View):
     labels: dict[str, Any] | None = None
 
 
-class _Placeable(_View):
+class _Placeable(View):
     metadata: _Labels | None = None
     spec: _PlaceableSpec
 
 
-_V = TypeVar("_V", bound=_View)
+_V = TypeVar("_V", bound=View)
 
 
 def view_pod(template: Mapping[str, Any]) -> Pod:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 from fractions import Fraction
 
-from controller.inventory import GpuKind
 from controller.translation.model import Portion, Size
+from dra_driver.devices import GpuKind
 from dra_driver.names import DRIVER, IDLE, MEMORY
 from dra_driver.sizes import MIB, format_size
 

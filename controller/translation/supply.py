@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from controller.inventory import GpuKind
 from controller.translation.fleet import Fleet
 from controller.translation.model import (
     MOST_SLOTS,
@@ -16,6 +15,7 @@ from controller.translation.model import (
     UnknownSizeError,
 )
 from controller.translation.slots import slot_counts
+from dra_driver.devices import GpuKind
 from dra_driver.names import Mode
 from dra_driver.sizes import format_size
 

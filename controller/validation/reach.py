@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from controller.inventory import GpuKind
+from dra_driver.devices import GpuKind
 from dra_driver.names import Mode
 from dra_driver.selector_terms import allows, means_slots, terms_of
 

@@ -1,6 +1,5 @@
 """What is wrong with a claim's spec, as a pure function of the spec and a few facts about the cluster."""
 
-import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import combinations
@@ -8,18 +7,16 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from controller.inventory import GpuKind
 from controller.validation.reach import Reach, reach
 from controller.validation.specs import STANDARD_CLASSES, Ask, DeviceClass, Devices
 from dra_driver.claim_specs import MOST_DEVICES
+from dra_driver.devices import GpuKind
 from dra_driver.errors import GpufracError
 from dra_driver.fraction_config import ConfigError, RequestConfig, combine, parse_config
 from dra_driver.names import DRIVER, MEMORY, SHARES, Mode
 from dra_driver.sizes import LARGEST_SIZE, MIB, format_size, parse_quantity, round_up_to_mib
+from dra_driver.versions import OLDEST_VERSION, Version
 
-Version = tuple[int, int, int]
-
-OLDEST_VERSION: Version = (1, 34, 0)
 # Roughly what a CUDA context takes before the program has allocated anything.
 CONTEXT_SIZE = 512 * MIB
 # Up to this much above half of a GPU, the user probably meant half.
@@ -246,9 +243,3 @@ def _size_warnings(share: _Share, memory: int | None) -> Iterator[str]:
                 f"which offers {format_size(kind.memory)}: two of {format_size(half)} would"
             )
             break
-
-
-def parse_version(text: str) -> Version:
-    """Reads the likes of v1.34.3-gke.100. One that cannot be read counts as the oldest, with every fault."""
-    match = re.match(r"v?(\d+)\.(\d+)\.(\d+)", text)
-    return (int(match[1]), int(match[2]), int(match[3])) if match else OLDEST_VERSION

@@ -1,14 +1,16 @@
 """Claim validation as a webhook on the creation of claims and templates, whose specs never change after."""
 
-from controller.admission import Kind, Review, Rule, Verdict, Webhook, cel_literal
+from controller.admission import Kind, Review, Rule, Verdict, Webhook
 from controller.claim_matching import DEVICES, claim_spec, names_class
 from controller.parts import Chore, Part, Shared
 from controller.tiers.webhooks import Tiers
 from controller.validation.dropped import dropped_fields
-from controller.validation.rules import ClusterFacts, Version, parse_version, validate
+from controller.validation.rules import ClusterFacts, validate
 from controller.validation.specs import STANDARD_CLASSES, read_class
+from dra_driver.cel import cel_literal
 from dra_driver.kube import CLASSES
 from dra_driver.names import DRIVER
+from dra_driver.versions import Version, parse_version
 from dra_driver.watching import Watcher
 
 _MOST_MESSAGES = 8

@@ -4,17 +4,17 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from controller.registration import CONFIGURATION
-from controller.validation.rules import parse_version
+from dra_driver.cluster.snapshot import Gpu, read_gpu
 from dra_driver.devices import PublishedGpu
 from dra_driver.kube import Json
 from dra_driver.names import DRIVER, MEMORY, NO_GPU, Enforcement
 from dra_driver.sizes import parse_quantity
+from dra_driver.versions import OLDEST_VERSION, parse_version
 from gpufrac.doctor import versions
 from gpufrac.doctor.cluster_facts import LISTS_GATE, TAINTS_GATE, Answer, ClusterFacts, Node
 from gpufrac.doctor.findings import Finding, Status, Unreadable
 from gpufrac.doctor.quotas import check_quotas
 from gpufrac.doctor.schedulers import GATE, KAI, KUBE_SCHEDULER, VOLCANO, check_scheduler
-from gpufrac.insight.snapshot import Gpu, read_gpu
 from gpufrac.wording import counted, some
 
 _REINSTALL = "Run `helm upgrade --install` for gpufrac again."
@@ -30,7 +30,7 @@ _GPU_RESOURCES = ("nvidia.com/gpu", "volcano.sh/vgpu-number", "volcano.sh/gpu-nu
 
 def check_cluster(facts: ClusterFacts) -> Iterator[Finding]:
     yield from versions.check_version(facts.version)
-    if parse_version(facts.version) < versions.OLDEST:
+    if parse_version(facts.version) < OLDEST_VERSION:
         yield Finding("cluster", Status.SKIP, "Every other check needs the DRA API.")
         return
     yield from _gates(facts.gates)

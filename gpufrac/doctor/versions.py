@@ -3,11 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from controller.validation.rules import Version, parse_version
+from dra_driver.versions import OLDEST_VERSION, Version, parse_version
 from gpufrac.doctor.findings import Finding, Status
 from gpufrac.wording import some
-
-OLDEST = (1, 34, 0)
 
 
 @dataclass(frozen=True)
@@ -42,12 +40,12 @@ KUBELET_BUGS = (
 def check_version(text: str) -> Iterator[Finding]:
     """The API server's version stands for the scheduler's."""
     version = parse_version(text)
-    if version < OLDEST:
+    if version < OLDEST_VERSION:
         yield Finding(
             "version",
             Status.FAIL,
             f"Kubernetes {text} has no stable DRA API.",
-            f"Upgrade to {_show(OLDEST[:2])} or later.",
+            f"Upgrade to {_show(OLDEST_VERSION[:2])} or later.",
         )
         return
     if bugs := _present(SCHEDULER_BUGS, [version]):

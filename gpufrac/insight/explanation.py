@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from controller.translation.keys import fraction_annotations
+from dra_driver.cluster.needs import Need, PodClaim, read_needs
+from dra_driver.cluster.snapshot import Gpu, Snapshot, assemble, read_shares
 from dra_driver.kube import Json
 from dra_driver.names import CLASS_OF_MODE
 from dra_driver.sizes import format_size
 from gpufrac.insight.findings import Finding, Reason
-from gpufrac.insight.needs import Need, PodClaim, read_needs
-from gpufrac.insight.snapshot import Gpu, Snapshot, assemble, read_shares
 from gpufrac.insight.team_findings import kept_off, over_budget, refused_allocation
 from gpufrac.insight.waiting import undecided, why_unplaced
 from gpufrac.wording import some

@@ -6,6 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TypeVar
 
+from dra_driver.cluster.needs import PodClaim, extended_resource_claim
+from dra_driver.cluster.snapshot import Gpu, Share, Snapshot, assemble, read_gpu, read_node, read_shares
+from dra_driver.cluster.teams import Demands, Teams, assemble_teams
 from dra_driver.errors import GpufracError
 from dra_driver.kube import (
     CLAIM_TEMPLATES,
@@ -22,9 +25,6 @@ from dra_driver.kube import (
 )
 from dra_driver.names import DEFAULT_NAMESPACE, DRIVER
 from gpufrac.insight.explanation import PodFacts
-from gpufrac.insight.needs import PodClaim, extended_resource_claim
-from gpufrac.insight.snapshot import Gpu, Share, Snapshot, assemble, read_gpu, read_node, read_shares
-from gpufrac.insight.teams import Demands, Teams, assemble_teams
 from gpufrac.insight.usage import NodeMetrics, Use, combine, read_metrics
 from gpufrac.kubectl import PLUGIN_LABELS
 from gpufrac.wording import some

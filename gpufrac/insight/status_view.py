@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
+from dra_driver.cluster.snapshot import Gpu, Node, Share, Snapshot
 from dra_driver.devices import Withheld
 from dra_driver.kube import Json
 from dra_driver.names import IDLE, Enforcement, Mode
@@ -21,7 +22,6 @@ from gpufrac.insight.layout import (
     table_width,
     unseen_lines,
 )
-from gpufrac.insight.snapshot import Gpu, Node, Share, Snapshot
 from gpufrac.insight.teams import describe_teams, teams_json
 from gpufrac.wording import counted, short_size, some
 

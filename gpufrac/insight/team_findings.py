@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from dra_driver.charges import BUDGET_ANNOTATION, read_wanted
+from dra_driver.cluster.needs import Need, PodClaim
+from dra_driver.cluster.snapshot import Gpu, Snapshot
+from dra_driver.cluster.teams import Teams
 from dra_driver.kube import Json
 from dra_driver.names import DRIVER
 from dra_driver.sizes import format_size
 from gpufrac.insight.findings import Finding, Reason
-from gpufrac.insight.needs import Need, PodClaim
-from gpufrac.insight.snapshot import Gpu, Snapshot
-from gpufrac.insight.teams import Teams
 from gpufrac.insight.waiting import why_unplaced
 from gpufrac.wording import some
 

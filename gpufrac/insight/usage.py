@@ -8,9 +8,9 @@ from fractions import Fraction
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from dra_driver.cluster.snapshot import Share
 from dra_driver.names import Mode, gpu_of_pool
 from dra_driver.sizes import round_up_to_mib
-from gpufrac.insight.snapshot import Share
 
 MARGIN = Fraction(115, 100)
 

@@ -7,14 +7,14 @@ check that alone keeps it from room that exists, or else that there is no room.
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
+from dra_driver.cluster.fitting import ALL, OCCUPANCY, BrokenSelectorError, Check, Fitter, UndecidedError
+from dra_driver.cluster.needs import Need
+from dra_driver.cluster.snapshot import Gpu, Snapshot, blocking_taints
 from dra_driver.devices import PublishedGpu, WithheldReason
 from dra_driver.kube import Json
 from dra_driver.names import Enforcement, Mode
 from dra_driver.sizes import format_size
 from gpufrac.insight.findings import Finding, Reason
-from gpufrac.insight.fitting import ALL, OCCUPANCY, BrokenSelectorError, Check, Fitter, UndecidedError
-from gpufrac.insight.needs import Need
-from gpufrac.insight.snapshot import Gpu, Snapshot, blocking_taints
 from gpufrac.wording import counted, short_size, some
 
 _LASTING = [check for check in Check if check not in OCCUPANCY]

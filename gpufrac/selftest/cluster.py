@@ -5,17 +5,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from controller.inventory import GpuKind
-from controller.tiers.rules import Reservations
-from dra_driver.devices import PublishedGpu
+from dra_driver.cluster.snapshot import read_gpu, read_node
+from dra_driver.devices import GpuKind, PublishedGpu
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLASSES, NODES, PODS, SLICES, ApiError, Json, Kube
 from dra_driver.names import DRIVER, MEMORY, Mode
 from dra_driver.policy.classes import read_reservations, reservation_of
+from dra_driver.reservations import Reservations
 from dra_driver.sizes import format_size, parse_quantity
 from gpufrac.doctor.cluster_facts import read_allocations
 from gpufrac.doctor.findings import Finding, Report, Status
-from gpufrac.insight.snapshot import read_gpu, read_node
 from gpufrac.kubectl import PLUGIN_LABELS
 from gpufrac.selftest.choosing import is_named
 from gpufrac.selftest.cluster_trials import SHARE, Plan, plan_mode, run_plan

@@ -6,10 +6,10 @@ import yaml
 from rich.segment import Segment
 
 from dra_driver import assets
+from dra_driver.cluster.needs import PodClaim
+from dra_driver.cluster.snapshot import Snapshot, assemble, read_gpu, read_node, read_shares
 from dra_driver.names import CLASS_OF_MODE, DRIVER, OFFER_ATTRIBUTE, Mode
 from gpufrac.insight.explanation import PodFacts, explain
-from gpufrac.insight.needs import PodClaim
-from gpufrac.insight.snapshot import Snapshot, assemble, read_gpu, read_node, read_shares
 
 CLASSES = {
     name: yaml.safe_load((assets.folder("deviceclasses") / f"{name}.yaml").read_text())

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dra_driver.cluster.snapshot import read_shares
 from dra_driver.sizes import GIB, MIB, parse_quantity
-from gpufrac.insight.snapshot import read_shares
 from gpufrac.insight.status_view import bar_cells, draw_status, status_json
 from gpufrac.insight.top_view import draw_top
 from gpufrac.insight.usage import combine, read_metrics

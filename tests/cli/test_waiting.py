@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from controller.translation.model import GpuFraction, Portion, Supply
 from controller.translation.planning import plan_claim
+from dra_driver.cluster.needs import extended_resource_claim
 from dra_driver.names import DRIVER, Mode
 from dra_driver.sizes import MIB
-from gpufrac.insight.needs import extended_resource_claim
 from tests.cli.insight_samples import CLASSES, explained, gpu_slice, held, node, reasons, snapshot
 from tests.cluster.harness import claim_template
 

@@ -15,13 +15,13 @@ from controller.budget.rules import MOST_ENTRIES, Allocation, Creation, Draft, E
 from controller.budget.waking import Waker
 from controller.inventory import Inventory
 from controller.policy_classes import classes_for
-from controller.tiers.rules import Reservations, steer
 from dra_driver.charges import BUDGET_ANNOTATION, Tariff, our_classes, read_budget, read_demand
 from dra_driver.devices import PublishedGpu
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLAIM_TEMPLATES, LEASES
 from dra_driver.names import DRIVER, Burst, Enforcement, Mode
 from dra_driver.policy import parse_policy
+from dra_driver.reservations import Reservations, steer
 from dra_driver.sizes import GIB, MIB
 from gpufrac.doctor.cluster_facts import shipped_classes
 from tests.controller.fake_api import FakeApi, allocation, catch_up, claim_path

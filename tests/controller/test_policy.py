@@ -2,11 +2,11 @@
 
 import pytest
 
-from controller.inventory import GpuKind
 from controller.policy import PATIENCE_SECONDS, PolicyKeeper
 from controller.policy_classes import classes_for
 from controller.validation.reach import reach
 from controller.validation.specs import read_class
+from dra_driver.devices import GpuKind
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLASSES
 from dra_driver.names import Mode

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from controller.admission import Kind, Rule, Verdict, Webhook, cel_literal
+from controller.admission import Kind, Rule, Verdict, Webhook
 from controller.registration import PATIENCE_SECONDS, Registration, Service
+from dra_driver.cel import cel_literal
 from tests.controller.fake_api import WEBHOOK_PATHS, FakeApi, catch_up
 
 PATH = WEBHOOK_PATHS[0]

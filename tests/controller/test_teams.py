@@ -15,6 +15,7 @@ from controller.tiers.webhooks import reserved_tiers
 from controller.validation.webhook import claim_validation
 from dra_driver.approvals import lease_name, read_ledger
 from dra_driver.charges import BUDGET_ANNOTATION
+from dra_driver.cluster.teams import Demands, assemble_teams
 from dra_driver.kube import CLAIM_TEMPLATES, CLASSES, LEASES, NAMESPACES, PODS
 from dra_driver.names import DRIVER, pool_name
 from dra_driver.policy import parse_policy
@@ -22,7 +23,6 @@ from dra_driver.sizes import MIB
 from gpufrac.doctor.cluster_facts import shipped_classes
 from gpufrac.insight.findings import Reason
 from gpufrac.insight.team_findings import over_budget, refused_allocation
-from gpufrac.insight.teams import Demands, assemble_teams
 from tests.controller.fake_api import FakeApi, allocation, catch_up, claim_path
 from tests.controller.test_budgets import H100, WHOLE, ask, spec
 

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from controller.inventory import GpuKind
 from controller.policy_classes import StoredClass, classes_for
-from controller.tiers.rules import Reservations, as_stored, check, steer
 from dra_driver.charges import our_classes
+from dra_driver.devices import GpuKind
 from dra_driver.errors import GpufracError
 from dra_driver.names import Mode
 from dra_driver.policy import GpuFacts, PolicyError, parse_policy
 from dra_driver.policy.classes import read_reservations
+from dra_driver.reservations import Reservations, as_stored, check, steer
 from dra_driver.sharing import Sharing
 from gpufrac.doctor.cluster_facts import shipped_classes
 from kubelet_plugin.offers import Shape

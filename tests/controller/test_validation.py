@@ -5,12 +5,13 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from controller.inventory import GpuKind
-from controller.validation.rules import ClusterFacts, Findings, parse_version, validate
+from controller.validation.rules import ClusterFacts, Findings, validate
 from controller.validation.specs import STANDARD_CLASSES, read_class
 from dra_driver import assets
+from dra_driver.devices import GpuKind
 from dra_driver.names import DRIVER
 from dra_driver.sizes import MIB
+from dra_driver.versions import parse_version
 from tests.controller.fake_api import config
 
 TIME, SM, WHOLE = "fraction-time-slicing", "fraction-sm-sharing", "whole-device"

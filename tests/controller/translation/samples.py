@@ -3,9 +3,9 @@
 import copy
 import re
 
-from controller.inventory import GpuKind
 from controller.translation.fleet import Fleet, GpuNode
 from controller.translation.translator import Settings, translate
+from dra_driver.devices import GpuKind
 from dra_driver.fraction_config import FractionConfig, parse_config
 from dra_driver.sizes import MIB, parse_quantity
 

@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from controller.inventory import GpuKind
 from controller.translation.fleet import Fleet, GpuNode
 from controller.translation.model import TranslationError
 from controller.translation.translator import recorded_templates
@@ -16,6 +15,7 @@ from controller.translation.workloads import sites_of
 from controller.validation.dropped import would_lose
 from controller.validation.rules import ClusterFacts, validate
 from controller.validation.specs import STANDARD_CLASSES
+from dra_driver.devices import GpuKind
 from dra_driver.names import Mode
 from dra_driver.sizes import MIB, parse_quantity
 from tests.controller.translation import test_resources as resources

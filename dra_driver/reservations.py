@@ -4,13 +4,13 @@ The standard classes do not select reserved GPUs, which needs no feature gate an
 ever trying them. What is left is to send a tier's own namespaces there, and to keep other classes off.
 """
 
+import copy
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from controller.admission import cel_literal
-from controller.editing import editable
-from controller.inventory import GpuKind
+from dra_driver.cel import cel_literal
 from dra_driver.claim_specs import all_options, selectors_of
+from dra_driver.devices import GpuKind
 from dra_driver.errors import GpufracError
 from dra_driver.kube import Json
 from dra_driver.names import CLASS_OF_MODE, DRIVER, Mode
@@ -59,7 +59,7 @@ def steer(
     spec: Json, namespace: str, reservations: Reservations, classes: Mapping[str, tuple[str, ...]]
 ) -> Json:
     """`classes` has the selectors of each class that reaches our GPUs."""
-    spec, own = editable(spec), reservations.of(namespace)
+    spec, own = copy.deepcopy(spec), reservations.of(namespace)
     own_classes = {tier_class_name(mode, tier) for tier in own for mode in Mode}
     for option in all_options(spec):
         name = option.get("deviceClassName", "")
@@ -76,7 +76,7 @@ def steer(
 
 def as_stored(spec: Json, stored: Json) -> Json:
     """A claim's spec cannot change, so a manifest that is applied again gets what was done to it before."""
-    spec = editable(spec)
+    spec = copy.deepcopy(spec)
     for option, old in zip(all_options(spec), all_options(stored), strict=False):
         name, old_name = option.get("deviceClassName", ""), old.get("deviceClassName", "")
         if name in _MODE_OF_CLASS and old_name.startswith(f"{name}-"):

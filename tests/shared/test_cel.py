@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpufrac.insight.selectors import MissingAttributeError, NotUnderstoodError, selects
+from dra_driver.cel import MissingAttributeError, NotUnderstoodError, selects
 from tests.cli.insight_samples import gpu_slice
 
 (DEVICE,) = gpu_slice("a", 3)["spec"]["devices"]

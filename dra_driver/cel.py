@@ -5,10 +5,11 @@ part of CEL has Python's grammar once three operators are respelled, so `ast` pa
 """
 
 import ast
+import json
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -46,6 +47,11 @@ class _Ordered:
 
     kind: str
     parts: tuple[int, ...]
+
+
+def cel_literal(value: str | Sequence[str]) -> str:
+    """A text or a list of texts as CEL, whatever they contain."""
+    return json.dumps(value if isinstance(value, str) else list(value), ensure_ascii=False)
 
 
 def selects(expression: str, device: Json) -> bool:

@@ -7,14 +7,13 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from controller.translation.fleet import Fleet, GpuNode
-from controller.translation.pods import view_pod
+from dra_driver.cel import MissingAttributeError, NotUnderstoodError, selects
+from dra_driver.cluster.needs import Ask, Need
+from dra_driver.cluster.node_selectors import NodeConstraints
+from dra_driver.cluster.snapshot import Gpu, Node, Taint, blocking_taints
 from dra_driver.devices import UNHEALTHY_TAINT
 from dra_driver.kube import Json
 from dra_driver.names import DRIVER, IDLE, OFFER_ATTRIBUTE, Mode
-from gpufrac.insight.needs import Ask, Need
-from gpufrac.insight.selectors import MissingAttributeError, NotUnderstoodError, selects
-from gpufrac.insight.snapshot import Gpu, Node, Taint, blocking_taints
 
 # On one node, for one set of checks.
 MOST_STEPS = 20_000
@@ -70,9 +69,8 @@ class Fitter:
     def __init__(self, pod: Json, needs: Sequence[Need], nodes: Sequence[Node], *, sees_nodes: bool) -> None:
         self.needs, self.nodes = needs, nodes
         self._tolerations = pod["spec"].get("tolerations", ())
-        fleet = Fleet([GpuNode(node.name, node.labels, {}) for node in nodes])
-        allowed = fleet.reachable_by(view_pod(pod).spec) if sees_nodes else fleet
-        self._allowed = {node.name for node in allowed.nodes}
+        wanted = NodeConstraints.of_pod(pod["spec"])
+        self._allowed = {node.name for node in nodes if not sees_nodes or wanted.fit(node.name, node.labels)}
         self._obstacles: dict[tuple[Ask, str], frozenset[Check]] = {}
         self._selections: dict[tuple[Ask, str], Check | None] = {}
         self._steps = 0

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from dra_driver.cluster.teams import Teams
 from dra_driver.devices import PublishedGpu, Withheld, read_slice, read_withheld
 from dra_driver.kube import Json
 from dra_driver.names import DRIVER, MEMORY, NO_GPU, Mode, gpu_of_pool
 from dra_driver.sizes import parse_quantity
-from gpufrac.insight.teams import Teams
 
 _MODES = {mode.value: mode for mode in Mode}
 
