@@ -15,6 +15,7 @@ from dra_driver.devices import PublishedGpu
 from dra_driver.errors import GpufracError
 from dra_driver.names import CLASS_OF_MODE, DRIVER, MEMORY
 from dra_driver.selector_terms import allows, means_another_driver, terms_of
+from dra_driver.shares import read_grants
 from dra_driver.sizes import MIB, parse_quantity, round_up_to_mib
 
 BUDGET_ANNOTATION = f"{DRIVER}/memory-budget"
@@ -82,7 +83,7 @@ class Held:
     """An allocated claim."""
 
     memory: int
-    # The pool of each fixed slot, whose size only the slice tells.
+    # The pool of each device that is charged in full: a fixed slot, or a share with no usable amount.
     slots: tuple[str, ...] = ()
 
 
@@ -90,17 +91,15 @@ Demand = Wanted | Held
 
 
 def read_demand(claim: Mapping[str, Any]) -> Demand:
-    """Admin access holds nothing, so it is left out."""
     allocation = (claim.get("status") or {}).get("allocation")
     if allocation is None:
         return read_wanted(claim.get("spec") or {})
     memory, slots = 0, []
-    for result in (allocation.get("devices") or {}).get("results") or ():
-        if result["driver"] == DRIVER and not result.get("adminAccess"):
-            if amount := _amount((result.get("consumedCapacity") or {}).get(MEMORY)):
-                memory += amount
-            else:
-                slots.append(result["pool"])
+    for grant in read_grants(allocation):
+        if amount := grant.memory:
+            memory += round_up_to_mib(amount)
+        else:
+            slots.append(grant.pool)
     return Held(memory, tuple(slots))
 
 

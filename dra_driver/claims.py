@@ -5,8 +5,9 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
-from dra_driver.fraction_config import ConfigError, RequestConfig, combine, parse_config
+from dra_driver.fraction_config import RequestConfig
 from dra_driver.names import DRIVER, gpu_of_pool
+from dra_driver.shares import config_of, covers, node_of
 
 
 class ApiModel(BaseModel):
@@ -57,7 +58,7 @@ class ConfigEntry(ApiModel):
     opaque: Opaque | None = None
 
     def covers(self, request: str) -> bool:
-        return not self.requests or request in self.requests or request.partition("/")[0] in self.requests
+        return covers(self.requests, request)
 
 
 class AllocatedDevices(ApiModel):
@@ -75,27 +76,11 @@ class Allocation(ApiModel):
 
     @property
     def node(self) -> str | None:
-        """The node that the allocation is tied to, as it is whenever it holds one of our devices."""
-        for term in (self.node_selector or {}).get("nodeSelectorTerms", []):
-            for field in term.get("matchFields", []):
-                if field["key"] == "metadata.name" and field["operator"] == "In":
-                    return str(field["values"][0])
-        return None
+        return node_of({"nodeSelector": self.node_selector})
 
     def config_for(self, result: Result) -> RequestConfig:
-        """Raises ConfigError. Other drivers' entries are passed over."""
-        entries = [
-            (entry.source == "FromClass", entry.opaque.parameters)
-            for entry in self.devices.config
-            if entry.opaque and entry.opaque.driver == DRIVER and entry.covers(result.request)
-        ]
-        try:
-            return combine(
-                [parse_config(parameters) for from_class, parameters in entries if from_class],
-                [parse_config(parameters) for from_class, parameters in entries if not from_class],
-            )
-        except ConfigError as error:
-            raise ConfigError(f"request {result.request}: {error}") from None
+        """Raises ConfigError."""
+        return config_of(self.model_dump(by_alias=True), result.request)
 
 
 class Consumer(ApiModel):

@@ -6,15 +6,16 @@ schedulers have been known to over-allocate and to record negative amounts.
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from dra_driver.claims import Allocation, Claim, Result
+from dra_driver.claims import Claim
 from dra_driver.errors import GpufracError
 from dra_driver.fraction_config import RequestConfig
-from dra_driver.names import MEMORY, Burst, Enforcement, Mode
+from dra_driver.names import Burst, Enforcement, Mode
+from dra_driver.shares import Grant, read_grants
 from dra_driver.sharing import DEFAULT_TIER
-from dra_driver.sizes import format_size, parse_quantity
+from dra_driver.sizes import format_size
 from kubelet_plugin.discovery import Machine
 from kubelet_plugin.offers import Offer, why_no_reclaim
 from kubelet_plugin.records import MpsAccess, PodRef, Record, Share
@@ -41,24 +42,24 @@ def plan_claim(claim: Claim, machine: Machine, offers: Mapping[str, Offer]) -> P
     allocation = claim.status.allocation
     if allocation is None:
         raise GpufracError("the claim is not allocated")
-    results = allocation.our_results
-    if missing := [result.gpu for result in results if result.gpu not in offers]:
+    grants = read_grants(allocation.model_dump(by_alias=True), admin_access=True)
+    if missing := [grant.gpu for grant in grants if grant.gpu not in offers]:
         raise GpufracError(f"this node no longer offers {missing[0]}: delete the pod to have it placed again")
 
     shares, capped = [], []
-    for result in results:
-        offer = offers[result.gpu]
-        if result.admin_access:
-            shares.append(_share(result, offer, None, 0, 0))
+    for grant in grants:
+        offer = offers[grant.gpu]
+        if grant.admin_access:
+            shares.append(_share(grant, offer, None, 0, 0))
             continue
-        config = allocation.config_for(result)
-        memory = _amount(result, offer, config.mode)
-        limit = _limit(result, offer, config, memory)
+        config = grant.config()
+        memory = _amount(grant, offer, config.mode)
+        limit = _limit(grant, offer, config, memory)
         if limit > memory and not offer.burst.covers(config.mode):
-            capped.append(_why_capped(result, machine, offer, memory))
+            capped.append(_why_capped(grant, machine, offer, memory))
             limit = memory
-        mps = _mps_access(claim.metadata.uid, allocation, machine, offers, result, config)
-        shares.append(_share(result, offer, config.mode, memory, limit, mps))
+        mps = _mps_access(claim.metadata.uid, grants, machine, offers, grant, config)
+        shares.append(_share(grant, offer, config.mode, memory, limit, mps))
 
     metadata = claim.metadata
     pods = tuple(
@@ -105,13 +106,13 @@ def _why_not_beside(share: Share, present: list[Share], offer: Offer) -> str | N
 
 
 def _share(
-    result: Result, offer: Offer, mode: Mode | None, memory: int, limit: int, mps: MpsAccess | None = None
+    grant: Grant, offer: Offer, mode: Mode | None, memory: int, limit: int, mps: MpsAccess | None = None
 ) -> Share:
     return Share(
-        request=result.top_request,
-        pool=result.pool,
-        device=result.device,
-        share_id=result.share_id,
+        request=grant.top_request,
+        pool=grant.pool,
+        device=grant.device,
+        share_id=grant.share_id,
         gpu=offer.gpu.name,
         uuid=offer.gpu.uuid,
         mode=mode,
@@ -122,10 +123,10 @@ def _share(
     )
 
 
-def _amount(result: Result, offer: Offer, mode: Mode) -> int:
-    where = f"request {result.request}"
-    if result.device not in offer.device_names:
-        raise GpufracError(f"{where}: {result.device} is no longer offered: delete the pod to place it again")
+def _amount(grant: Grant, offer: Offer, mode: Mode) -> int:
+    where = f"request {grant.request}"
+    if grant.device not in offer.device_names:
+        raise GpufracError(f"{where}: {grant.device} is no longer offered: delete the pod to place it again")
     if mode not in offer.modes:
         raise GpufracError(
             f"{where}: {offer.gpu.name} does not offer {mode}"
@@ -133,7 +134,7 @@ def _amount(result: Result, offer: Offer, mode: Mode) -> int:
         )
     if offer.slots:
         return offer.device_memory
-    if MEMORY not in result.consumed_capacity:
+    if grant.amount is None:
         if mode is Mode.WHOLE:
             return offer.capacity
         raise GpufracError(
@@ -141,8 +142,7 @@ def _amount(result: Result, offer: Offer, mode: Mode) -> int:
             "turn on the DRAConsumableCapacity gate in the scheduler that placed this pod, "
             "which if it is KAI must be newer than v0.17, then delete the pod"
         )
-    text = result.consumed_capacity[MEMORY]
-    memory = parse_quantity(text)
+    text, memory = grant.amount, grant.memory or 0
     if mode is Mode.WHOLE:
         if memory < offer.capacity * _WHOLE_WITHIN:
             raise GpufracError(f"{where}: a whole device cannot be {text}: remove its capacity request")
@@ -152,39 +152,37 @@ def _amount(result: Result, offer: Offer, mode: Mode) -> int:
     return memory
 
 
-def _limit(result: Result, offer: Offer, config: RequestConfig, memory: int) -> int:
+def _limit(grant: Grant, offer: Offer, config: RequestConfig, memory: int) -> int:
     limit = config.limit_on(offer.capacity)
     # Slots round a request up, perhaps past its limit, and several of them make one fraction.
     if limit is None or offer.shape.fallback_slots or (offer.slots and limit < memory):
         return memory
     if limit < memory:
         raise GpufracError(
-            f"request {result.request}: its limit, {format_size(limit)} on this GPU, is below its "
+            f"request {grant.request}: its limit, {format_size(limit)} on this GPU, is below its "
             f"{format_size(memory)}: raise memoryLimit or portionLimit, or remove it"
         )
     return min(limit, offer.capacity)
 
 
-def _why_capped(result: Result, machine: Machine, offer: Offer, memory: int) -> str:
+def _why_capped(grant: Grant, machine: Machine, offer: Offer, memory: int) -> str:
     reason = why_no_reclaim(machine, offer.gpu) or (
         "the node's policy turns burst off"
         if offer.burst is Burst.NONE
         else "the administrator has not turned on time-sliced burst"
     )
-    return (
-        f"Request {result.top_request} is limited to its guaranteed {format_size(memory)}, because {reason}"
-    )
+    return f"Request {grant.top_request} is limited to its guaranteed {format_size(memory)}, because {reason}"
 
 
 def _mps_access(
     claim_uid: str,
-    allocation: Allocation,
+    grants: Sequence[Grant],
     machine: Machine,
     offers: Mapping[str, Offer],
-    result: Result,
+    grant: Grant,
     config: RequestConfig,
 ) -> MpsAccess | None:
-    offer = offers[result.gpu]
+    offer = offers[grant.gpu]
     if config.mode is not Mode.SM_SHARING:
         # Even a share that never bursts must reach the daemon, to get its own memory back from one that does.
         accounted = config.mode is Mode.TIME_SLICING and offer.burst is Burst.ALL
@@ -192,12 +190,12 @@ def _mps_access(
 
     percent = config.compute_percent
     if replicas := offer.shape.sharing.replicas:
-        slots = Counter(other.gpu for other in allocation.our_results if other.request == result.request)
+        slots = Counter(other.gpu for other in grants if other.request == grant.request)
         percent = min(percent or 100, max(1, 100 * min(slots.values()) // replicas))
     if machine.mps_protocol != 3:
         return MpsAccess(directory="", compute_percent=percent)
     # A process reaches one server, so a claim that spans tiers goes with its first GPU.
-    server = server_name(offers[allocation.our_results[0].gpu])
+    server = server_name(offers[grants[0].gpu])
     namespace = f"c{hashlib.sha256(claim_uid.encode()).hexdigest()[:20]}_{percent or 100}"
     return MpsAccess(directory=f"{server}/{namespace}", compute_percent=percent)
 

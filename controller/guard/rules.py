@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dra_driver.approvals import Approval, Attempt
-from dra_driver.claims import Allocation
-from dra_driver.fraction_config import ConfigError
 from dra_driver.kube import Json
-from dra_driver.names import MEMORY, Mode, pool_name
-from dra_driver.sizes import format_size, parse_quantity
+from dra_driver.names import Mode, pool_name
+from dra_driver.shares import allocation_of, read_grants
+from dra_driver.sizes import format_size
 
 # The API server's default request timeout. An approval that has not committed by then never will.
 COMMIT_SECONDS = 60.0
@@ -49,22 +48,15 @@ def read_claim(claim: Json) -> ClaimState:
     node, mixes = "", None
     gpus: dict[str, Mode] = {}
     memory: dict[str, int] = {}
-    if raw := (claim.get("status") or {}).get("allocation"):
-        allocation = Allocation.model_validate(raw)
-        for result in allocation.our_results:
-            if result.admin_access:
-                continue
-            try:
-                mode = allocation.config_for(result).mode
-            except ConfigError:
-                continue  # Prepare refuses it, with an event. Refused here, it would be retried for ever.
-            # The pool holds the node's name too, but shortened if it is very long.
-            named = allocation.node and pool_name(allocation.node, result.gpu) == result.pool
-            node = str(allocation.node) if named else result.pool.partition("/")[0]
-            if gpus.setdefault(result.gpu, mode) is not mode:
-                mixes = result.gpu
-            if consumed := result.consumed_capacity.get(MEMORY):
-                memory[result.gpu] = memory.get(result.gpu, 0) + max(0, parse_quantity(consumed))
+    for grant in read_grants(allocation_of(claim)):
+        # Prepare refuses a bad config or amount, with an event. Refused here, it would be retried for ever.
+        if (mode := grant.mode) is None:
+            continue
+        node, gpu = grant.node, grant.gpu
+        if gpus.setdefault(gpu, mode) is not mode:
+            mixes = gpu
+        if amount := grant.memory:
+            memory[gpu] = memory.get(gpu, 0) + amount
     meta = claim["metadata"]
     identity = meta["uid"], meta["namespace"], meta["name"], meta["resourceVersion"]
     return ClaimState(*identity, node, gpus, mixes, lacks_finalizer(claim), memory)

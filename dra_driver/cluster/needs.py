@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from dra_driver.claims import ConfigEntry
 from dra_driver.fraction_config import ConfigError, FractionConfig, RequestConfig, combine, parse_config
 from dra_driver.kube import Json
 from dra_driver.names import CLASS_OF_MODE, DRIVER, MEMORY, Mode
+from dra_driver.shares import allocation_of, covers, parameters_for
 from dra_driver.sizes import parse_quantity, round_up_to_mib
 
 _IMPLICIT_RESOURCE = "deviceclass.resource.kubernetes.io/"
@@ -27,7 +27,7 @@ class PodClaim:
 
     @property
     def allocated(self) -> bool:
-        return bool(self.claim and self.claim.get("status", {}).get("allocation"))
+        return bool(allocation_of(self.claim or {}))
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ class Constraint:
     requests: tuple[str, ...]
 
     def covers(self, ask: Ask) -> bool:
-        return not self.requests or ask.name in self.requests or ask.name.partition("/")[0] in self.requests
+        return covers(self.requests, ask.name)
 
 
 @dataclass(frozen=True)
@@ -83,12 +83,11 @@ def read_needs(pod: Json, entry: PodClaim, classes: Mapping[str, Json] | None) -
         for each in devices.get("constraints", ())
         if (attribute := each.get("distinctAttribute") or each.get("matchAttribute"))
     )
-    config = [ConfigEntry.model_validate(each) for each in devices.get("config", ())]
     for request in devices.get("requests", ()):
         name = request["name"]
         written = {f"{name}/{each['name']}": each for each in request.get("firstAvailable", ())}
         options = tuple(
-            _read_ask(key, each, config, classes or {})
+            _read_ask(key, each, devices.get("config", []), classes or {})
             for key, each in (written or {name: request.get("exactly", {})}).items()
             if _may_be_ours(each.get("deviceClassName", ""), classes or {})
         )
@@ -132,14 +131,13 @@ def _may_be_ours(name: str, classes: Mapping[str, Json]) -> bool:
     return name not in classes or DRIVER in str(classes[name]["spec"])
 
 
-def _read_ask(name: str, written: Json, config: list[ConfigEntry], classes: Mapping[str, Json]) -> Ask:
+def _read_ask(name: str, written: Json, config: list[Json], classes: Mapping[str, Json]) -> Ask:
     class_name = written.get("deviceClassName", "")
     spec = classes[class_name]["spec"] if class_name in classes else {}
-    of_class = [ConfigEntry.model_validate(each) for each in spec.get("config", ())]
     mode = next((mode for mode, known in CLASS_OF_MODE.items() if known == class_name), None)
     try:
         stand_in = [] if spec or not mode else [FractionConfig.model_validate({"computeMode": mode})]
-        combined = combine(stand_in + _parse(of_class, name), _parse(config, name))
+        combined = combine(stand_in + _parse(spec.get("config", []), name), _parse(config, name))
     except ConfigError:  # Admission and prepare both say what is wrong with it.
         combined = None
     capacity = written.get("capacity", {}).get("requests", {})
@@ -162,9 +160,5 @@ def _read_ask(name: str, written: Json, config: list[ConfigEntry], classes: Mapp
     )
 
 
-def _parse(entries: list[ConfigEntry], request: str) -> list[FractionConfig]:
-    return [
-        parse_config(entry.opaque.parameters)
-        for entry in entries
-        if entry.opaque and entry.opaque.driver == DRIVER and entry.covers(request)
-    ]
+def _parse(entries: list[Json], request: str) -> list[FractionConfig]:
+    return [parse_config(parameters) for _, parameters in parameters_for(request, entries)]

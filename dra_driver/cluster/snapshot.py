@@ -1,7 +1,4 @@
-"""The cluster's GPUs and who holds them, at one moment, as far as the user may see.
-
-Claims are read without pydantic, because there may be 10,000 of them.
-"""
+"""The cluster's GPUs and who holds them, at one moment, as far as the user may see."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,10 +7,9 @@ from dataclasses import dataclass, field, replace
 from dra_driver.cluster.teams import Teams
 from dra_driver.devices import PublishedGpu, Withheld, read_slice, read_withheld
 from dra_driver.kube import Json
-from dra_driver.names import DRIVER, MEMORY, NO_GPU, Mode, gpu_of_pool
+from dra_driver.names import DRIVER, NO_GPU, Mode, gpu_of_pool
+from dra_driver.shares import allocation_of, read_grants
 from dra_driver.sizes import parse_quantity
-
-_MODES = {mode.value: mode for mode in Mode}
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +20,9 @@ class Share:
     pods: tuple[str, ...]
     node: str
     pool: str
-    mode: Mode
-    # None for a slot whose size only the slice tells.
+    # None if its config is bad, so that it will never run.
+    mode: Mode | None
+    # None for a slot whose size only the slice tells. Zero for a bad amount, which will never run either.
     memory: int | None
     # The node reports these once it has prepared the claim.
     uuid: str | None = None
@@ -91,9 +88,8 @@ class Gpu:
     @property
     def mode(self) -> Mode | None:
         """A claim shows it a moment before the slice does."""
-        if self.shares:
-            return self.shares[0].mode
-        return self.published.mode if self.published else None
+        shown = self.published.mode if self.published else None
+        return next((share.mode for share in self.shares if share.mode), shown)
 
     @property
     def allocated(self) -> int:
@@ -164,10 +160,8 @@ def read_gpu(resource_slice: Json) -> Gpu:
 
 
 def read_shares(claim: Json) -> Iterator[Share]:
-    """Admin access holds nothing, so it is left out."""
+    """What an allocated claim holds, with who holds it and what the node reports of it."""
     status = claim.get("status", {})
-    allocation = status.get("allocation", {})
-    devices = allocation.get("devices", {})
     # A claim of a PodGroup is reserved for the group, and names none of its pods.
     pods = tuple(each["name"] for each in status.get("reservedFor", ()) if each["resource"] == "pods")
     group = next(
@@ -178,45 +172,26 @@ def read_shares(claim: Json) -> Iterator[Share]:
         for each in status.get("devices", ())
         if each["driver"] == DRIVER
     }
-    for result in devices.get("results", ()):
-        if result["driver"] != DRIVER or result.get("adminAccess"):
-            continue
-        report = reports.get((result["pool"], result["device"], result.get("shareID")), {})
-        memory = result.get("consumedCapacity", {}).get(MEMORY) or report.get("memoryRequest")
+    for grant in read_grants(allocation_of(claim)):
+        report = reports.get((grant.pool, grant.device, grant.share_id), {})
+        memory = None if grant.amount is None else grant.memory or 0
+        if memory is None and report.get("memoryRequest"):
+            memory = parse_quantity(report["memoryRequest"])
         yield Share(
             namespace=claim["metadata"]["namespace"],
             claim=claim["metadata"]["name"],
-            request=result["request"].partition("/")[0],
+            request=grant.top_request,
             pods=pods,
-            node=_node_of(allocation) or result["pool"].partition("/")[0],
-            pool=result["pool"],
-            mode=_mode_of(devices.get("config", ()), result["request"]),
-            memory=parse_quantity(memory) if memory else None,
+            node=grant.node,
+            pool=grant.pool,
+            mode=grant.mode,
+            memory=memory,
             uuid=report.get("uuid"),
             limit=parse_quantity(report["memoryLimit"]) if "memoryLimit" in report else None,
             enforcement=report.get("memoryEnforcement"),
             compute_percent=report.get("computePercent"),
             pod_group=group,
         )
-
-
-def _node_of(allocation: Json) -> str | None:
-    for term in allocation.get("nodeSelector", {}).get("nodeSelectorTerms", ()):
-        for requirement in term.get("matchFields", ()):
-            return str(requirement["values"][0])
-    return None
-
-
-def _mode_of(config: Iterable[Json], request: str) -> Mode:
-    """The class's entries come first, and a claim may not contradict them."""
-    for entry in config:
-        opaque, requests = entry.get("opaque", {}), entry.get("requests")
-        covers = not requests or request in requests or request.partition("/")[0] in requests
-        if covers and opaque.get("driver") == DRIVER:
-            written = str(opaque["parameters"].get("computeMode")).strip().lower()
-            if written in _MODES:
-                return _MODES[written]
-    return Mode.TIME_SLICING
 
 
 def assemble(nodes: Iterable[Node], gpus: Iterable[Gpu], shares: Iterable[Share]) -> tuple[Node, ...]:

@@ -80,7 +80,7 @@ def _got(gpu: Gpu) -> str:
     share = gpu.shares[0]
     amount = format_size(gpu.allocated) if gpu.allocated else "a share"
     slots = f" in {counted(len(gpu.shares), 'slot')}" if gpu.published and gpu.published.slots else ""
-    parts = [f"{amount}{slots} on {gpu.title}", share.mode]
+    parts = [f"{amount}{slots} on {gpu.title}", share.mode or "no mode, as its config is bad"]
     if share.limit and len(gpu.shares) == 1:
         parts.append(f"limit {format_size(share.limit)}")
     if share.compute_percent:

@@ -32,6 +32,7 @@ _COLOURS = {
     Mode.TIME_SLICING: ("cyan", "blue"),
     Mode.SM_SHARING: ("green", "yellow"),
     Mode.WHOLE: ("magenta", "magenta"),
+    None: ("red", "red"),
 }
 # Two for shares in turn, so that neighbours differ without colour too, and one for what is free.
 _GLYPHS, _ASCII_GLYPHS = "█▒·", "#=."

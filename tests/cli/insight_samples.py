@@ -8,7 +8,7 @@ from rich.segment import Segment
 from dra_driver import assets
 from dra_driver.cluster.needs import PodClaim
 from dra_driver.cluster.snapshot import Snapshot, assemble, read_gpu, read_node, read_shares
-from dra_driver.names import CLASS_OF_MODE, DRIVER, OFFER_ATTRIBUTE, Mode
+from dra_driver.names import CLASS_OF_MODE, CONFIG_API_VERSION, CONFIG_KIND, DRIVER, OFFER_ATTRIBUTE, Mode
 from gpufrac.insight.explanation import PodFacts, explain
 
 CLASSES = {
@@ -77,7 +77,8 @@ def held(node, index, memory, mode="time-slicing", *, pod=None, namespace="team"
     name = pod or f"pod-{next(_serial)}"
     device = {"driver": DRIVER, "pool": f"{node}/gpu-{index}", "device": f"gpu-{index}"}
     result = {**device, "request": "gpu-0", **({"consumedCapacity": {"memory": memory}} if memory else {})}
-    config = {"source": "FromClass", "opaque": {"driver": DRIVER, "parameters": {"computeMode": mode}}}
+    parameters = {"apiVersion": CONFIG_API_VERSION, "kind": CONFIG_KIND, "computeMode": mode}
+    config = {"source": "FromClass", "opaque": {"driver": DRIVER, "parameters": parameters}}
     return {
         "metadata": {"namespace": namespace, "name": f"{name}-claim", "uid": name},
         "status": {
