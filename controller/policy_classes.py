@@ -49,7 +49,7 @@ class StoredClass:
 
 
 def classes_for(policy: Policy) -> dict[str, Json]:
-    """By name. Their selectors join terms only with `&&`, which is all that claim validation reads."""
+    """By name."""
     classes = [_of_tier(mode, tier, policy) for tier in sorted(policy.tiers) for mode in Mode]
     for name, resource in sorted(policy.resources.items()):
         reserved = f"has(gpu.resourceName) && gpu.resourceName == {cel_literal(name)}"

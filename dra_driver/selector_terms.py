@@ -1,46 +1,23 @@
-"""The plain terms of device selectors, which narrow the GPUs that a request could get.
+"""What a device selector says about a kind of GPU, which narrows the GPUs that a request could get.
 
-This does not evaluate CEL. It reads selectors that only join terms with `&&`, and the one that fences off
-reserved tiers, and takes anything else to match every GPU. So it may count too many, but not too few.
+A term is a selector, or any part of one. What `cel` cannot decide is taken to match, so budgets and
+validation may count too many GPUs, but never too few.
 """
 
-import operator
-import re
-from collections.abc import Callable, Iterable
-from typing import Protocol
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, Protocol
 
-from dra_driver.names import DRIVER, MEMORY, OFFER_ATTRIBUTE, Mode
-from dra_driver.sizes import parse_quantity
+from dra_driver.cel import may_select
+from dra_driver.names import MEMORY, OFFER_ATTRIBUTE, Mode
 
-_GPU = rf"""(?:\w+|device\.attributes\[["']{re.escape(DRIVER)}["']\])"""
-_BINDING = re.compile(rf"cel\.bind\(\w+, ?{_GPU}, ?(.*)\)")
-_EQUALS = re.compile(rf"""{_GPU}\.(tier|resourceName|productName) ?== ?["']([^"'\\]*)["']""")
-_LACKS = re.compile(rf"!has\({_GPU}\.(resourceName|reserved|slots)\)")
-_OFFERS = re.compile(rf"{_GPU}\.({'|'.join(OFFER_ATTRIBUTE.values())})")
-_PLAIN_DEVICE = re.compile(rf"!device\.allowMultipleAllocations|has\({_GPU}\.(?:slots|fallback)\)")
-_OTHER_DRIVER = re.compile(rf"""device\.driver ?== ?["'](?!{re.escape(DRIVER)}["'])[^"'\\]*["']""")
-_SIGNS: dict[str, Callable[[int, int], bool]] = {
-    "<": operator.lt,
-    "<=": operator.le,
-    "==": operator.eq,
-    "!=": operator.ne,
-    ">=": operator.ge,
-    ">": operator.gt,
-}
-_SIGN = f" ?({'|'.join(_SIGNS)}) ?"
-_SLOT_COUNT = re.compile(rf"{_GPU}\.slots{_SIGN}([0-9]{{1,18}})")
-# Only whole numbers of bytes, which parse_quantity does not round.
-_DEVICE_MEMORY = re.compile(
-    rf"""device\.capacity\[["']{re.escape(DRIVER)}["']\]\.{MEMORY}"""
-    rf"""\.compareTo\(quantity\(["']([0-9]{{1,18}}(?:[KMGT]i|[kMGT])?)["']\)\){_SIGN}0"""
-)
-# What keeps an administrator's own class off the tiers of other namespaces.
-_FENCE = re.compile(rf"""!has\({_GPU}\.reserved\) \|\| {_GPU}\.tier in \[((?:"[\w-]+"(?:, "[\w-]+")*)?)\]""")
-_FIELD = {"resourceName": "resource_name", "productName": "product"}
-_MODE = {name: mode for mode, name in OFFER_ATTRIBUTE.items()}
+# Only fixed slots have these attributes.
+_NO_SLOTS: dict[str, Any] = dict.fromkeys(("slots", "fallback", "resourceName"))
 
 
 class Selectable(Protocol):
+    """A PublishedGpu or a GpuKind."""
+
     @property
     def offers(self) -> frozenset[Mode]: ...
     @property
@@ -51,51 +28,56 @@ class Selectable(Protocol):
     def tier(self) -> str: ...
     @property
     def reserved(self) -> bool: ...
+    @property
+    def product(self) -> str: ...
+    @property
+    def fallback(self) -> bool: ...
+    @property
+    def resource_name(self) -> str | None: ...
 
 
 def terms_of(selectors: Iterable[str]) -> list[str]:
-    """What must all hold, as far as it can be read."""
-    return [term for selector in selectors for term in _terms(selector)]
+    """What must all hold, each once."""
+    return list(dict.fromkeys(selectors))
 
 
 def allows(term: str, gpu: Selectable) -> bool:
-    """`gpu` is a PublishedGpu, or has the same fields."""
-    if match := _EQUALS.fullmatch(term):
-        return bool(getattr(gpu, _FIELD.get(match[1], match[1])) == match[2])
-    if match := _LACKS.fullmatch(term):
-        return not getattr(gpu, _FIELD.get(match[1], match[1]))
-    if match := _OFFERS.fullmatch(term):
-        return _MODE[match[1]] in gpu.offers
-    if match := _SLOT_COUNT.fullmatch(term):
-        return gpu.slots is not None and _SIGNS[match[1]](gpu.slots, int(match[2]))
-    if match := _DEVICE_MEMORY.fullmatch(term):
-        return _SIGNS[match[2]](gpu.memory // (gpu.slots or 1), parse_quantity(match[1]))
-    if match := _FENCE.fullmatch(term):
-        return not gpu.reserved or f'"{gpu.tier}"' in match[1]
-    return bool(gpu.slots) or not _PLAIN_DEVICE.fullmatch(term)
+    return _may_select(
+        term,
+        gpu.memory // (gpu.slots or 1),
+        not gpu.slots,
+        gpu.offers,
+        tier=gpu.tier,
+        productName=gpu.product,
+        resourceName=gpu.resource_name,
+        reserved=gpu.reserved or None,
+        slots=gpu.slots,
+        fallback=gpu.fallback if gpu.slots else None,
+    )
 
 
 def means_slots(term: str) -> bool:
-    """Whether only fixed slots can meet it. Only they have a resourceName."""
-    match = _EQUALS.fullmatch(term)
-    return match[1] == "resourceName" if match else bool(_PLAIN_DEVICE.fullmatch(term))
+    """Whether only fixed slots can meet it."""
+    return _may_select(term, shareable=False) and not _may_select(term, shareable=True, **_NO_SLOTS)
 
 
 def means_another_driver(term: str) -> bool:
-    return bool(_OTHER_DRIVER.fullmatch(term))
+    """Whether no device of this driver can meet it."""
+    return not _may_select(term)
 
 
 def leaves_out_reserved(term: str) -> bool:
-    match = _LACKS.fullmatch(term)
-    return bool(match and match[1] == "reserved")
+    return not _may_select(term, reserved=True)
 
 
-def _terms(selector: str) -> list[str]:
-    text = " ".join(selector.split())
-    if _FENCE.fullmatch(text):
-        return [text]
-    if binding := _BINDING.fullmatch(text):
-        text = binding[1]
-    terms = [term.strip() for term in text.split("&&")]
-    grouped = any(term.count("(") != term.count(")") or term.count("[") != term.count("]") for term in terms)
-    return [] if grouped or any(sign in text for sign in ("||", "?", "//")) else terms
+@lru_cache(maxsize=1024)  # Thousands of GPUs are a handful of kinds.
+def _may_select(
+    term: str,
+    memory: int | None = None,
+    shareable: bool | None = None,
+    offers: frozenset[Mode] | None = None,
+    **attributes: Any,
+) -> bool:
+    if offers is not None:
+        attributes |= {name: mode in offers for mode, name in OFFER_ATTRIBUTE.items()}
+    return may_select(term, attributes, {} if memory is None else {MEMORY: memory}, shareable)

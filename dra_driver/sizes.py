@@ -24,6 +24,11 @@ _MULTIPLIERS: dict[str, Fraction] = {
 
 def parse_quantity(text: str) -> int:
     """The bytes in a Kubernetes quantity, rounded up. Raises ValueError."""
+    return math.ceil(parse_exact_quantity(text))
+
+
+def parse_exact_quantity(text: str) -> Fraction:
+    """Raises ValueError."""
     text = text.strip()
     match = _QUANTITY.fullmatch(text) if len(text) <= _LONGEST_TEXT else None
     if match is None:
@@ -32,8 +37,8 @@ def parse_quantity(text: str) -> int:
 
 
 @lru_cache(maxsize=256)  # Exact arithmetic is slow, and a cluster has few different amounts.
-def _bytes_in(number: str, suffix: str) -> int:
-    return math.ceil(Fraction(number) * _MULTIPLIERS[suffix])
+def _bytes_in(number: str, suffix: str) -> Fraction:
+    return Fraction(number) * _MULTIPLIERS[suffix]
 
 
 def parse_decimal(text: str) -> Fraction:

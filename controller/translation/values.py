@@ -5,7 +5,15 @@ from fractions import Fraction
 
 from controller.translation.model import TranslationError
 from dra_driver.names import Mode
-from dra_driver.sizes import LARGEST_SIZE, MIB, format_size, parse_decimal, parse_quantity, round_up_to_mib
+from dra_driver.sizes import (
+    LARGEST_SIZE,
+    MIB,
+    format_size,
+    parse_decimal,
+    parse_exact_quantity,
+    parse_quantity,
+    round_up_to_mib,
+)
 
 _MODES = {"time-slicing": Mode.TIME_SLICING, "time-sharing": Mode.TIME_SLICING, "sm-sharing": Mode.SM_SHARING}
 _UNITS = ("i", "k", "M", "G", "T", "P", "E")
@@ -48,14 +56,12 @@ class ResourceAmount:
 
     def value(self) -> int:
         try:
-            rounded_up, negated = (
-                parse_quantity(sign + self.text.strip().removeprefix("+")) for sign in "+-"
-            )
+            amount = parse_exact_quantity(self.text)
         except ValueError:
-            rounded_up, negated = 1, 0
-        if rounded_up != -negated:
+            amount = Fraction(-1)
+        if amount < 0 or amount.denominator != 1:
             raise self.refusal("must be a whole number that is not negative, like 1")
-        return rounded_up
+        return amount.numerator
 
     def within(self, lowest: int, highest: int, what: str = "a whole number") -> int:
         if not lowest <= (value := self.value()) <= highest:
