@@ -4,7 +4,7 @@ Scalars mean what they mean to kubectl, which is not what they mean to PyYAML: `
 false, while `12:30` and `2024-01-01` are text. A node's tag says which.
 """
 
-import codecs
+import io
 import json
 import math
 import re
@@ -61,7 +61,7 @@ class _Loader(yaml.CSafeLoader):
 
 
 def read_text(source: Path | BinaryIO, *, name: str, limit: int) -> str:
-    """The text of at most `limit` bytes of UTF-8, or of UTF-16 with a BOM, with plain line ends."""
+    """The text of at most `limit` bytes of UTF-8, UTF-16 or UTF-32, with plain line ends."""
     try:
         if isinstance(source, Path):
             with source.open("rb") as file:
@@ -72,13 +72,12 @@ def read_text(source: Path | BinaryIO, *, name: str, limit: int) -> str:
         raise DocumentError(name, None, f"cannot be read ({error.strerror}): check the path") from None
     if len(data) > limit:
         raise DocumentError(name, None, f"is larger than the limit of {format_size(limit)}: make it smaller")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
     try:
-        text = data.decode(encoding)
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise DocumentError(name, line, f"this is not {encoding.upper()} text: save it as UTF-8") from None
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        line = error.object.count(b"\n", 0, error.start) + 1
+        problem = f"this is not {error.encoding.upper()} text: save it as UTF-8"
+        raise DocumentError(name, line, problem) from None
 
 
 def compose_documents(text: str, *, name: str, most_nodes: int = MOST_NODES) -> list[yaml.Node]:

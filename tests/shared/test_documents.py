@@ -1,4 +1,5 @@
 import io
+import itertools
 import json
 
 import pytest
@@ -16,7 +17,7 @@ def load(text):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     ("mark", "encoding"),
-    [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")],
+    list(itertools.product(["", "\ufeff"], ["utf-8", "utf-16-le", "utf-16-be"])),
 )
 def test_every_encoding_and_line_end_gives_the_same_text(mark, encoding, newline):
     data = f"{mark}a: é{newline}b: 1{newline}".encode(encoding)
