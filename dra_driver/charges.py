@@ -16,7 +16,7 @@ from dra_driver.errors import GpufracError
 from dra_driver.names import CLASS_OF_MODE, DRIVER, MEMORY
 from dra_driver.selector_terms import allows, means_another_driver, terms_of
 from dra_driver.shares import read_grants
-from dra_driver.sizes import MIB, parse_quantity, round_up_to_mib
+from dra_driver.sizes import MIB, ambiguity_of, parse_quantity, parse_size, round_up_to_mib
 
 BUDGET_ANNOTATION = f"{DRIVER}/memory-budget"
 
@@ -29,6 +29,7 @@ class Budget:
 
     memory: int
     problem: str | None = None
+    warning: str | None = None
 
 
 def read_budget(namespace: Mapping[str, Any]) -> Budget | None:
@@ -38,7 +39,7 @@ def read_budget(namespace: Mapping[str, Any]) -> Budget | None:
     if text is None:
         return None
     try:
-        return Budget(_parse_budget(text))
+        return Budget(_parse_budget(text), warning=ambiguity_of(text))
     except GpufracError as error:
         fix = f"kubectl annotate --overwrite namespace {metadata['name']} {BUDGET_ANNOTATION}=320Gi"
         return Budget(
@@ -47,12 +48,8 @@ def read_budget(namespace: Mapping[str, Any]) -> Budget | None:
 
 
 def _parse_budget(text: str) -> int:
-    compact = "".join(text[:200].lstrip("\ufeff").split())
-    if compact.lower().endswith(("i", "ib")):
-        compact = compact.lower().removesuffix("b")
-        compact = compact[:-2] + compact[-2:].title()
     try:
-        size = parse_quantity(compact)
+        size = parse_size(text[:200])
     except ValueError:
         raise GpufracError(f"is {text[:64]!r}, which is not a size") from None
     if size and size < MIB:

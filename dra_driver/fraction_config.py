@@ -11,7 +11,7 @@ from pydantic.alias_generators import to_camel
 
 from dra_driver.errors import GpufracError
 from dra_driver.names import CONFIG_API_VERSION, CONFIG_KIND, Mode
-from dra_driver.sizes import parse_decimal, parse_quantity, portion_of, round_up_to_mib
+from dra_driver.sizes import parse_decimal, parse_size, portion_of, round_up_to_mib
 
 
 class ConfigError(GpufracError):
@@ -26,7 +26,7 @@ def _mode(value: object) -> Mode:
 
 
 def _size(value: object) -> int:
-    size = parse_quantity(str(value))
+    size = parse_size(str(value))
     if size <= 0:
         raise ValueError(f"{value!r} must be above zero, like 60Gi")
     return round_up_to_mib(size)

@@ -1,4 +1,7 @@
-"""Sizes and portions in exact arithmetic. A size is a whole number of bytes everywhere."""
+"""Sizes and portions in exact arithmetic. A size is a whole number of bytes everywhere.
+
+`parse_size` reads what a person wrote, and `parse_quantity` what has passed through the API server.
+"""
 
 import math
 import re
@@ -20,6 +23,33 @@ _MULTIPLIERS: dict[str, Fraction] = {
     **{f"{letter}i": Fraction(1024) ** power for power, letter in enumerate("KMGTPE", start=1)},
     **{suffix: Fraction(1000) ** power for power, suffix in enumerate([*"num", "", *"kMGTPE"], start=-3)},
 }
+
+
+def parse_size(text: str) -> int:
+    """The bytes, rounded up, in a quantity or in the likes of `2 gi` and `2GiB`. Raises ValueError."""
+    return parse_quantity(_as_quantity(text))
+
+
+def has_unit(text: str) -> bool:
+    """Whether a size ends in a unit of a thousand bytes or more."""
+    return _as_quantity(text).endswith(("i", *"kMGTPE"))
+
+
+def ambiguity_of(text: str) -> str | None:
+    """A warning for a bare number of bytes that the annotation gpu-memory would take for MiB."""
+    number = _as_quantity(text)
+    if re.fullmatch("[0-9]{1,20}", number) and 0 < int(number) * MIB <= LARGEST_SIZE:
+        return f"{number} has no unit, so it counts bytes: for MiB, write {number}Mi"
+    return None
+
+
+def _as_quantity(text: str) -> str:
+    compact = "".join(text.lstrip("\ufeff").split())
+    # Only binary units can be in any case: 1m is not 1M, and 1GB could be either 1G or 1Gi.
+    if compact.lower().endswith(("i", "ib")):
+        compact = compact.lower().removesuffix("b")
+        return compact[:-2] + compact[-2:].title()
+    return compact
 
 
 def parse_quantity(text: str) -> int:

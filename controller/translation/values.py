@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from controller.translation.model import TranslationError
+from dra_driver import sizes
 from dra_driver.names import Mode
 from dra_driver.sizes import (
     LARGEST_SIZE,
     MIB,
     format_size,
+    has_unit,
     parse_decimal,
     parse_exact_quantity,
     parse_quantity,
@@ -16,16 +18,15 @@ from dra_driver.sizes import (
 )
 
 _MODES = {"time-slicing": Mode.TIME_SLICING, "time-sharing": Mode.TIME_SLICING, "sm-sharing": Mode.SM_SHARING}
-_UNITS = ("i", "k", "M", "G", "T", "P", "E")
 
 
 def parse_size(text: str) -> int:
-    """A positive quantity with a unit, rounded up to whole MiB. Raises ValueError with the right form."""
+    """A size above zero with a unit, rounded up to whole MiB. Raises ValueError with the right form."""
     try:
-        size = parse_quantity(text)
+        size = sizes.parse_size(text)
     except ValueError:
         size = 0
-    if size <= 0 or not text.strip().endswith(_UNITS):
+    if size <= 0 or not has_unit(text):
         raise ValueError("must be a size above zero with a unit, like 40Gi or 1500Mi")
     if size > LARGEST_SIZE:
         raise ValueError(f"is above {format_size(LARGEST_SIZE)}: write the memory on each GPU, like 40Gi")

@@ -14,7 +14,7 @@ from dra_driver.devices import GpuKind
 from dra_driver.errors import GpufracError
 from dra_driver.fraction_config import ConfigError, RequestConfig, combine, parse_config
 from dra_driver.names import DRIVER, MEMORY, SHARES, Mode
-from dra_driver.sizes import LARGEST_SIZE, MIB, format_size, parse_quantity, round_up_to_mib
+from dra_driver.sizes import LARGEST_SIZE, MIB, ambiguity_of, format_size, parse_quantity, round_up_to_mib
 from dra_driver.versions import OLDEST_VERSION, Version
 
 # Roughly what a CUDA context takes before the program has allocated anything.
@@ -62,7 +62,7 @@ def validate(spec: Mapping[str, Any], facts: ClusterFacts) -> Findings:
     if errors := list(_config_errors(devices)):
         return Findings(tuple(errors))
     shares: list[_Share] = []
-    warnings: list[str] = []
+    warnings = list(_config_warnings(devices))
     for ask in _our_asks(devices, facts):
         try:
             share = _resolve(ask, devices, facts)
@@ -85,6 +85,13 @@ def _config_errors(devices: Devices) -> Iterator[str]:
                 parse_config(entry.opaque.parameters)
             except ConfigError as error:
                 yield f"config[{index}]: {error}"
+
+
+def _config_warnings(devices: Devices) -> Iterator[str]:
+    for index, entry in enumerate(devices.config):
+        ours = entry.opaque.parameters if entry.opaque and entry.opaque.driver == DRIVER else {}
+        if warning := ambiguity_of(str(ours.get("memoryLimit"))):
+            yield f"config[{index}]: memoryLimit {warning}"
 
 
 def _our_asks(devices: Devices, facts: ClusterFacts) -> Iterator[Ask]:

@@ -9,6 +9,7 @@ from pydantic import Field
 from dra_driver.claims import ApiModel, ConfigEntry
 from dra_driver.kube import Json
 from dra_driver.names import CLASS_OF_MODE, CONFIG_API_VERSION, CONFIG_KIND, DRIVER
+from dra_driver.shares import covers
 
 
 class Cel(ApiModel):
@@ -46,7 +47,7 @@ class Constraint(ApiModel):
     distinct_attribute: str | None = None
 
     def covers(self, request: str) -> bool:
-        return ConfigEntry(requests=self.requests).covers(request)
+        return covers(self.requests, request)
 
 
 class Devices(ApiModel):

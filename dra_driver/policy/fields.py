@@ -10,7 +10,7 @@ from dra_driver.policy.classes import LONGEST_TIER
 from dra_driver.policy.matching import fold_product
 from dra_driver.policy.values import Value, quoted
 from dra_driver.sharing import MOST_SHARES, TIME_SLICES
-from dra_driver.sizes import GIB, MIB, parse_quantity, round_up_to_mib
+from dra_driver.sizes import GIB, MIB, parse_size, round_up_to_mib
 
 Schema = dict[str, Any]
 
@@ -123,11 +123,9 @@ def _mode(value: Value) -> Mode:
 
 def _headroom(value: Value) -> int:
     wanted = "0, or a size from 1Mi to 1Ti with its unit, like 512Mi or 2Gi"
-    text = value.text(wanted).replace(" ", "")
-    if text.lower().endswith("i"):
-        text = text[:-2] + text[-2:].title()
+    text = value.text(wanted)
     try:
-        size = parse_quantity(text)
+        size = parse_size(text)
     except ValueError:
         raise value.wrong(wanted) from None
     if size and not MIB <= size <= 1024 * GIB:

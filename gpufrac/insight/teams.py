@@ -17,6 +17,8 @@ def describe_teams(teams: Teams, namespace: str | None) -> Iterator[str]:
         else:
             used, budget = short_size(account.used), short_size(account.budget.memory)
             yield f"Budget of {name}: {used} of {budget} in use."
+        if account.budget.warning:
+            yield f"Check the budget of {name}. {account.budget.warning}."
 
 
 def teams_json(teams: Teams, namespace: str | None) -> Json:

@@ -129,6 +129,12 @@ def test_a_count_is_allowed_where_only_slots_can_meet_it(gpus, selector, allowed
         assert (not refusal(ask(None, selector=selector, count=3), gpus=gpus, classes=classes)) == allowed
 
 
+def test_a_limit_without_a_unit_is_warned_of_where_it_could_mean_mib():
+    (warning,) = check(ask("1Gi"), config=[config(memoryLimit=4096)]).warnings
+    assert warning == "config[0]: memoryLimit 4096 has no unit, so it counts bytes: for MiB, write 4096Mi"
+    assert check(ask("1Gi"), config=[config(memoryLimit=4096 * MIB)]) == Findings()
+
+
 def test_two_modes_in_a_claim_must_be_kept_apart():
     both = (ask(), ask(device_class=SM))
     assert "distinctAttribute" in refusal(*both)
