@@ -28,6 +28,7 @@ from controller.translation.webhooks import translation
 from controller.validation.webhook import claim_validation
 from dra_driver.errors import GpufracError
 from dra_driver.kube import Kube
+from dra_driver.repeating import repeat
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +121,9 @@ async def serve(kube: Kube, settings: Settings) -> None:
         async with _listen(admission, settings.bind_address, settings.port, doorway.tls.context):
             listening = True
             for chore in (chore for part in parts for chore in part.chores):
-                threading.Thread(target=_repeat, args=[chore], daemon=True).start()
+                # A bug that one tenant's object sets off would otherwise end every replica.
+                loop = partial(repeat, chore.run, chore.every_seconds, chore.wake, survive_bugs=True)
+                threading.Thread(target=loop, daemon=True).start()
             log.info("serving admission on port %d", settings.port)
             await stopping.wait()
             # Requests keep coming until the Service's endpoints have caught up.
@@ -146,18 +149,3 @@ async def _listen(
         yield
     finally:
         await runner.cleanup()
-
-
-def _repeat(chore: Chore) -> None:
-    wake = chore.wake or threading.Event()
-    last_failure = None
-    while True:
-        wake.clear()
-        try:
-            chore.run()
-            last_failure = None
-        except Exception as error:
-            if str(error) != last_failure:
-                log.warning("%s", error, exc_info=not isinstance(error, GpufracError))
-            last_failure = str(error)
-        wake.wait(chore.every_seconds)

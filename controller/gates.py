@@ -2,20 +2,11 @@
 
 import threading
 
-from dra_driver.kube import CLAIM_TEMPLATES, CLASSES, ApiError, Kube
-from dra_driver.names import DRIVER, MEMORY
+from dra_driver.gate_probe import probe_gates
+from dra_driver.kube import CLASSES, ApiError, Kube
 from dra_driver.watching import Watcher
 
 PROBE_SECONDS = 60.0
-
-# Its class is none of ours, so none of our webhooks is asked.
-_REQUEST = {"deviceClassName": f"probe.{DRIVER}", "capacity": {"requests": {MEMORY: "1Mi"}}}
-_PROBE = {
-    "apiVersion": CLAIM_TEMPLATES.api_version,
-    "kind": "ResourceClaimTemplate",
-    "metadata": {"generateName": "probe-"},
-    "spec": {"spec": {"devices": {"requests": [{"name": "probe", "exactly": _REQUEST}]}}},
-}
 
 
 class CapacityGate:
@@ -33,7 +24,6 @@ class CapacityGate:
     def probe(self) -> None:
         """Raises ApiError, and then the last answer stands."""
         try:
-            kept = self._kube.create(CLAIM_TEMPLATES.path(self._namespace), _PROBE, dryRun="All")
+            self.is_on, _ = probe_gates(self._kube, self._namespace)
         except ApiError as error:
             raise ApiError(error.status, f"cannot tell if consumable capacity is on: {error}") from error
-        self.is_on = "capacity" in kept["spec"]["spec"]["devices"]["requests"][0]["exactly"]

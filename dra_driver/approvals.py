@@ -7,18 +7,12 @@ that a GPU shows its mode from the moment of allocation rather than from prepare
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import ValidationError
-
 from dra_driver.claims import ApiModel
-from dra_driver.errors import GpufracError
+from dra_driver.leases import parse_ledger
 from dra_driver.names import DRIVER, Mode, object_name
 
 ANNOTATION = f"{DRIVER}/approvals"
 FORMAT = 1
-
-
-class NewerLedgerError(GpufracError):
-    """The ledger is not damaged, so it must not be overwritten."""
 
 
 class Attempt(ApiModel):
@@ -43,11 +37,8 @@ class Approval(ApiModel):
     attempts: tuple[Attempt, ...] = ()
 
 
-class _Versioned(ApiModel):
+class Ledger(ApiModel):
     format: int = FORMAT
-
-
-class Ledger(_Versioned):
     # By the claim's UID.
     claims: dict[str, Approval] = {}  # noqa: RUF012 - pydantic copies defaults
 
@@ -62,17 +53,6 @@ def lease_name(node: str) -> str:
 
 def read_ledger(lease: Mapping[str, Any] | None) -> Ledger:
     """The ledger in `lease`; empty if there is none. Raises GpufracError if it cannot be read."""
-    text = lease and (lease["metadata"].get("annotations") or {}).get(ANNOTATION)
-    if not lease or not text:
-        return Ledger()
-    name = lease["metadata"]["name"]
-    try:
-        found = _Versioned.model_validate_json(text).format
-        if found <= FORMAT:
-            return Ledger.model_validate_json(text)
-    except ValidationError as error:
-        raise GpufracError(f"Lease {name} is damaged: the controller rebuilds it") from error
-    raise NewerLedgerError(
-        f"Lease {name} has format {found}, from a newer gpufrac: upgrade this one or, after a rollback, "
-        "delete the Lease"
-    )
+    if lease and (lease["metadata"].get("annotations") or {}).get(ANNOTATION):
+        return parse_ledger(lease, ANNOTATION, Ledger)
+    return Ledger()

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from opentelemetry import trace
 
-from dra_driver.tracing import claim_trace_id, current_claim
+from dra_driver.claim_context import claim_trace_id, current_claim
 
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 

@@ -13,8 +13,8 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
+from dra_driver.claim_context import claim_trace_id, current_claim
 from dra_driver.errors import GpufracError
-from dra_driver.tracing import claim_trace_id, current_claim
 
 _LAST_EXPORT_SECONDS = 2
 # A quarter of the SDK's default: a batch is held in memory, and encoding it holds up the interpreter.

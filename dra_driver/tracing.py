@@ -1,28 +1,21 @@
 """OpenTelemetry traces. A claim's trace ID follows from its UID, so its spans join across processes."""
 
-import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from opentelemetry.util.types import AttributeValue
 
+from dra_driver.claim_context import current_claim
 from dra_driver.names import DRIVER
 
 # On a claim: the W3C traceparent of the translation that made its template.
 TRANSLATION_ANNOTATION = f"{DRIVER}/traceparent"
 
 tracer = trace.get_tracer("gpufrac")
-current_claim: ContextVar[str | None] = ContextVar("claim", default=None)
-
-
-def claim_trace_id(claim_uid: str) -> int:
-    # Hashed, because ratio samplers need uniform bits and a UUID has fixed ones.
-    return int.from_bytes(hashlib.sha256(claim_uid.encode()).digest()[:16])
 
 
 @contextmanager

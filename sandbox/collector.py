@@ -17,7 +17,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
-from dra_driver.tracing import claim_trace_id
+from dra_driver.claim_context import claim_trace_id
 from sandbox.api import SocketFactory
 
 ADDRESS = ("127.0.0.1", 4318)

@@ -6,10 +6,10 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 
 from controller.budget.rules import ClaimState, View, read_claim
-from controller.guard.rules import COMMIT_SECONDS
 from controller.inventory import Inventory
 from dra_driver.charges import Tariff, read_budget
 from dra_driver.kube import CLAIMS, NAMESPACES, Kube
+from dra_driver.leases import COMMIT_SECONDS
 from dra_driver.watching import Watcher
 
 # How long to wait for the watch before reading the claims instead.

@@ -1,32 +1,20 @@
 """Keeps each budgeted namespace's ledger in a Lease, on which the replicas agree by compare-and-swap."""
 
-import logging
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from pydantic import ValidationError
-
-from controller.admission import TIMEOUT_SECONDS
 from controller.budget.accounts import Accounts
-from controller.budget.rules import FORMAT, Draft, Excess, Ledger, Request
-from controller.leases import Batcher, LedgerLeases
-from dra_driver.claims import ApiModel
-from dra_driver.errors import GpufracError
-from dra_driver.kube import LEASES, ApiError, Json, Kube
+from controller.budget.rules import Draft, Excess, Ledger, Request
+from dra_driver.kube import LEASES, Json, Kube
+from dra_driver.leases import Batcher, LedgerLeases
 from dra_driver.names import DRIVER
 from dra_driver.watching import Watcher
 
-log = logging.getLogger(__name__)
-
 ANNOTATION = f"{DRIVER}/budget-approvals"
 _SUFFIX = "-budget"
-
-
-class _Versioned(ApiModel):
-    format: int = FORMAT
 
 
 @dataclass
@@ -58,13 +46,13 @@ class Ledgers:
 
     def draft(self, namespace: str) -> Draft:
         """The account as it stands, for reading and for dry runs."""
-        return self._draft(namespace, _readable(self._newest(namespace)))
+        return self._draft(namespace, self._store.read(self._newest(namespace), Ledger))
 
     def tidy(self, namespace: str) -> None:
         """Drops the entries that are settled, and makes the Lease if there is none or it is damaged."""
         with self._lock:
             queue = self._queues[namespace]
-        with queue.batcher.writing:
+        with queue.batcher.turn():
             self._update(namespace, queue, [], 0)
 
     def sweep(self) -> None:
@@ -79,21 +67,20 @@ class Ledgers:
     def _update(
         self, namespace: str, queue: _Queue, requests: Sequence[Request], budget: int
     ) -> list[Excess | None]:
-        deadline = time.monotonic() + TIMEOUT_SECONDS
-        name, lease = f"{namespace}{_SUFFIX}", self._newest(namespace)
-        while True:
-            ledger = _readable(lease)
+        def revise(lease: Json | None) -> tuple[Ledger | None, list[Excess | None]]:
+            ledger = self._store.read(lease, Ledger)
             draft = self._draft(namespace, ledger)
             answers = [draft.admit(request, budget) for request in requests]
-            # An approval is always written: only the write shows that `lease` was current.
-            if all(answers) and ledger is not None and (requests or draft.ledger.entries == ledger.entries):
-                return answers
-            if stored := self._store.swap(name, lease, draft.ledger.model_dump_json(), {}):
-                queue.written = stored
-                return answers
-            if time.monotonic() > deadline:
-                raise ApiError(409, f"Lease {name} keeps changing")
-            lease = queue.written = self._store.find(name)
+            stands = (
+                all(answers) and ledger is not None and (requests or draft.ledger.entries == ledger.entries)
+            )
+            return None if stands else draft.ledger, answers
+
+        known = self._newest(namespace)
+        lease, answers = self._store.update(f"{namespace}{_SUFFIX}", known, revise, {})
+        if lease is not known:
+            queue.written = lease
+        return answers
 
     def _draft(self, namespace: str, ledger: Ledger | None) -> Draft:
         now = self._clock()
@@ -116,20 +103,3 @@ class Ledgers:
 def _ours(lease: Json) -> Json | None:
     lease["metadata"].pop("managedFields", None)
     return lease if lease["metadata"]["name"].endswith(_SUFFIX) else None
-
-
-def _readable(lease: Json | None) -> Ledger | None:
-    """None if it has to be built again. Raises GpufracError for one from a newer version."""
-    if lease is None:
-        return None
-    name, text = lease["metadata"]["name"], (lease["metadata"].get("annotations") or {}).get(ANNOTATION, "")
-    try:
-        if (found := _Versioned.model_validate_json(text).format) <= FORMAT:
-            return Ledger.model_validate_json(text)
-    except ValidationError:
-        log.warning("Lease %s is damaged, and is built again", name)
-        return None
-    raise GpufracError(
-        f"Lease {name} has format {found}, from a newer gpufrac: upgrade this one or, after a rollback, "
-        "delete the Lease"
-    )

@@ -9,11 +9,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from controller.guard.rules import COMMIT_SECONDS
 from dra_driver.charges import Demand, Held, Tariff, read_demand
 from dra_driver.claims import ApiModel
 from dra_driver.errors import GpufracError
 from dra_driver.kube import Json
+from dra_driver.leases import COMMIT_SECONDS
 
 FORMAT = 1
 # An entry takes at most 500 bytes, of the 256 KiB that an object's annotations may have.

@@ -18,7 +18,7 @@ from controller.budget.rules import Allocation, Creation, Excess, Request, owner
 from controller.budget.waking import Steer, Waker, missing_claims, template_reader
 from controller.claim_matching import LiveClasses, names_class
 from controller.parts import Chore, Part, Shared
-from controller.tiers.webhooks import Tiers
+from controller.steering import Steering
 from dra_driver.cel import cel_literal
 from dra_driver.charges import BUDGET_ANNOTATION, Budget, Demand
 from dra_driver.errors import GpufracError
@@ -133,7 +133,7 @@ def refusal(namespace: str, budget: Budget, request: Request, excess: Excess) ->
 def budgets(shared: Shared) -> Part:
     accounts = Accounts(shared.kube, shared.inventory, LiveClasses(shared.policy))
     ledgers = Ledgers(shared.kube, shared.settings.namespace, accounts)
-    steer = Tiers(shared).steered
+    steer = Steering(shared.policy, shared.inventory).steered
     keeper = Budgets(shared.kube, accounts, ledgers, Waker(shared.kube, steer), steer)
     webhook = Webhook(
         name="budget-claims",

@@ -1,21 +1,16 @@
 """Keeps each node's ledger in its Lease: approvals on the way in, and tidying behind them."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from controller.admission import TIMEOUT_SECONDS
 from controller.guard.rules import ClaimState, Conflict, Draft, read_claim
-from controller.leases import Batcher, LedgerLeases
-from dra_driver.approvals import ANNOTATION, Ledger, NewerLedgerError, lease_name, read_ledger
-from dra_driver.errors import GpufracError
-from dra_driver.kube import CLAIMS, LEASES, ApiError, Json, Kube
+from dra_driver.approvals import ANNOTATION, Ledger, lease_name
+from dra_driver.kube import CLAIMS, LEASES, Json, Kube
+from dra_driver.leases import Batcher, LedgerLeases
 from dra_driver.watching import Watcher
-
-log = logging.getLogger(__name__)
 
 # Long enough for an approval to commit and show on the watch, which saves reading the claim.
 _RECHECK_SECONDS = 1.0
@@ -62,7 +57,7 @@ class Ledgers:
 
     def rehearse(self, claim: ClaimState) -> Conflict | None:
         """What `approve` would answer."""
-        ledger = _readable(self._store.find(lease_name(claim.node)))
+        ledger = self._store.read(self._store.find(lease_name(claim.node)), Ledger)
         return self._draft(claim.node, ledger or Ledger()).admit(claim)
 
     def tidy(self) -> None:
@@ -76,7 +71,7 @@ class Ledgers:
         for node in nodes:
             unsettled = True
             try:
-                with node.batcher.writing:
+                with node.batcher.turn():
                     draft, _ = self._update(node, [])
                     unsettled = bool(draft.doubts())
                     if not draft.entries and not self._has_gpus(node.name):
@@ -98,24 +93,24 @@ class Ledgers:
 
     def _update(self, node: _Node, claims: Sequence[ClaimState]) -> tuple[Draft, list[Conflict | None]]:
         """Admits `claims` or, given none, settles every doubt."""
-        deadline = time.monotonic() + TIMEOUT_SECONDS
-        lease = node.lease
-        while True:
-            ledger = _readable(lease)
+
+        def revise(lease: Json | None) -> tuple[Ledger | None, tuple[Draft, list[Conflict | None]]]:
+            # A node gets its Lease with its first approval.
+            ledger = self._store.read(lease, Ledger) if lease else Ledger()
             draft = self._draft(node.name, ledger or Ledger())
             if not claims:
                 draft.settle(draft.doubts())
             conflicts = [draft.admit(claim) for claim in claims]
-            # An approval is always written: only the write shows that `lease` was current.
-            if ledger is not None and draft.entries == ledger.claims and all(conflicts):
-                return draft, conflicts
-            text = Ledger(claims=draft.entries).model_dump_json()
-            if stored := self._store.swap(lease_name(node.name), lease, text, {"holderIdentity": node.name}):
-                self._remember(node.name, stored)
-                return draft, conflicts
-            if time.monotonic() > deadline:
-                raise ApiError(409, f"Lease {lease_name(node.name)} keeps changing")
-            lease = node.lease = self._store.find(lease_name(node.name))
+            stands = ledger is not None and draft.entries == ledger.claims and all(conflicts)
+            return None if stands else Ledger(claims=draft.entries), (draft, conflicts)
+
+        known = node.lease
+        lease, outcome = self._store.update(
+            lease_name(node.name), known, revise, {"holderIdentity": node.name}
+        )
+        if lease is not known:
+            self._remember(node.name, lease, outdated=known)
+        return outcome
 
     def _draft(self, name: str, ledger: Ledger) -> Draft:
         with self._lock:
@@ -128,7 +123,7 @@ class Ledgers:
 
     def _retire(self, node: _Node) -> None:
         if lease := node.lease:
-            if (ledger := _readable(lease)) and ledger.claims:
+            if (ledger := self._store.read(lease, Ledger)) and ledger.claims:
                 return  # An approval has just come in through another replica.
             self._store.delete(lease)
             node.lease = None
@@ -148,11 +143,11 @@ class Ledgers:
         if not delay:
             self.work_due.set()
 
-    def _remember(self, name: str, lease: Json | None) -> None:
+    def _remember(self, name: str, lease: Json | None, outdated: Json | None = None) -> None:
         with self._lock:
             node = self._node(name)
             # The watch echoes a write after later ones have been made.
-            if not (lease and node.lease) or _age(lease) >= _age(node.lease):
+            if not (lease and node.lease) or node.lease is outdated or _age(lease) >= _age(node.lease):
                 node.lease = lease
 
     def _claim_changed(self, key: str, old: ClaimState | None, new: ClaimState | None) -> None:
@@ -177,17 +172,6 @@ def _age(lease: Json) -> tuple[int, str]:
     """Orders resourceVersions, which are decimal numbers. Only a hint: a wrong guess costs one more read."""
     version = lease["metadata"]["resourceVersion"]
     return len(version), version
-
-
-def _readable(lease: Json | None) -> Ledger | None:
-    """None if it is damaged, and has to be built again."""
-    try:
-        return read_ledger(lease)
-    except NewerLedgerError:
-        raise
-    except GpufracError as error:
-        log.warning("%s", error)
-        return None
 
 
 def _allocated(claim: Json) -> ClaimState | None:

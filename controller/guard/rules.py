@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 
 from dra_driver.approvals import Approval, Attempt
 from dra_driver.kube import Json
+from dra_driver.leases import COMMIT_SECONDS
 from dra_driver.names import Mode, pool_name
 from dra_driver.shares import allocation_of, read_grants
 from dra_driver.sizes import format_size
 
-# The API server's default request timeout. An approval that has not committed by then never will.
-COMMIT_SECONDS = 60.0
 FINALIZER = "resource.kubernetes.io/delete-protection"
 
 

@@ -3,21 +3,19 @@
 from collections.abc import Mapping
 
 from controller.admission import Kind, Review, Rule, Verdict, Webhook
-from controller.claim_matching import LiveClasses, claim_spec, names_class
+from controller.claim_matching import claim_spec, names_class
 from controller.editing import patch_between
 from controller.parts import Part, Shared
+from controller.steering import Steering
 from dra_driver.claims import Allocation
-from dra_driver.kube import Json
-from dra_driver.reservations import Reservations, as_stored, check, steer
+from dra_driver.reservations import as_stored, check
 
 _GROUP = "resource.k8s.io"
 
 
-class Tiers:
+class Tiers(Steering):
     def __init__(self, shared: Shared) -> None:
-        self._policy = shared.policy
-        self._inventory = shared.inventory
-        self._classes = LiveClasses(shared.policy)
+        super().__init__(shared.policy, shared.inventory)
 
     def claim_conditions(self) -> Mapping[str, str]:
         # An update is only ever a second apply of a claim that was steered, even under an earlier policy.
@@ -39,10 +37,6 @@ class Tiers:
             steered = self.steered(spec, review.namespace)
         return Verdict(patch=patch_between({"spec": spec}, {"spec": steered}))
 
-    def steered(self, spec: Json, namespace: str) -> Json:
-        """The spec of a claim that is created with `spec` now."""
-        return steer(spec, namespace, self._reservations(), self._classes()) if self._in_force() else spec
-
     def review_allocation(self, review: Review) -> Verdict:
         """The last line, for a claim from before the reservation or of a class not seen to be ours."""
         if not any(gpu.reserved for gpu in self._inventory.kinds):
@@ -54,13 +48,6 @@ class Tiers:
             if gpu and gpu.reserved and gpu.tier not in own and not result.admin_access:
                 return Verdict(f"{result.pool}: {reservations.keeps_out(review.namespace, gpu.tier)}")
         return Verdict()
-
-    def _reservations(self) -> Reservations:
-        return Reservations(self._policy.reservations(), self._inventory.kinds)
-
-    def _in_force(self) -> bool:
-        """GPUs count too: if the controller lacks the nodes' policy, they are kept from everyone."""
-        return bool(self._policy.reservations()) or any(gpu.reserved for gpu in self._inventory.kinds)
 
 
 def reserved_tiers(shared: Shared) -> Part:

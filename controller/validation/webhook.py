@@ -3,7 +3,7 @@
 from controller.admission import Kind, Review, Rule, Verdict, Webhook
 from controller.claim_matching import DEVICES, claim_spec, names_class
 from controller.parts import Chore, Part, Shared
-from controller.tiers.webhooks import Tiers
+from controller.steering import Steering
 from controller.validation.dropped import dropped_fields
 from controller.validation.rules import ClusterFacts, validate
 from controller.validation.specs import STANDARD_CLASSES, read_class
@@ -20,7 +20,7 @@ class ClaimValidation:
     def __init__(self, shared: Shared) -> None:
         self.classes = Watcher(shared.kube, CLASSES.path(), read_class)
         self._shared = shared
-        self._tiers = Tiers(shared)
+        self._steering = Steering(shared.policy, shared.inventory)
         self._version: Version | None = None
 
     def facts(self) -> ClusterFacts:
@@ -46,7 +46,7 @@ class ClaimValidation:
         spec = claim_spec(review)
         if review.kind.kind == "ResourceClaimTemplate":
             # It keeps the class that was written, but a reserved tier may give its claims another.
-            spec = self._tiers.steered(spec, review.namespace)
+            spec = self._steering.steered(spec, review.namespace)
         findings = validate(spec, self.facts())
         return Verdict(
             "; ".join(findings.errors[:_MOST_MESSAGES]) or None, findings.warnings[:_MOST_MESSAGES]

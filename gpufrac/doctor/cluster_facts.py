@@ -11,8 +11,8 @@ import yaml
 
 from dra_driver import assets
 from dra_driver.claims import Claim, Result
+from dra_driver.gate_probe import NO_CLASS, dry_run_request, probe_gates
 from dra_driver.kube import (
-    CLAIM_TEMPLATES,
     CLAIMS,
     CLASSES,
     NODES,
@@ -23,7 +23,7 @@ from dra_driver.kube import (
     Kube,
     Resource,
 )
-from dra_driver.names import CLASS_OF_MODE, MEMORY, Mode
+from dra_driver.names import CLASS_OF_MODE, Mode
 from gpufrac.doctor.findings import Unreadable
 from gpufrac.doctor.quotas import QuotaFacts, read_quotas
 from gpufrac.doctor.schedulers import GATE, Scheduler, find_schedulers
@@ -37,7 +37,6 @@ _DEPLOYMENTS = Resource("apps/v1", "deployments")
 _MUTATING = Resource("admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations")
 _VALIDATING = Resource("admissionregistration.k8s.io/v1", "validatingwebhookconfigurations")
 # No webhook of ours is called for this class, so the gates can be read while the controller is down.
-_NO_CLASS = {"deviceClassName": "doctor.invalid"}
 
 
 @dataclass(frozen=True)
@@ -119,38 +118,23 @@ def _attempt(read: Callable[[], T]) -> T | Unreadable:
         return Unreadable(str(error))
 
 
-def _dry_run(kube: Kube, namespace: str, request: Json) -> Json:
-    """The request as it would be stored."""
-    template = {
-        "apiVersion": CLAIM_TEMPLATES.api_version,
-        "kind": "ResourceClaimTemplate",
-        "metadata": {"generateName": "gpufrac-doctor-"},
-        "spec": {"spec": {"devices": {"requests": [{"name": "gpu", **request}]}}},
-    }
-    stored = kube.create(CLAIM_TEMPLATES.path(namespace), template, dryRun="All")
-    kept: Json = stored["spec"]["spec"]["devices"]["requests"][0]
-    return kept
-
-
 def _gates(kube: Kube, namespace: str) -> dict[str, bool]:
-    """With a gate off, the API server drops that gate's fields and reports success."""
-    gated = {"capacity": {"requests": {MEMORY: "1Gi"}}, "tolerations": [{"operator": "Exists"}]}
-    kept = _dry_run(kube, namespace, {"exactly": _NO_CLASS | gated})["exactly"]
+    capacity, taints = probe_gates(kube, namespace)
     try:
-        lists = "firstAvailable" in _dry_run(
-            kube, namespace, {"firstAvailable": [{"name": "one", **_NO_CLASS}]}
+        lists = "firstAvailable" in dry_run_request(
+            kube, namespace, {"firstAvailable": [{"name": "one", **NO_CLASS}]}
         )
     except ApiError as error:
         if error.status != 422:  # What is left of the request once the field is dropped is invalid.
             raise
         lists = False
-    return {GATE: "capacity" in kept, TAINTS_GATE: "tolerations" in kept, LISTS_GATE: lists}
+    return {GATE: capacity, TAINTS_GATE: taints, LISTS_GATE: lists}
 
 
 def _send_bad_claim(kube: Kube, namespace: str) -> Answer:
     more_than_a_claim_holds = {"deviceClassName": CLASS_OF_MODE[Mode.TIME_SLICING], "count": 100}
     try:
-        _dry_run(kube, namespace, {"exactly": more_than_a_claim_holds})
+        dry_run_request(kube, namespace, {"exactly": more_than_a_claim_holds})
     except ApiError as error:
         return Answer(error.status, str(error))
     return Answer(201)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from itertools import groupby
 
+from dra_driver.claim_context import claim_trace_id
 from dra_driver.cluster.needs import Ask
 from dra_driver.cluster.snapshot import Gpu
 from dra_driver.kube import Json
 from dra_driver.names import Mode
 from dra_driver.sizes import format_size
-from dra_driver.tracing import claim_trace_id
 from gpufrac.insight.explanation import Explanation, Outcome
 from gpufrac.insight.layout import Line, paragraph, piece, unseen_lines
 from gpufrac.wording import counted, some

@@ -7,8 +7,8 @@ from concurrent.futures import Future
 
 import grpc
 
+from dra_driver.claim_context import current_claim
 from dra_driver.errors import GpufracError
-from dra_driver.tracing import current_claim
 from kubelet_plugin.cdi import DRIVER_DEVICE, device_id
 from kubelet_plugin.node import Node
 from kubelet_plugin.preparing import Call

@@ -18,8 +18,9 @@ from controller.guard.nudging import Nudger
 from controller.guard.rules import COMMIT_SECONDS, read_claim
 from controller.guard.webhook import first_refusal, review_allocation
 from dra_driver import tracing
-from dra_driver.approvals import ANNOTATION, NewerLedgerError, lease_name, read_ledger
+from dra_driver.approvals import ANNOTATION, lease_name, read_ledger
 from dra_driver.kube import LEASES, ApiError
+from dra_driver.leases import NewerLedgerError
 from tests.controller.fake_api import FakeApi, allocation, catch_up, claim_path
 
 TIME, SM, WHOLE = "time-slicing", "sm-sharing", "whole"
