@@ -11,7 +11,7 @@ from dra_driver.names import Enforcement
 from kubelet_plugin import cgroups
 from kubelet_plugin.cdi import marker_path
 from kubelet_plugin.discovery import Hardware
-from kubelet_plugin.nvml import NO_LIMIT, NOT_FOUND, NOT_SUPPORTED, NvmlError
+from kubelet_plugin.nvml import NO_LIMIT, NvmlError
 from kubelet_plugin.records import Container, PodRef, Record, Share
 
 _CONTAINER_ID = re.compile(r"[0-9a-f]{64}")
@@ -86,7 +86,7 @@ class Search:
         try:
             reading = self._hardware.device(share.gpu).read_limits(cgroup)
         except NvmlError as error:
-            if error.code in (NOT_SUPPORTED, NOT_FOUND) or not cgroup.exists():
+            if error.means_no_limit or not cgroup.exists():
                 return ()
             raise
         if reading.limits.hard == NO_LIMIT:
