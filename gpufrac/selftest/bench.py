@@ -6,6 +6,7 @@ Everything belongs to a `Bench`, and leaving that ends the processes, clears the
 import json
 import os
 import select
+import signal
 import subprocess
 import sys
 import tempfile
@@ -22,16 +23,22 @@ from gpufrac.selftest import probe
 from gpufrac.selftest.interruption import pause
 from kubelet_plugin import cgroups
 from kubelet_plugin.discovery import Gpu, Hardware, scratch_cgroup
-from kubelet_plugin.mps.control import PROGRAM, control_for
+from kubelet_plugin.driver_root import DriverRoot
+from kubelet_plugin.mps.control import PROGRAM, Control, control_for
 from kubelet_plugin.mps.layout import Layout
 from kubelet_plugin.nvml import NO_LIMIT, Limits, NvmlError
 from kubelet_plugin.stale_limits import lift_inherited_limit
 
 _ANSWER_SECONDS = 60
 _POLL_SECONDS = 0.02
+_QUIT_SECONDS = 5
 
 
 class NoAnswerError(GpufracError):
+    pass
+
+
+class DaemonExitedError(GpufracError):
     pass
 
 
@@ -40,6 +47,18 @@ class Target:
     hardware: Hardware
     gpu: Gpu
     stop: threading.Event
+    # False where none can be made, as in most containers. Only trials that set no limit run there.
+    has_cgroups: bool = True
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a program of the driver's did."""
+
+    # None after a hang.
+    status: int | None
+    output: str
+    errors: str
 
 
 @dataclass(frozen=True)
@@ -93,6 +112,7 @@ class Bench:
         self.root, self.gpu, self.stop = target.hardware.root, target.gpu, target.stop
         self.machine, self.hierarchy = target.hardware.machine, target.hardware.hierarchy
         self.device = target.hardware.device(target.gpu.name)
+        self._has_cgroups = target.has_cgroups
 
     def __enter__(self) -> Self:
         self._cleanup = ExitStack()
@@ -107,6 +127,8 @@ class Bench:
         self._cleanup.close()
 
     def cgroup(self, limits: Limits | None = None, *, parent: Path | None = None) -> Path:
+        if not self._has_cgroups:  # Joining a plain directory does nothing.
+            return Path(tempfile.mkdtemp(dir=self.directory))
         if parent:
             (cgroup := parent / "child").mkdir()
             self._cleanup.callback(cgroup.rmdir)
@@ -136,25 +158,31 @@ class Bench:
 
     def start_mps(self) -> Daemon:
         """A daemon like the supervisor's, that knows only this GPU. Returns once it answers."""
-        self.mps.make_pipe_directory()
-        self.mps.logs.mkdir(exist_ok=True)
         for path in list(self.mps.pipe.rglob("*")):
             if path.is_socket() or path.suffix == ".pid":
                 path.unlink(missing_ok=True)
-        environment = self.root.environment(
-            self.control.environment() | {"CUDA_VISIBLE_DEVICES": self.gpu.uuid}
-        )
+        return self.launch_mps(self.control)
+
+    def launch_mps(self, control: Control, *, every_gpu: bool = False) -> Daemon:
+        """Among whatever is in the pipe directory. Raises DaemonExitedError if it does not start."""
+        self.mps.make_pipe_directory()
+        self.mps.logs.mkdir(exist_ok=True)
+        self.mps.offer_gpus([] if every_gpu else [self.gpu.uuid])
+        visible = {} if every_gpu else {"CUDA_VISIBLE_DEVICES": self.gpu.uuid}
+        environment = self.root.environment(control.environment() | visible)
         cgroup = self.cgroup()
-        daemon, errors = self._start(self.control.daemon_command(), environment, None)
+        daemon, errors = self._start(control.daemon_command(), environment, None)
+        if not self._has_cgroups:
+            self._cleanup.callback(_end_with_its_servers, control, daemon)
         with suppress(ProcessLookupError):
             (cgroup / "cgroup.procs").write_text(str(daemon.pid))
 
         def answers() -> bool:
             if daemon.poll() is not None:
                 said = errors.read_text(errors="replace")[-300:]
-                raise GpufracError(f"the MPS daemon exited with status {daemon.returncode}: {said}")
+                raise DaemonExitedError(f"the MPS daemon exited with status {daemon.returncode}: {said}")
             with suppress(GpufracError):
-                self.control.servers()
+                control.servers()
                 return True
             return False
 
@@ -165,20 +193,9 @@ class Bench:
     def mps_command(self, line: str, pipe: Path | None = None) -> tuple[int | None, str]:
         """The exit status, None after a hang, and what it printed."""
         chosen = {"CUDA_MPS_PIPE_DIRECTORY": str(pipe or self.mps.pipe)}
-        try:
-            done = subprocess.run(
-                [self.root.require(PROGRAM), *line.split()],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                env=self.root.environment(self.control.environment() | chosen),
-                timeout=20,
-            )
-        except subprocess.TimeoutExpired:
-            return None, ""
+        answer = ask(self.root, PROGRAM, line, self.control.environment() | chosen)
         pause(self.stop)
-        return done.returncode, (done.stdout + done.stderr).strip()[:1000]
+        return answer.status, (answer.output + answer.errors).strip()[:1000]
 
     def wait(self, condition: Callable[[], object], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -214,3 +231,34 @@ class Bench:
         # A limit may outlive its cgroup.
         with suppress(NvmlError):
             self.device.set_limits(cgroup, Limits(0, NO_LIMIT))
+
+
+def ask(
+    root: DriverRoot, program: str, line: str, environment: Mapping[str, str] | None = None, **options: Any
+) -> Answer:
+    """Runs a program of the driver's with the words of `line`. `options` are for `subprocess.run`."""
+    try:
+        done = subprocess.run(
+            [root.require(program), *line.split()],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=root.environment(environment),
+            timeout=20,
+            **options,
+        )
+    except subprocess.TimeoutExpired:
+        return Answer(None, "", "")
+    return Answer(done.returncode, done.stdout, done.stderr)
+
+
+def _end_with_its_servers(control: Control, daemon: subprocess.Popen[bytes]) -> None:
+    """Where no cgroup holds them. A server may have left the daemon's group, so the daemon is asked first."""
+    if daemon.poll() is None:
+        with suppress(GpufracError):
+            control.quit()
+        with suppress(subprocess.TimeoutExpired):
+            daemon.wait(_QUIT_SECONDS)
+    if daemon.poll() is None:
+        os.killpg(daemon.pid, signal.SIGKILL)

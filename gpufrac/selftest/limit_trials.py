@@ -57,6 +57,8 @@ class ViewTrial:
     nvml_v2: int | None
     nvidia_smi: int | None
     reserved: int
+    # From cuDeviceTotalMem, where `cuda` is from cuMemGetInfo.
+    cuda_device: int | None = None
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,10 @@ def try_view(bench: Bench) -> ViewTrial:
     total = opened(probe)["total"]
     nvml = probe.call("nvml_totals", str(bench.root.library), bench.device.index)
     smi = probe.call("smi_total", str(bench.root.path), bench.gpu.uuid)
-    return ViewTrial(total, nvml["v1"], nvml["v2"], smi["total"], bench.device.memory().reserved)
+    reserved = bench.device.memory().reserved
+    return ViewTrial(
+        total, nvml["v1"], nvml["v2"], smi["total"], reserved, probe.call("device_total")["total"]
+    )
 
 
 def try_calls(bench: Bench) -> CallsTrial:
@@ -140,10 +145,10 @@ def try_calls(bench: Bench) -> CallsTrial:
     probe.call("fill", LIMIT // 4, STEP)
 
     def set_(where: Path, limits: Limits) -> int:
-        return _or_code(lambda: bench.device.set_limits(where, limits)) or 0
+        return or_code(lambda: bench.device.set_limits(where, limits)) or 0
 
     def read() -> Limits | int:
-        return _or_code(lambda: bench.device.read_limits(cgroup).limits)
+        return or_code(lambda: bench.device.read_limits(cgroup).limits)
 
     return CallsTrial(
         get_before_set=read(),
@@ -175,10 +180,10 @@ def try_survival(bench: Bench, nvml: Nvml) -> SurvivalTrial:
     cgroup = bench.cgroup(_CAPPED)
     nvml.close()
     bench.device = Nvml(bench.root.library).device(bench.device.index)
-    return SurvivalTrial(_CAPPED, _or_code(lambda: bench.device.read_limits(cgroup).limits))
+    return SurvivalTrial(_CAPPED, or_code(lambda: bench.device.read_limits(cgroup).limits))
 
 
-def _or_code(call: Callable[[], T]) -> T | int:
+def or_code(call: Callable[[], T]) -> T | int:
     try:
         return call()
     except NvmlError as error:

@@ -20,7 +20,7 @@ PERCENT = 50
 # What the owner asks back: with its context, still within its guarantee of LIMIT.
 RECLAIMED = LIMIT - LARGEST_CONTEXT
 
-_SERVER = "selftest"
+SERVER = "selftest"
 _SETTLE_SECONDS = 5
 _QUIT_SECONDS = 5
 
@@ -85,9 +85,9 @@ class LossTrial:
     daemon_exits_when_input_ends: bool
 
 
-def _namespace(bench: Bench, name: str, percent: int | None = None) -> Path:
+def namespace(bench: Bench, name: str, percent: int | None = None) -> Path:
     access = MpsAccess(
-        directory=f"{_SERVER}/{name}" if bench.machine.mps_protocol == 3 else "", compute_percent=percent
+        directory=f"{SERVER}/{name}" if bench.machine.mps_protocol == 3 else "", compute_percent=percent
     )
     bench.control.ensure(access)
     return bench.mps.pipe / access.directory
@@ -104,7 +104,7 @@ def try_sharing(bench: Bench) -> SharingTrial:
     sees_pids = plain.process.pid in bench.device.processes()
     bench.start_mps()
     free = bench.device.memory().free
-    pipe = _namespace(bench, "half", PERCENT)
+    pipe = namespace(bench, "half", PERCENT)
     server_memory = free - bench.device.memory().free
     variables = {
         "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": f"{bench.gpu.uuid}={LIMIT // MIB}M",
@@ -126,19 +126,20 @@ def try_sharing(bench: Bench) -> SharingTrial:
 
 def try_commands(bench: Bench) -> CommandsTrial:
     bench.start_mps()
-    pipe = _namespace(bench, "own", PERCENT)
-    _namespace(bench, "other")
+    pipe = namespace(bench, "own", PERCENT)
+    namespace(bench, "other")
     opened(bench.probe(bench.cgroup(), pipe))
-    server = f"--server={_SERVER}"
+    server = f"--server={SERVER}"
     administration = [
         *(f"{module} list --format=csv" for module in ("server", "namespace", "client")),
-        f"server create {_SERVER} --uid=0",
+        f"server create {SERVER} --uid=0",
         f"namespace create own {server}",
         f"namespace delete absent {server}",
         "server delete absent",
     ]
     from_a_pod = [
         "server list",
+        f"namespace get own {SERVER} active-thread-percentage",
         f"namespace set own {server} --active-thread-percentage=100",
         f"namespace set other {server} --active-thread-percentage=10",
         f"namespace delete other {server}",
@@ -149,21 +150,37 @@ def try_commands(bench: Bench) -> CommandsTrial:
     )
 
 
-def try_reclaim(bench: Bench, mode: Mode, *, borrowers_use_mps: bool = True) -> ReclaimTrial:
-    """Two borrowers fill the GPU, and then an owner asks for memory that it is guaranteed."""
-    bench.start_mps()
+def try_reclaim(
+    bench: Bench,
+    mode: Mode,
+    *,
+    borrowers_use_mps: bool = True,
+    borrowers_cgroup: Path | None = None,
+    restart_daemon: bool = False,
+) -> ReclaimTrial:
+    """Two borrowers fill the GPU, and then an owner asks for memory that it is guaranteed.
+
+    Without `borrowers_cgroup`, each has a cgroup and a limit of its own. With `restart_daemon`, they have
+    outlived the daemon that they joined.
+    """
+    daemon = bench.start_mps()
 
     def pipe(name: str) -> Path:
-        return _namespace(bench, name) if mode is Mode.SM_SHARING else bench.mps.pipe
+        return namespace(bench, name) if mode is Mode.SM_SHARING else bench.mps.pipe
 
     owner = bench.probe(bench.cgroup(Limits(LIMIT, LIMIT)), pipe("owner"))
     borrowing = Limits(GIB, bench.gpu.usable_memory // MIB * MIB)
     borrowers = [
-        bench.probe(bench.cgroup(borrowing), pipe(name) if borrowers_use_mps else None)
+        bench.probe(borrowers_cgroup or bench.cgroup(borrowing), pipe(name) if borrowers_use_mps else None)
         for name in ("older", "younger")
     ]
-    for probe in (owner, *borrowers):
+    for probe in borrowers:
         opened(probe)
+    if restart_daemon:
+        cgroups.kill(daemon.cgroup)
+        daemon.process.wait()
+        bench.start_mps()
+    opened(owner)
     # Each goes above its soft limit first, or the younger could evict the older while it fills up.
     taken = [probe.call("fill", borrowing.soft, STEP)["allocated"] for probe in borrowers]
     for index, parts in enumerate((2, 1)):
@@ -195,7 +212,7 @@ def try_reclaim(bench: Bench, mode: Mode, *, borrowers_use_mps: bool = True) -> 
 def try_losses(bench: Bench) -> LossTrial:
     cgroup = bench.cgroup()
     daemon = bench.start_mps()
-    pipe = _namespace(bench, "kept")
+    pipe = namespace(bench, "kept")
     inode = pipe.stat().st_ino
     # Held open as a container's mount would be, or a new directory could get the same number.
     held = os.open(pipe, os.O_PATH)
@@ -210,7 +227,7 @@ def try_losses(bench: Bench) -> LossTrial:
         after_server = client.state()
         client.close()
 
-        _namespace(bench, "kept")
+        namespace(bench, "kept")
         sharing, time_sliced = bench.probe(cgroup, pipe), bench.probe(cgroup, bench.mps.pipe)
         opened(sharing)
         opened(time_sliced)
@@ -221,7 +238,7 @@ def try_losses(bench: Bench) -> LossTrial:
         sharing.close()
 
         daemon = bench.start_mps()
-        kept_inode = _namespace(bench, "kept").stat().st_ino == inode
+        kept_inode = namespace(bench, "kept").stat().st_ino == inode
     finally:
         os.close(held)
     reply = opened(newcomer := bench.probe(cgroup, pipe))
@@ -234,7 +251,7 @@ def try_losses(bench: Bench) -> LossTrial:
 
 
 def _kill_server(bench: Bench, daemon: Daemon) -> None:
-    pid = bench.control.servers()[_SERVER].pid
+    pid = bench.control.servers()[SERVER].pid
     if pid not in cgroups.processes(daemon.cgroup):
         raise GpufracError(f"`server list` gives the pid {pid}, which is none of the daemon's processes")
     os.kill(pid, signal.SIGKILL)

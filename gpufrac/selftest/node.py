@@ -52,6 +52,7 @@ class Trial:
     # Why this machine cannot run it; None if it can.
     obstacle: str | None
     needs_idle_gpu: bool = False
+    needs_cgroups: bool = True
 
 
 def run_node_selftest(
@@ -66,27 +67,11 @@ def run_node_selftest(
     nvml.answering_devices()  # A GPU shows in dmem.capacity only once it has been opened.
     hardware = examine(root, nvml, Hierarchy.find(settings.cgroup_backend))
     machine = hardware.machine
-    occupancy = partial(_occupancy, hardware, settings.state_dir)
+    occupancy = partial(read_occupancy, hardware, settings.state_dir)
     gpu = choose_gpu([(each, occupancy(each)) for each in machine.gpus.values()], wanted)
-    latest = occupancy(gpu)
 
     findings = list(_support(machine, gpu))
-    for trial in _trials(machine, gpu, nvml):
-        progress(", ".join(trial.checks))
-        pause(stop)
-        try:
-            with Bench(Target(hardware, gpu, stop)) as bench:
-                if not latest.in_use:  # The driver may take a moment to free what the last trial had.
-                    bench.wait(lambda: not occupancy(gpu).in_use, 3)
-                latest = occupancy(gpu)
-                if reason := why_not(trial, latest):
-                    findings += (Finding(check, Status.SKIP, reason) for check in trial.checks)
-                else:
-                    findings += trial.run(bench)
-        except (GpufracError, OSError) as error:
-            pause(stop)  # Ctrl-C also ends the driver's programs.
-            message = f"The trial broke off: {error}."
-            findings += (Finding(check, Status.FAIL, message, verdicts.REPORT) for check in trial.checks)
+    findings += run_trials(Target(hardware, gpu, stop), plan_trials(machine, gpu, nvml), occupancy, progress)
     findings += require_a_test(
         findings, ("limit", "mps"), "Mend what stood in the way, or choose another --gpu."
     )
@@ -104,6 +89,39 @@ def run_node_selftest(
     }
     title = f"GPU {description.index}, {description.product}, driver {machine.driver_version}"
     return Report("NodeSelftest", title, tuple(findings), subject)
+
+
+def run_trials(
+    target: Target,
+    trials: Iterable[Trial],
+    occupancy: Callable[[Gpu], Occupancy],
+    progress: Callable[[str], None],
+) -> list[Finding]:
+    """A trial that is not run, or breaks off, gives each of its checks a finding that observed nothing."""
+    findings: list[Finding] = []
+    was_idle = False
+    for trial in trials:
+        progress(", ".join(trial.checks))
+        pause(target.stop)
+        try:
+            with Bench(target) as bench:
+                if was_idle:  # The driver may take a moment to free what the last trial had.
+                    bench.wait(lambda: not occupancy(target.gpu).in_use, 3)
+                latest = occupancy(target.gpu)
+                was_idle = not latest.in_use
+                if reason := why_not(trial, latest):
+                    findings += (Finding(check, Status.SKIP, reason) for check in trial.checks)
+                else:
+                    findings += trial.run(bench)
+        except Exception as error:  # An answer that nobody foresaw must not cost the other trials.
+            pause(target.stop)  # Ctrl-C also ends the driver's programs.
+            message = f"The trial broke off: {cause_of(error)}."
+            findings += (Finding(check, Status.FAIL, message, verdicts.REPORT) for check in trial.checks)
+    return findings
+
+
+def cause_of(error: Exception) -> str:
+    return str(error) if isinstance(error, GpufracError | OSError) else repr(error)
 
 
 def choose_gpu(gpus: Sequence[tuple[Gpu, Occupancy]], wanted: str | None) -> Gpu:
@@ -138,10 +156,19 @@ def _support(machine: Machine, gpu: Gpu) -> Iterator[Finding]:
         yield Finding("driver", Status.FAIL, f"No limit can be set: {gpu.limits_problem}.", verdicts.REPORT)
 
 
-def _trials(machine: Machine, gpu: Gpu, nvml: Nvml) -> Iterator[Trial]:
-    no_limits = gpu.limits_problem and "there are no per-container limits"
-    no_mps = None if machine.mps_protocol else "the driver came without MPS"
-    no_v3 = no_mps or (None if machine.mps_protocol == 3 else "the driver has only legacy MPS")
+def why_no_limits(gpu: Gpu) -> str | None:
+    return gpu.limits_problem and "there are no per-container limits"
+
+
+def why_no_mps(machine: Machine, *, v3: bool = False) -> str | None:
+    if not machine.mps_protocol:
+        return "the driver came without MPS"
+    return "the driver has only legacy MPS" if v3 and machine.mps_protocol != 3 else None
+
+
+def plan_trials(machine: Machine, gpu: Gpu, nvml: Nvml) -> Iterator[Trial]:
+    """The last closes `nvml`."""
+    no_limits, no_mps, no_v3 = why_no_limits(gpu), why_no_mps(machine), why_no_mps(machine, v3=True)
     no_reclaim = why_no_reclaim(machine, gpu)
 
     def reclaim(mode: Mode) -> Trial:
@@ -166,9 +193,19 @@ def _trials(machine: Machine, gpu: Gpu, nvml: Nvml) -> Iterator[Trial]:
     yield Trial(
         ["managed-memory"], lambda on: verdicts.judge_managed(limit_trials.try_managed(on)), no_limits
     )
-    yield Trial(["mps"], lambda on: verdicts.judge_sharing(mps_trials.try_sharing(on)), no_mps, True)
     yield Trial(
-        ["mps-commands"], lambda on: verdicts.judge_commands(mps_trials.try_commands(on)), no_v3, True
+        ["mps"],
+        lambda on: verdicts.judge_sharing(mps_trials.try_sharing(on)),
+        no_mps,
+        True,
+        needs_cgroups=False,
+    )
+    yield Trial(
+        ["mps-commands"],
+        lambda on: verdicts.judge_commands(mps_trials.try_commands(on)),
+        no_v3,
+        True,
+        needs_cgroups=False,
     )
     yield Trial(["mps-loss"], lambda on: verdicts.judge_losses(mps_trials.try_losses(on)), no_v3, True)
     yield reclaim(Mode.SM_SHARING)
@@ -179,7 +216,7 @@ def _trials(machine: Machine, gpu: Gpu, nvml: Nvml) -> Iterator[Trial]:
     )
 
 
-def _occupancy(hardware: Hardware, state_dir: Path, gpu: Gpu) -> Occupancy:
+def read_occupancy(hardware: Hardware, state_dir: Path, gpu: Gpu) -> Occupancy:
     """A container that has not touched its share yet is still owed it."""
     device = hardware.device(gpu.name)
     records = filter(None, map(Record.load, (state_dir / "claims").glob("*.json")))

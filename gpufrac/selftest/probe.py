@@ -39,6 +39,12 @@ class Cuda:
         knows_mps = not code and not self._cuda.cuDeviceGetAttribute(ctypes.byref(mps), _MPS_ENABLED, device)
         return {"code": code, "total": total.value, "sms": sms.value, "mps": mps.value if knows_mps else None}
 
+    def device_total(self) -> Reply:
+        """After `open`."""
+        total = ctypes.c_size_t()
+        code = self._cuda.cuDeviceTotalMem_v2(ctypes.byref(total), 0)
+        return {"code": code, "total": None if code else total.value}
+
     def fill(self, most: int, step: int) -> Reply:
         """Allocates `most` bytes, or as near as it gets to within `step`."""
         allocated, size, code = 0, most, SUCCESS
