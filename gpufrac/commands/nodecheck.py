@@ -1,0 +1,83 @@
+import time
+from pathlib import Path
+
+import click
+
+from dra_driver.errors import GpufracError
+from gpufrac.daemon import PATH, driver_root_option
+from gpufrac.kubectl import INTERRUPTED, make_console
+from kubelet_plugin.cgroups import BACKENDS
+from kubelet_plugin.settings import STATE_DIR
+
+
+@click.command(
+    short_help="Try gpufrac on this machine's GPUs, and write a report to send on.",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.option(
+    "--report",
+    type=click.Path(dir_okay=False, readable=False, path_type=Path),
+    help="Where to write it.  [default: gpufrac-node-check-TIME.txt]",
+)
+@click.option("--gpu", help="The index or UUID of the GPU to try.  [default: an idle one]")
+@driver_root_option
+@click.option(
+    "--cgroup-backend",
+    type=click.Choice(BACKENDS, case_sensitive=False),
+    help="As for the plugin.  [default: detected and checked]",
+)
+@click.option("--state-dir", type=PATH, help=f"The plugin's, if one runs here.  [default: {STATE_DIR}]")
+@click.option(
+    "--host-root",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Where this process sees the machine's files.  [default: those of process 1]",
+)
+def command(
+    report: Path | None,
+    gpu: str | None,
+    driver_root: Path | None,
+    cgroup_backend: str | None,
+    state_dir: Path | None,
+    host_root: Path | None,
+) -> None:
+    """Run the plugin's start-up on this machine, try its limits and MPS, and test the simulator's guesses.
+
+    It needs no cluster and no network, and changes no setting of a GPU. It fills one idle GPU for a moment,
+    and leaves a GPU that is in use alone. It can try the most as root on the host.
+
+    Exits 0 if gpufrac would work here, 1 if not, and 3 if too little could be tried to tell. A refuted guess
+    is no fault of the machine, and does not change the status.
+    """
+    from rich.text import Text
+
+    from gpufrac.doctor.host import Host
+    from gpufrac.doctor.node_facts import node_settings
+    from gpufrac.nodecheck.report import as_text, run_node_check, summary
+    from gpufrac.selftest import interruption
+
+    stop, console, host = interruption.listen(), make_console(stderr=True), Host.find(host_root)
+    settings = node_settings(host, driver_root, cgroup_backend, state_dir)
+    try:
+        with console.status("Starting as the plugin does") as status:
+            check = run_node_check(
+                settings, host, gpu, stop, lambda what: status.update(Text(f"Trying {what}"))
+            )
+        interruption.pause(stop)
+    except interruption.Interrupted:
+        console.print("Interrupted. What the check made has been removed.")
+        raise SystemExit(INTERRUPTED) from None
+    except GpufracError as error:
+        raise click.UsageError(str(error)) from error
+
+    text = as_text(check)
+    path = report or Path(time.strftime("gpufrac-node-check-%Y%m%dT%H%M%SZ.txt", time.gmtime()))
+    try:
+        # Root's default name in a shared directory must not follow somebody's link.
+        with path.open("w" if report else "x", encoding="utf-8", errors="replace") as file:
+            file.write(text)
+    except OSError as error:
+        click.echo(text.encode(errors="replace"), nl=False)
+        console.print(f"Cannot write {path} ({error.strerror}), so the report went to standard output.")
+    else:
+        click.echo(f"{summary(check)}\nThe report is in {path.absolute()}")
+    raise SystemExit(int(check.verdict))

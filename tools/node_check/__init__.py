@@ -1,0 +1,1 @@
+"""Packs `gpufrac nodecheck` into one file that needs only Python: `python -m tools.node_check`."""
