@@ -58,8 +58,8 @@ class Machine:
 
 @dataclass(frozen=True)
 class LeftOut:
-    # None if the GPU does not even tell its UUID.
-    name: str | None
+    # None if the GPU does not even tell that.
+    uuid: str | None
     why: Withheld
 
 
@@ -129,9 +129,18 @@ class Hardware:
     """`machine` is replaced, never changed, when a GPU that did not answer comes back."""
 
     def __init__(
-        self, root: DriverRoot, nvml: Nvml, hierarchy: Hierarchy, *, lift_own_limit: bool = False
+        self,
+        root: DriverRoot,
+        nvml: Nvml,
+        hierarchy: Hierarchy,
+        *,
+        lift_own_limit: bool = False,
+        earlier_names: Container[str] = (),
     ) -> None:
-        """`lift_own_limit` is for a process whose cgroup is its own, and cannot have a limit on purpose."""
+        """`lift_own_limit` is for a process whose cgroup is its own, and cannot have a limit on purpose.
+
+        `earlier_names` keeps a GPU from taking the name, and so the claims, of one that is away.
+        """
         self.root = root
         self.hierarchy = hierarchy
         self.devices: dict[str, Device] = {}
@@ -145,6 +154,7 @@ class Hardware:
         self.machine = Machine(driver_version, cuda_version, hierarchy.backend, _mps_protocol(root), {}, {})
         self._nvml = nvml
         self._lift_own_limit = lift_own_limit
+        self._earlier_names = earlier_names
         self._silent = set(range(nvml.count()))
         self.look_again()
 
@@ -157,16 +167,17 @@ class Hardware:
         """Examines each GPU that has not answered yet. True if that found one."""
         gpus, left_out = dict(self.machine.gpus), dict(self.left_out)
         for index in sorted(self._silent):
-            name = None
+            uuid = None
             try:
                 device = self._nvml.device(index)
-                name = gpu_name(device.uuid(), gpus)
+                uuid = device.uuid()
+                name = uuid.lower() if uuid.lower() in self._earlier_names else gpu_name(uuid, gpus)
                 gpus[name] = self._examine(name, device)
             except GpufracError as error:
                 if self.machine.left_out.get(index) != str(error):
                     log.warning("leaving out GPU %d: %s", index, error)
                 reason = error.reason if isinstance(error, _UnshareableError) else WithheldReason.UNREADABLE
-                left_out[index] = LeftOut(name, Withheld(reason, str(error)))
+                left_out[index] = LeftOut(uuid, Withheld(reason, str(error)))
                 if reason is WithheldReason.UNREADABLE:
                     continue
             else:

@@ -145,7 +145,10 @@ class DriverRoot:
         except OSError as error:
             raise GpufracError(f"cannot run {command[0]}: {error.strerror}") from error
         if done.returncode:
-            said = " ".join((done.stderr or done.stdout).split())[-400:]
+            output = done.stderr or done.stdout
+            # The toolkit logs much else, and stamps each line with the time.
+            errors = re.findall(r'level=error msg="(.*)"', output)
+            said = " ".join((errors[-1] if errors else output).split())[-400:]
             # A signal is negative, and the loader exits with 127.
             kind = ProgramRefusedError if 0 < done.returncode < 126 else GpufracError
             raise kind(f"`{shown}` failed with status {done.returncode}: {said}")

@@ -159,6 +159,10 @@ class Health:
                 time.sleep(min(_POLL_SECONDS, self._recovery_seconds))
 
     def _handle(self, gpu: str, event: nvml.Event) -> None:
+        """`gpu` is the one that was listened to, and stands in if the event names none."""
+        gpu = next(
+            (each.name for each in self._hardware.machine.gpus.values() if each.uuid == event.uuid), gpu
+        )
         if found := fault_in_event(event, self._application_xids):
             was_well = gpu not in self.faults
             self._fall_sick(gpu, *found)

@@ -13,7 +13,7 @@ from dra_driver.kube import LEASES, NODES, ApiError, Json, Kube
 from dra_driver.names import Mode
 from dra_driver.watching import Watcher
 from kubelet_plugin.bookings import Bookings
-from kubelet_plugin.discovery import Gpu, Hardware
+from kubelet_plugin.discovery import Gpu, Hardware, gpu_name
 from kubelet_plugin.offers import Offer, Shape, make_offer
 from kubelet_plugin.publisher import ECHO_SECONDS, Features, Publisher
 from kubelet_plugin.reporting import YIELD_SECONDS, Reporter
@@ -61,7 +61,7 @@ class Inventory:
         self._wake = wake
         self._shaped = threading.Event()
         self._policy = PolicyReader(settings, reporter)
-        self._shapes = Shapes(settings.plugin_dir / "shapes.json")
+        self._shapes = Shapes(settings.shapes_file)
         self._features: Features | None = None
         self._features_due = 0.0
         self._publisher = Publisher(kube, settings.node_name, wake.set, self._probe_again)
@@ -158,10 +158,13 @@ class Inventory:
 
     def _not_found(self, faults: Mapping[str, str]) -> dict[str, Withheld]:
         """The GPUs that discovery left out, and those that are known only because they fell sick."""
-        left_out = self._hardware.left_out
-        nameless = [index for index, each in left_out.items() if each.name is None]
-        withheld = {each.name: each.why for each in left_out.values() if each.name}
-        for name in sorted(faults.keys() - withheld.keys() - self._hardware.machine.gpus.keys()):
+        left_out, found = self._hardware.left_out, self._hardware.machine.gpus
+        nameless = [index for index, each in left_out.items() if each.uuid is None]
+        withheld: dict[str, Withheld] = {}
+        for each in left_out.values():
+            if each.uuid:
+                withheld[gpu_name(each.uuid, {*found, *withheld})] = each.why
+        for name in sorted(faults.keys() - withheld.keys() - found.keys()):
             withheld[name] = Withheld(WithheldReason.UNHEALTHY, "the NVIDIA driver no longer shows it")
             nameless = nameless[1:]  # It is one of those, and must not count twice.
         return withheld | {f"index-{index}": left_out[index].why for index in nameless}

@@ -26,6 +26,7 @@ from kubelet_plugin.reporting import Reporter
 from kubelet_plugin.rpc.server import Endpoints
 from kubelet_plugin.rpc.service import DraService
 from kubelet_plugin.settings import Settings
+from kubelet_plugin.shaping import Shapes
 from kubelet_plugin.status_server import serving_status
 from kubelet_plugin.withholding import Notices
 
@@ -61,7 +62,9 @@ class Plugin:
                     settings.dev_root,
                     self._note_reason,
                 ):
-                    self._own(Hardware(*driver, Hierarchy.find(settings.cgroup_backend), lift_own_limit=True))
+                    hierarchy = Hierarchy.find(settings.cgroup_backend)
+                    names = Shapes(settings.shapes_file).current
+                    self._own(Hardware(*driver, hierarchy, lift_own_limit=True, earlier_names=names))
             finally:
                 if not self._node.done():
                     self._node.set_exception(GpufracError("the plugin is stopping"))

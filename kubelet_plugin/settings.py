@@ -50,6 +50,10 @@ class Settings:
         return self.kubelet_dir / "plugins" / DRIVER
 
     @cached_property
+    def shapes_file(self) -> Path:
+        return self.plugin_dir / "shapes.json"
+
+    @cached_property
     def registry_dir(self) -> Path:
         return self.kubelet_dir / "plugins_registry"
 

@@ -45,6 +45,13 @@ def test_a_faults_first_event_brings_the_next_poll_forward_and_its_repeats_do_no
     assert not health._poll_due.is_set()
 
 
+@pytest.mark.parametrize(("uuid", "blamed"), [("GPU-1", "gpu-1"), ("", "gpu-0")])
+def test_an_event_is_blamed_on_the_gpu_that_it_names(tmp_path, uuid, blamed):
+    health = health_in(tmp_path, MagicMock())
+    health._handle("gpu-0", nvml.Event(uuid, nvml.EVENT_XID, 79))
+    assert health.codes() == {blamed: "xid-79"}
+
+
 def test_a_stopping_plugin_ends_the_wait_of_the_kubelets_health_stream(tmp_path):
     health, node = health_in(tmp_path, MagicMock()), Future()
     node.set_result(MagicMock(health=health))

@@ -3,15 +3,17 @@
 import subprocess
 import threading
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 
 from dra_driver.errors import GpufracError
 from kubelet_plugin.cdi import DriverEdits, claim_spec, read_generated
 from kubelet_plugin.cgroups import Hierarchy, cgroup2_mount, detect_backend
-from kubelet_plugin.discovery import gpu_name, wait_for_driver
+from kubelet_plugin.discovery import Hardware, gpu_name, wait_for_driver
 from kubelet_plugin.driver_root import DriverNotReadyError, DriverRoot
 from kubelet_plugin.mps.control import detect_protocol
+from kubelet_plugin.nvml import GPU_IS_LOST, NvmlError
 from kubelet_plugin.planning import plan_claim
 from kubelet_plugin.settings import Settings
 from kubelet_plugin.toolkit import generate_spec
@@ -189,6 +191,16 @@ def test_running_pods_are_found_under_either_cgroup_driver(tmp_path, path):
 def test_gpus_whose_uuids_start_alike_get_distinct_names():
     assert gpu_name(f"GPU-{POD.upper()}", []) == "gpu-1a2b3c4d"
     assert gpu_name(f"GPU-{POD}", ["gpu-1a2b3c4d"]) == f"gpu-{POD}"
+
+
+def test_a_gpu_does_not_take_the_name_of_a_lost_one_whose_uuid_starts_alike(tmp_path):
+    lost, well = MagicMock(), MagicMock(**{"uuid.return_value": f"GPU-{POD}"})
+    lost.uuid.side_effect = NvmlError(GPU_IS_LOST, "lost")
+    well.describe.return_value = machine().gpus["gpu-0"].description
+    nvml = MagicMock(device=[lost, well].__getitem__, count=lambda: 2)
+    root, names = DriverRoot(tmp_path, tmp_path, tmp_path), ["gpu-1a2b3c4d", f"gpu-{POD}"]
+    hardware = Hardware(root, nvml, Hierarchy(tmp_path, None, False), earlier_names=names)
+    assert list(hardware.machine.gpus) == [f"gpu-{POD}"]
 
 
 def test_the_generated_protocol_modules_are_fresh(tmp_path):

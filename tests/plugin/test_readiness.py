@@ -83,6 +83,13 @@ def test_until_the_toolkit_is_installed(node, program):
     node.wait(lambda: node.events("GpuOffered"))
 
 
+def test_a_gpu_that_fails_the_toolkit_costs_only_itself_and_its_note_has_no_time_in_it(node):
+    node.rig.control.fail_call("nvmlDeviceGetPciInfo_v3", 999, 1)
+    node.start_plugin()
+    message = "`nvidia-ctk cdi generate` failed with status 1: failed to generate CDI spec: GPU is lost"
+    assert (node.offered().keys(), node.withheld()) == ({0}, {1: ("toolkit", message)})
+
+
 def test_a_missing_control_file_is_made_and_a_gpus_own_costs_only_that_gpu(node):
     devices = node.rig.root / "dev"
     (devices / "nvidia-uvm").unlink()

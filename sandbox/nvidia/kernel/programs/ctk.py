@@ -3,6 +3,7 @@
 import argparse
 import json
 import stat
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -152,7 +153,9 @@ class _Generator:
             if gpu.hung:
                 raise NotYet
             if gpu.health.lost or any(driver.failing_calls.get((call, gpu)) for call in _NVML_CALLS):
-                raise Failure(f'level=error msg="failed to generate CDI spec: error visiting {gpu.uuid}"')
+                stamp = f'time="{datetime.now(UTC).isoformat()}"'
+                self._invocation.warn(f'{stamp} level=info msg="Using libnvidia-ml.so.{self._version}"')
+                raise Failure(f'{stamp} level=error msg="failed to generate CDI spec: GPU is lost"')
         return [gpu for gpu in gpus if gpu.model.mig != "on"]
 
     def _gpu_edits(self, gpus: list[Gpu]) -> Json:
