@@ -213,7 +213,7 @@ def test_the_group_of_a_device_file_comes_with_the_cdi_version_that_has_groups(n
 
 def test_prepare_outlasts_an_api_server_that_throttles_it(node):
     node.start_plugin()
-    node.throttled = 2
+    node.throttled = 5  # More than the client retries by itself.
     container = node.run_container(0, "4Gi")
     assert (node.throttled, "total=4096" in node.rig.gpu_alloc(cgroup=container.cgroup).stdout) == (0, True)
 
