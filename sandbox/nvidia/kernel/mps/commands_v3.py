@@ -177,6 +177,8 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "--format": {"choices": listings.FORMATS, "default": "table"},
 }
 
+COMMANDS = tuple(_GRAMMAR)
+
 
 @cache
 def _parser(command: str) -> Parser:
@@ -192,7 +194,7 @@ def _parser(command: str) -> Parser:
 def execute(driver: Driver, entry: MpsSocket, caller: Caller, words: list[str]) -> str:
     command = " ".join(words[:2])
     if command not in _GRAMMAR:
-        raise ValueError(f"unknown command '{command}': use one of {', '.join(_GRAMMAR)}")
+        raise ValueError(f"unknown command '{command}': use one of {', '.join(COMMANDS)}")
     options = _parser(command).parse_args(words[2:])
     if own := entry.namespace:
         # A root container can raise its own namespace's limits through the socket that it was given.

@@ -26,7 +26,7 @@ _LONGEST_SOCKET_PATH = 107
 _opened_by_default: WeakKeyDictionary[MpsDaemon, list[Gpu]] = WeakKeyDictionary()
 
 
-def start_daemon(driver: Driver, daemon: MpsDaemon, *, sees_every_gpu: bool) -> None:
+def start_daemon(driver: Driver, daemon: MpsDaemon, *, sees_every_gpu: bool = True) -> None:
     control = daemon.directory / "control"
     if daemon.caller.exists(control):
         raise ValueError(f"cannot bind {control}: Address already in use")
