@@ -62,7 +62,11 @@ def check_uid(uid: str) -> None:
 
 
 class Bookings:
-    """Each change is on disk before anyone can see it. `mode_changed` runs when a GPU turns busy or idle."""
+    """The one place for the state of claims and containers.
+
+    Each change is made under its lock, and is on disk before anyone can see it. `mode_changed` runs when a
+    GPU turns busy or idle.
+    """
 
     def __init__(self, directory: Path, mode_changed: Callable[[], None] = lambda: None) -> None:
         self._directory = directory
@@ -130,9 +134,15 @@ class Bookings:
             self._records[uid].save(self._path(uid))
 
     def hold(self, uid: str, index: int, container: Container) -> None:
+        """Gives a share to a container. One that is known keeps its state, but for a new MPS instance."""
         with self._changed:
-            if record := self._records.get(uid):
-                self._store(record.model_copy(update={"holders": record.holders | {index: container}}))
+            if (record := self._records.get(uid)) is None:
+                return
+            if container.id in self._holdings:
+                if container.mps_instance:
+                    self.amend(container.id, mps_instance=container.mps_instance)
+                record, container = self._records[uid], self._holdings[container.id].container
+            self._store(record.model_copy(update={"holders": record.holders | {index: container}}))
 
     def add_pod(self, uid: str, pod: PodRef) -> None:
         with self._changed:

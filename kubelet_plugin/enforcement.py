@@ -4,6 +4,8 @@ import logging
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from dra_driver.devices import Withheld, WithheldReason
@@ -26,6 +28,8 @@ log = logging.getLogger(__name__)
 
 # Enough to replace a daemon that has just died, or to clear a faulted server.
 _MPS_WAIT_SECONDS = 12
+# As long as the hook waits for an answer.
+_LOCK_SECONDS = 30
 
 
 def why_not_together(record: Record, share: Share, holding: Holding) -> str | None:
@@ -86,7 +90,7 @@ class Enforcer:
 
     def verify(self, container_id: str, gpu: str) -> int | None:
         """Sets the limit again if it has changed. Returns the memory in use, where the driver tells."""
-        with self._gpu_locks[gpu]:
+        with self._locking([gpu]):
             holding = self._bookings.holding(container_id)
             if holding is None or gpu not in holding.gpus:
                 return None
@@ -129,6 +133,16 @@ class Enforcer:
             except GpufracError as error:
                 log.debug("not clearing the limit on %s: %s", container.cgroup, error)
 
+    @contextmanager
+    def _locking(self, gpus: Iterable[str]) -> Iterator[None]:
+        """Held from deciding a limit until the driver has it. Always in the order of the GPUs' names."""
+        with ExitStack() as held:
+            for gpu in sorted(gpus):
+                if not self._gpu_locks[gpu].acquire(timeout=_LOCK_SECONDS):
+                    raise GpufracError(f"{gpu} has been busy with other limits for {_LOCK_SECONDS} s")
+                held.callback(self._gpu_locks[gpu].release)
+            yield
+
     def _look_up(self, request: HookRequest) -> tuple[Record, Share]:
         record = self._bookings.get(request.claim_uid)
         if record is None or request.share_index >= len(record.shares):
@@ -154,7 +168,7 @@ class Enforcer:
         if gpu is None or gpu.limits_problem:
             return
         try:
-            with self._gpu_locks[share.gpu]:
+            with self._locking([share.gpu]):
                 holding = self._bookings.holding(request.container_id)
                 if not (holding and share.gpu in holding.gpus):  # Or the limit is that of its own fraction.
                     device, hierarchy = self._hardware.device(share.gpu), self._hardware.hierarchy
@@ -169,22 +183,28 @@ class Enforcer:
         deadline = time.monotonic() + _MPS_WAIT_SECONDS
         instance = self._mps.provide(share, lambda: deadline - time.monotonic()) if share.mps else None
 
-        with self._gpu_locks[share.gpu]:
+        container = Container(
+            id=request.container_id,
+            name=request.container_name,
+            pod=pod,
+            cgroup=cgroup,
+            mps_instance=instance,
+        )
+        # A container's hooks run one after another, so nothing else gives it a GPU meanwhile.
+        holding = self._bookings.holding(container.id)
+        all_its_gpus = {share.gpu, *(holding.gpus if holding else ())}
+
+        with self._locking(all_its_gpus):
             record, _ = self._look_up(request)
             self._require_free(record, request)
-            holding = self._bookings.holding(request.container_id)
             if holding and (reason := why_not_together(record, share, holding)):
                 raise GpufracError(reason)
-            container = holding.container if holding else None
-            container = container or Container(
-                id=request.container_id, name=request.container_name, pod=pod, cgroup=cgroup
-            )
-            container = container.model_copy(update={"mps_instance": instance or container.mps_instance})
             self._bookings.hold(record.uid, request.share_index, container)
             gpus = {share.gpu}
-            if share.limit > share.memory and not container.capped and self._has_orphans(share.gpu):
+            is_capped = holding and holding.container.capped
+            if share.limit > share.memory and not is_capped and self._has_orphans(share.gpu):
                 self._cap(container, share)
-                gpus |= holding.gpus if holding else set()
+                gpus = all_its_gpus
             if share.enforcement is Enforcement.CGROUP:
                 self._hardware.hierarchy.require_controller(cgroup)
                 for gpu in gpus:

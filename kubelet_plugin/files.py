@@ -3,6 +3,7 @@
 A claim's files are named by plain text: pathlib is slow for a pod's path, and interns each name that it sees.
 """
 
+import fcntl
 import logging
 import os
 import threading
@@ -59,6 +60,15 @@ def remove(path: str) -> None:
     with suppress(FileNotFoundError, NotADirectoryError):
         os.lstat(path)  # A read-only directory refuses to unlink even what is not there.
         os.unlink(path)
+
+
+def try_to_lock(descriptor: int) -> bool:
+    """The lock lasts until the file is closed."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def remove_leftovers(directory: Path, prefix: str = "") -> None:

@@ -25,6 +25,7 @@ from kubelet_plugin.withholding import Notices, needs_repair
 log = logging.getLogger(__name__)
 
 _POLICY_SECONDS = 2.0
+_SYNC_SECONDS = 10.0
 # Gates change only when an API server restarts, which a broken watch usually shows sooner than this.
 _FEATURES_SECONDS = 600.0
 
@@ -66,6 +67,8 @@ class Inventory:
         self._features_due = 0.0
         self._publisher = Publisher(kube, settings.node_name, wake.set, self._probe_again)
         self._approved_modes: dict[str, Mode] = {}
+        # Set whenever the Lease has been read afresh, as after an outage of the API server.
+        self.ledger_read = threading.Event()
         self._node = Watcher(
             kube,
             NODES.path(),
@@ -78,6 +81,7 @@ class Inventory:
             LEASES.path(settings.namespace),
             _read_lease,
             self._ledger_changed,
+            on_list=self.ledger_read.set,
             fieldSelector=f"metadata.name={lease_name(settings.node_name)}",
         )
         self.offers = self._make_offers()
@@ -94,8 +98,9 @@ class Inventory:
         return self._approved_modes.get(gpu) or self._bookings.mode_of(gpu)
 
     def approved_claims(self) -> Mapping[str, Approval]:
-        """Every claim that is allocated on this node, prepared or not, by UID. Waits to learn them."""
-        self._lease.synced.wait()
+        """Every claim that is allocated on this node, prepared or not, by UID. Raises GpufracError."""
+        if not self._lease.synced.wait(_SYNC_SECONDS):
+            raise GpufracError("the plugin has not yet been able to read its Lease from the API server")
         return next(iter(self._lease.snapshot().values()), Ledger()).claims
 
     def run(self) -> None:
@@ -103,8 +108,8 @@ class Inventory:
         watchers = (self._publisher.watcher, self._node, self._lease)
         for watcher in watchers:
             watcher.start()
-        for watcher in watchers:
-            watcher.synced.wait()
+        while not all(watcher.synced.wait(_SYNC_SECONDS) for watcher in watchers):
+            log.warning("publishing nothing until the API server answers")
         while True:
             self._wake.clear()
             try:

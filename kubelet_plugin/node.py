@@ -1,6 +1,5 @@
 """The parts of the plugin that owns the node, put together, and the work that they do in the background."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from functools import partial
 from dra_driver.errors import GpufracError
 from dra_driver.kube import Kube
 from dra_driver.names import Mode, pool_name
+from dra_driver.repeating import repeat
 from kubelet_plugin import heap
 from kubelet_plugin.bookings import Bookings
 from kubelet_plugin.cdi import CdiStore
@@ -30,8 +30,6 @@ from kubelet_plugin.repairs import Repairs
 from kubelet_plugin.reporting import Reporter
 from kubelet_plugin.settings import Settings
 from kubelet_plugin.usage import Usage
-
-log = logging.getLogger(__name__)
 
 _EVICTION_SECONDS = 1.0
 _SAMPLE_SECONDS = 5.0
@@ -112,9 +110,9 @@ class Node:
         self._spawn("readiness", self.readiness.run)
         self._spawn("exits", self.enforcer.exits.run)
         self._spawn("health", self.health.run)
-        self._spawn("evictions", partial(_repeat, self.evictions.check, _EVICTION_SECONDS))
-        self._spawn("mps", partial(_repeat, self._check_mps, _SAMPLE_SECONDS))
-        self._spawn("tidy", partial(_repeat, self._tidy, _TIDY_SECONDS))
+        self._spawn("evictions", partial(repeat, self.evictions.check, _EVICTION_SECONDS))
+        self._spawn("mps", partial(repeat, self._check_mps, _SAMPLE_SECONDS))
+        self._spawn("tidy", partial(repeat, self._tidy, _TIDY_SECONDS, self.inventory.ledger_read))
         self._spawn("driver", self._follow_driver)
 
     def admit(self, request: HookRequest) -> None:
@@ -135,8 +133,9 @@ class Node:
         }
 
     def _tidy(self) -> None:
-        self.repairs.adopt_running_claims()
         self.repairs.rewrite_specs(only_missing=True)
+        # What follows would harm a claim that runs without a record, so it needs the API server.
+        self.repairs.adopt_running_claims()
         self.repairs.release_abandoned()
         self._stop_unused_servers()
 
@@ -145,7 +144,7 @@ class Node:
             # A thread for each GPU, so that one that hangs holds up no other.
             for gpu in self.hardware.devices.keys() - self._tended:
                 self._tended.add(gpu)
-                self._spawn(f"upkeep {gpu}", partial(_repeat, partial(self._tend, gpu), _SAMPLE_SECONDS))
+                self._spawn(f"upkeep {gpu}", partial(repeat, partial(self._tend, gpu), _SAMPLE_SECONDS))
             heap.give_back_free_pages()
             time.sleep(_SAMPLE_SECONDS)
         raise GpufracError("the NVIDIA driver was replaced: exiting, to load the new one")
@@ -178,15 +177,3 @@ class Node:
                 self._fail(error)
 
         threading.Thread(target=guarded, name=name, daemon=True).start()
-
-
-def _repeat(work: Callable[[], None], seconds: float) -> None:
-    said = ""
-    while True:
-        try:
-            work()
-            said = ""
-        except (GpufracError, OSError) as error:
-            if str(error) != said:
-                log.warning("%s: %s", threading.current_thread().name, said := str(error))
-        time.sleep(seconds)

@@ -4,7 +4,6 @@ One plugin owns a node at a time. In a rolling update the new one registers and 
 one, but holds its calls until it has the node's lock. Only then does it load records and publish.
 """
 
-import fcntl
 import logging
 import os
 import threading
@@ -20,6 +19,7 @@ from dra_driver.kube import Kube
 from dra_driver.names import NO_GPU
 from kubelet_plugin.cgroups import Hierarchy
 from kubelet_plugin.discovery import Hardware, wait_for_driver
+from kubelet_plugin.files import try_to_lock
 from kubelet_plugin.node import Node
 from kubelet_plugin.publisher import withdraw_slices
 from kubelet_plugin.reporting import Reporter
@@ -134,11 +134,7 @@ class _NodeLock:
             raise GpufracError(f"cannot use {state_dir}: {error.strerror}: the plugin needs root") from error
 
     def try_to_take(self) -> bool:
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
+        return try_to_lock(self._descriptor)
 
     def wait(self, stop: threading.Event) -> bool:
         """False if `stop` is set first."""

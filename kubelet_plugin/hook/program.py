@@ -14,6 +14,8 @@ SOURCE = Path(__file__).with_name("hook.c")
 # A container image has this, built from SOURCE, in place of a compiler.
 PREBUILT = Path(__file__).with_name("gpufrac-hook")
 
+_PROGRAM_SECONDS = 60
+
 
 def install_hook(destination: Path) -> None:
     """By rename, so that a hook that is running meanwhile comes to no harm."""
@@ -30,7 +32,9 @@ def check_hook(program: Path, *, run: bool) -> None:
     """Raises GpufracError if the container runtime could not run it either."""
     try:
         if run or not os.access(program, os.X_OK):
-            subprocess.run([program], stdin=subprocess.DEVNULL, capture_output=True, check=False)
+            subprocess.run([program], stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROGRAM_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise GpufracError(f"the hook {program} does not finish: check the disk that it is on") from None
     except OSError as error:
         raise GpufracError(
             f"the hook {program} cannot be run ({error.strerror}), so no container would start: "
@@ -45,7 +49,10 @@ def compile_hook() -> bytes:
     with tempfile.TemporaryDirectory() as directory:
         output = Path(directory, "hook")
         command = [compiler, "-static", "-Os", "-s", "-Wall", "-Wextra", "-o", str(output), str(SOURCE)]
-        done = subprocess.run(command, capture_output=True, text=True)
+        try:
+            done = subprocess.run(command, capture_output=True, text=True, timeout=_PROGRAM_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise GpufracError(f"{compiler} did not build the hook within {_PROGRAM_SECONDS} s") from None
         if done.returncode:
             raise GpufracError(f"cannot build the hook, which needs a static libc: {done.stderr.strip()}")
         return output.read_bytes()

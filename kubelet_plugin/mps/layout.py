@@ -3,9 +3,9 @@
 The two are upgraded separately, so everything here must stay readable by every release of either.
 """
 
-import fcntl
 import json
 import socket
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,11 +13,13 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from dra_driver.errors import GpufracError
-from kubelet_plugin.files import write_if_changed
+from kubelet_plugin.files import try_to_lock, write_if_changed
 from kubelet_plugin.records import MpsAccess
 
 # Where a container sees its pipe directory.
 CONTAINER_PIPE = "/run/nvidia-mps"
+# Long enough to try a server on each GPU in turn.
+_LOCK_SECONDS = 180
 
 
 class MpsDownError(GpufracError):
@@ -93,7 +95,11 @@ class Layout:
         """Held around any change to servers or namespaces, by whichever process makes it."""
         self.directory.mkdir(parents=True, exist_ok=True)
         with (self.directory / "lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            deadline = time.monotonic() + _LOCK_SECONDS
+            while not try_to_lock(lock.fileno()):
+                if time.monotonic() > deadline:
+                    raise MpsSilentError(f"MPS is not ready: another change has taken over {_LOCK_SECONDS} s")
+                time.sleep(0.002)
             yield
 
     def make_pipe_directory(self, directory: str = "") -> None:

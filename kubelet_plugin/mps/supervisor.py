@@ -3,7 +3,6 @@
 It is a process of its own, apart from the plugin, so that upgrading the plugin never touches a client.
 """
 
-import fcntl
 import json
 import logging
 import os
@@ -20,7 +19,7 @@ from pathlib import Path
 from dra_driver.errors import GpufracError
 from kubelet_plugin.discovery import hold_gpus, wait_for_driver
 from kubelet_plugin.driver_root import DriverRoot
-from kubelet_plugin.files import write_atomically
+from kubelet_plugin.files import try_to_lock, write_atomically
 from kubelet_plugin.mps import logs, selinux
 from kubelet_plugin.mps.control import Control, LegacyControl, control_for, detect_protocol
 from kubelet_plugin.mps.layout import Layout
@@ -44,10 +43,8 @@ def supervise(
     layout = Layout.under(state_dir)
     layout.directory.mkdir(parents=True, exist_ok=True)
     with (layout.directory / "supervisor.lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise GpufracError("another `gpufrac mps` runs on this node: stop that one first") from None
+        if not try_to_lock(lock.fileno()):
+            raise GpufracError("another `gpufrac mps` runs on this node: stop that one first")
         write_atomically(layout.failure, b"its supervisor is waiting for the NVIDIA driver")
         try:
             # NVML stays open from here on, which keeps the driver and its limits while the plugin restarts.
@@ -162,7 +159,8 @@ class _Daemon:
         # The whole group, since servers that outlive their daemon would keep the GPUs.
         with suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
-        self._process.wait()
+        with suppress(subprocess.TimeoutExpired):  # It can be stuck in a call into a sick GPU.
+            self._process.wait(_QUIT_SECONDS)
 
     def is_alive(self) -> bool:
         return self._process.poll() is None
