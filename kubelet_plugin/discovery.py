@@ -2,8 +2,7 @@
 
 import logging
 import os
-import threading
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,15 +11,14 @@ from dra_driver.devices import Withheld, WithheldReason
 from dra_driver.errors import GpufracError
 from dra_driver.sizes import MIB
 from kubelet_plugin.cgroups import Hierarchy
-from kubelet_plugin.driver_root import DriverNotReadyError, DriverRoot
-from kubelet_plugin.mps.control import detect_protocol
+from kubelet_plugin.driver_root import DriverRoot
+from kubelet_plugin.mps_protocol import detect_protocol
 from kubelet_plugin.nvml import NOT_SUPPORTED, UNLIMITED, Description, Device, Limits, Nvml, NvmlError
 from kubelet_plugin.stale_limits import lift_inherited_limit
 
 log = logging.getLogger(__name__)
 
 _PROBE_LIMITS = Limits(soft=0, hard=256 * MIB)
-_RETRY_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -67,62 +65,6 @@ class _UnshareableError(GpufracError):
     def __init__(self, reason: WithheldReason, message: str) -> None:
         super().__init__(message)
         self.reason = reason
-
-
-def wait_for_driver(
-    path: Path | None,
-    host_path: Path | None,
-    stop: threading.Event,
-    meanwhile: Callable[[], None] = lambda: None,
-    dev_root: Path | None = None,
-    explain: Callable[[str], None] = lambda _: None,
-) -> tuple[DriverRoot, Nvml] | None:
-    """None if `stop` is set first. `explain` is given each new reason for waiting."""
-    said, tried = "", None
-    while not stop.is_set():
-        try:
-            root = DriverRoot.find(path, host_path, dev_root)
-            if tried not in (None, root.library):  # pynvml would go on calling the first library.
-                raise GpufracError("the NVIDIA driver was replaced: exiting, to load the new one")
-            tried = root.library
-            return root, _open_driver(root)
-        except (DriverNotReadyError, NvmlError) as error:
-            if str(error) != said:
-                log.warning("waiting for the NVIDIA driver: %s", said := str(error))
-                explain(said)
-        meanwhile()
-        stop.wait(_RETRY_SECONDS)
-    return None
-
-
-def _open_driver(root: DriverRoot) -> Nvml:
-    root.copy_device_files()
-    nvml = Nvml(root.library)
-    try:
-        if not nvml.count():
-            raise DriverNotReadyError(
-                "it is loaded, but shows no GPU: see what `nvidia-smi` says on the node"
-            )
-        # A GPU has a dmem region, and keeps its limits, only while it is initialised.
-        nvml.answering_devices()
-    except GpufracError:
-        nvml.close()  # It counts the GPUs only as it starts.
-        raise
-    return nvml
-
-
-def hold_gpus(root: DriverRoot, nvml: Nvml) -> None:
-    """For `gpufrac mps`, whose server needs every GPU open and must have no limit of a dead container's."""
-    root.copy_device_files()
-    devices = nvml.answering_devices()
-    with suppress(GpufracError):  # Without cgroup v2 there are no limits.
-        hierarchy = Hierarchy.find()
-        own = hierarchy.of_process(os.getpid())
-        for device in devices:
-            try:
-                lift_inherited_limit(device, hierarchy, own)
-            except GpufracError as error:
-                log.debug("cannot tell whether this process has a limit on GPU %d: %s", device.index, error)
 
 
 class Hardware:

@@ -22,7 +22,8 @@ from gpufrac.selftest.limit_trials import LIMIT, opened, or_code
 from gpufrac.selftest.mps_trials import SERVER, ReclaimTrial, namespace, try_reclaim
 from kubelet_plugin.discovery import Hardware, scratch_cgroup
 from kubelet_plugin.driver_root import DriverRoot
-from kubelet_plugin.mps.control import PROGRAM, control_for
+from kubelet_plugin.mps.control import control_for
+from kubelet_plugin.mps_protocol import PROGRAM
 from kubelet_plugin.nvml import UNLIMITED, Device, Limits
 
 _MOST_CGROUPS = 64

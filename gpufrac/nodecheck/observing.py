@@ -27,7 +27,7 @@ from gpufrac.selftest.node import (
 )
 from kubelet_plugin.cdi import missing_device_file
 from kubelet_plugin.discovery import Gpu, Hardware
-from kubelet_plugin.mps.control import PROGRAM
+from kubelet_plugin.mps_protocol import PROGRAM
 from kubelet_plugin.offers import why_no_reclaim
 
 _NOT_IDLE = Occupancy(room=0, in_use=True, shareable=False)

@@ -17,7 +17,7 @@ from gpufrac.doctor.findings import Unreadable
 from gpufrac.doctor.node_facts import examine
 from kubelet_plugin.cdi import CdiStore
 from kubelet_plugin.cgroups import Hierarchy
-from kubelet_plugin.discovery import Gpu, Hardware, scratch_cgroup, wait_for_driver
+from kubelet_plugin.discovery import Gpu, Hardware, scratch_cgroup
 from kubelet_plugin.driver_root import DriverRoot
 from kubelet_plugin.health import fault_in_state
 from kubelet_plugin.nvml import NO_LIMIT, Device, Events, Nvml, NvmlError
@@ -25,6 +25,7 @@ from kubelet_plugin.offers import Shape, make_offer
 from kubelet_plugin.readiness import Readiness
 from kubelet_plugin.settings import Settings
 from kubelet_plugin.slices import describe_devices, slice_spec
+from kubelet_plugin.startup import wait_for_driver
 
 # In place of the machine's own name, which a report should not give away.
 NODE = "node"

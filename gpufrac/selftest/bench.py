@@ -24,8 +24,9 @@ from gpufrac.selftest.interruption import pause
 from kubelet_plugin import cgroups
 from kubelet_plugin.discovery import Gpu, Hardware, scratch_cgroup
 from kubelet_plugin.driver_root import DriverRoot
-from kubelet_plugin.mps.control import PROGRAM, Control, control_for
+from kubelet_plugin.mps.control import Control, control_for
 from kubelet_plugin.mps.layout import Layout
+from kubelet_plugin.mps_protocol import PROGRAM
 from kubelet_plugin.nvml import NO_LIMIT, Limits, NvmlError
 from kubelet_plugin.stale_limits import lift_inherited_limit
 

@@ -6,7 +6,6 @@ Whether a repeated create or delete succeeds is not documented, so a list preced
 import csv
 import logging
 import re
-import subprocess
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -19,19 +18,15 @@ from dra_driver.errors import GpufracError
 from kubelet_plugin.driver_root import DriverRoot, ProgramRefusedError
 from kubelet_plugin.mps import directories
 from kubelet_plugin.mps.layout import Layout
+from kubelet_plugin.mps_protocol import PROGRAM
 from kubelet_plugin.records import MpsAccess
 
 log = logging.getLogger(__name__)
 
-PROGRAM = "nvidia-cuda-mps-control"
-
 _CSV = "--format=csv,noheader"
-_HELP_SECONDS = 20
 _SERVER_START_SECONDS = 15
 # A server that fails drops out of the list, perhaps before the first look at it.
 _UNLISTED_SECONDS = 3
-# The loader's, for a program that it cannot run.
-_NOT_RUN = (126, 127)
 _CONFIGURATION = """\
 schema_version = "1.0"
 
@@ -99,41 +94,6 @@ class Control(Protocol):
     def remove_server(self, name: str) -> None: ...
 
     def terminate_client(self, server: Server, pid: int) -> None: ...
-
-
-def detect_protocol(root: DriverRoot) -> int | None:
-    """3 if the program's help tells of protocols or namespaces, 2 if it does not, None without the program.
-
-    Raises GpufracError if it cannot be run or does not finish, which says nothing of its age.
-    """
-    if (program := root.program(PROGRAM)) is None:
-        return None
-    helps = (_help(root, program, *arguments) for arguments in (["-h"], ["-p", "3", "-h"]))
-    return 3 if any(re.search("--protocol|namespace", text) for text in helps) else 2
-
-
-def _help(root: DriverRoot, program: Path, *arguments: str) -> str:
-    """From both streams and with any status of its own, since programs differ in how they give it."""
-    shown = " ".join([PROGRAM, *arguments])
-    try:
-        done = subprocess.run(
-            [program, *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            env=root.environment(),
-            timeout=_HELP_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        raise GpufracError(f"`{shown}` gave no answer in {_HELP_SECONDS} s") from None
-    except OSError as error:
-        raise GpufracError(f"cannot run {program}: {error.strerror}") from error
-    if done.returncode < 0 or done.returncode in _NOT_RUN:
-        said = " ".join(done.stdout.split())[-400:]
-        raise GpufracError(f"`{shown}` failed with status {done.returncode}: {said}")
-    return done.stdout
 
 
 def control_for(protocol: int | None, root: DriverRoot, layout: Layout) -> Control:
