@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from dra_driver.claim_specs import options_of, requests_of, selectors_of
+from dra_driver.claim_specs import memory_of, options_of, requests_of, selectors_of
 from dra_driver.devices import PublishedGpu
 from dra_driver.errors import GpufracError
-from dra_driver.names import CLASS_OF_MODE, DRIVER, MEMORY
+from dra_driver.names import CLASS_OF_MODE, DRIVER
 from dra_driver.selector_terms import allows, means_another_driver, terms_of
 from dra_driver.shares import read_grants
-from dra_driver.sizes import MIB, ambiguity_of, parse_quantity, parse_size, round_up_to_mib
+from dra_driver.sizes import MIB, ambiguity_of, parse_size, round_up_to_mib
 
 BUDGET_ANNOTATION = f"{DRIVER}/memory-budget"
 
@@ -113,7 +113,7 @@ def _option(option: Mapping[str, Any]) -> Option:
     return Option(
         device_class=option.get("deviceClassName", ""),
         selectors=selectors_of(option),
-        memory=_amount(((option.get("capacity") or {}).get("requests") or {}).get(MEMORY)),
+        memory=memory_of(option),
         count=None if option.get("allocationMode") == "All" else max(1, option.get("count") or 1),
     )
 
@@ -121,15 +121,6 @@ def _option(option: Mapping[str, Any]) -> Option:
 @lru_cache(_MOST_CACHED)
 def _shared(wanted: Wanted) -> Wanted:
     return wanted
-
-
-@lru_cache(_MOST_CACHED)
-def _amount(text: object) -> int | None:
-    """As the scheduler rounds it. None, which costs a whole device, for what cannot be read."""
-    try:
-        return max(MIB, round_up_to_mib(parse_quantity(str(text))))
-    except ValueError:
-        return None
 
 
 def our_classes(specs: Mapping[str, Mapping[str, Any]]) -> dict[str, tuple[str, ...]]:

@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from dra_driver.names import MEMORY
+from dra_driver.sizes import MIB, parse_quantity, round_up_to_mib
+
 # An allocation holds no more results.
 MOST_DEVICES = 32
 
@@ -25,3 +28,11 @@ def all_options(spec: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 def selectors_of(holder: Mapping[str, Any]) -> tuple[str, ...]:
     """Of a class's spec, or of a request's option."""
     return tuple((each.get("cel") or {}).get("expression", "") for each in holder.get("selectors") or ())
+
+
+def memory_of(option: Mapping[str, Any]) -> int | None:
+    """As the scheduler rounds it. None, which stands for all of a device, if it is absent or unreadable."""
+    try:
+        return max(MIB, round_up_to_mib(parse_quantity(str(option["capacity"]["requests"][MEMORY]))))
+    except (KeyError, TypeError, ValueError):
+        return None

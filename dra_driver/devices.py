@@ -143,6 +143,10 @@ class GpuKind:
     def of(cls, gpu: PublishedGpu) -> "GpuKind":
         return cls(**{field.name: getattr(gpu, field.name) for field in fields(cls)})
 
+    @property
+    def slot_memory(self) -> int:
+        return self.memory // (self.slots or 1)
+
 
 def read_slice(resource_slice: Mapping[str, Any]) -> PublishedGpu | None:
     """None for a slice with no devices, which `read_withheld` explains."""

@@ -1,1 +1,1 @@
-"""Reserved tiers: GPUs that a node policy keeps for some namespaces."""
+"""Enforces reserved tiers at admission. Their rules are in `dra_driver.reservations`."""

@@ -156,16 +156,15 @@ def _check_limit(share: _Share, memory: int | None) -> None:
                 f"{whose} {format_size(limit)} is below the request of {format_size(memory)}: "
                 f"raise the limit to {format_size(memory)} or more, or request less"
             )
-        if memory is None and share.reach.kinds and all(_takes(kind) > limit for kind in share.reach.kinds):
+        if (
+            memory is None
+            and share.reach.kinds
+            and all(kind.slot_memory > limit for kind in share.reach.kinds)
+        ):
             raise GpufracError(
                 f"{whose} {format_size(limit)} is below the request, which without a capacity is all of a "
                 f"device's memory: raise the limit, or add {_AMOUNT}"
             )
-
-
-def _takes(kind: GpuKind) -> int:
-    """The memory of one device."""
-    return kind.memory // (kind.slots or 1)
 
 
 def _check_count(share: _Share, devices: Devices, version: Version) -> None:
@@ -239,7 +238,7 @@ def _size_warnings(share: _Share, memory: int | None) -> Iterator[str]:
         yield f"portionLimit comes to less than the request of {size} on every GPU that fits it: raise it"
     if max(memory, share.config.limit_on(kinds[-1].memory if kinds else LARGEST_SIZE) or 0) < CONTEXT_SIZE:
         yield f"{size} may not hold a CUDA context, which takes hundreds of MiB: request 1Gi or more"
-    if share.reach.kinds and memory > (largest := max(map(_takes, share.reach.kinds))):
+    if share.reach.kinds and memory > (largest := max(kind.slot_memory for kind in share.reach.kinds)):
         yield f"no GPU offers {size} now, so its pod will wait: the largest offers {format_size(largest)}"
     # A selector may keep it off the GPU that it would just miss.
     for kind in kinds if not share.ask.selectors else ():

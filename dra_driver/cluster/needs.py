@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from dra_driver.claim_specs import memory_of, selectors_of
 from dra_driver.fraction_config import ConfigError, FractionConfig, RequestConfig, combine, parse_config
 from dra_driver.kube import Json
 from dra_driver.names import CLASS_OF_MODE, DRIVER, MEMORY, Mode
 from dra_driver.shares import allocation_of, covers, parameters_for
-from dra_driver.sizes import parse_quantity, round_up_to_mib
+from dra_driver.sizes import parse_quantity
 
 _IMPLICIT_RESOURCE = "deviceclass.resource.kubernetes.io/"
 
@@ -146,15 +147,14 @@ def _read_ask(name: str, written: Json, config: list[Json], classes: Mapping[str
         "adminAccess": written.get("adminAccess"),
         f"a capacity other than {MEMORY}": capacity.keys() - {MEMORY},
     }
-    selectors = (*spec.get("selectors", ()), *written.get("selectors", ()))
     return Ask(
         name=name,
         device_class=class_name,
         mode=combined.mode if combined and spec else mode,
         config=combined,
-        memory=round_up_to_mib(max(1, parse_quantity(capacity[MEMORY]))) if MEMORY in capacity else None,
+        memory=memory_of(written),
         count=written.get("count", 1),
-        selectors=tuple(each["cel"]["expression"] for each in selectors),
+        selectors=selectors_of(spec) + selectors_of(written),
         tolerations=tuple(written.get("tolerations", ())),
         unusual=next((what for what, present in unusual.items() if present), None),
     )

@@ -1,1 +1,1 @@
-"""What `status`, `top` and `explain` know: read once at the edge, reasoned about purely, then drawn."""
+"""`status`, `top` and `explain`: read the cluster into `dra_driver.cluster`'s model, then tell of it."""
