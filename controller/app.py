@@ -22,6 +22,7 @@ from controller.parts import Chore, Part, Settings, Shared
 from controller.policy import PolicyKeeper
 from controller.registration import Registration, Service
 from controller.server import admission_app, status_app
+from controller.staleness import Staleness
 from controller.tiers.webhooks import reserved_tiers
 from controller.tls import Credentials, ServerTls, SharedSecret, read_files
 from controller.translation.webhooks import translation
@@ -29,6 +30,7 @@ from controller.validation.webhook import claim_validation
 from dra_driver.errors import GpufracError
 from dra_driver.kube import Kube
 from dra_driver.repeating import repeat
+from dra_driver.watching import start_together
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +44,8 @@ PARTS: Sequence[Callable[[Shared], Part]] = (
 )
 
 _POLL_SECONDS = 0.05
+# Replicas are few, and admission waits for them, so they list before most nodes do.
+_SPREAD_SECONDS = 0.5
 
 
 class Doorway:
@@ -96,6 +100,8 @@ async def serve(kube: Kube, settings: Settings) -> None:
     doorway = Doorway(kube, settings, webhooks)
     parts.append(doorway.part)
     watchers = [watcher for part in parts for watcher in part.watchers]
+    staleness = Staleness(watchers)
+    parts.append(Part(chores=[Chore(staleness.tick, every_seconds=1)]))
 
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -105,11 +111,12 @@ async def serve(kube: Kube, settings: Settings) -> None:
     def not_ready() -> str | None:
         if stopping.is_set():
             return "stopping"
-        return doorway.problem() if listening else "reading the cluster; if this lasts, the log says why"
+        if not listening:
+            return "reading the cluster; if this lasts, the log says why"
+        return staleness.problem or doorway.problem()
 
     async with _listen(status_app(not_ready), settings.bind_address, settings.status_port):
-        for watcher in watchers:
-            watcher.start()
+        start_together(watchers, _SPREAD_SECONDS)
         while not all(watcher.synced.is_set() for watcher in watchers):
             if stopping.is_set():
                 return
@@ -117,7 +124,7 @@ async def serve(kube: Kube, settings: Settings) -> None:
         # The webhooks' conditions depend on it. If this fails, the chore tries again and says why.
         with contextlib.suppress(GpufracError):
             await asyncio.to_thread(gate.probe)
-        admission = admission_app(webhooks, stopping.is_set)
+        admission = admission_app(webhooks, stopping.is_set, staleness.note_review)
         async with _listen(admission, settings.bind_address, settings.port, doorway.tls.context):
             listening = True
             for chore in (chore for part in parts for chore in part.chores):

@@ -1,16 +1,13 @@
 """The cluster's GPUs, as their slices describe them, with summaries that cost nothing to read."""
 
-import logging
 import threading
 from collections import Counter
 from collections.abc import Mapping
 
 from dra_driver.devices import GpuKind, PublishedGpu, read_slice
-from dra_driver.kube import SLICES, Json, Kube
+from dra_driver.kube import SLICES, Kube
 from dra_driver.names import DRIVER
 from dra_driver.watching import Watcher
-
-log = logging.getLogger(__name__)
 
 
 class Inventory:
@@ -18,7 +15,7 @@ class Inventory:
 
     def __init__(self, kube: Kube) -> None:
         self.watcher = Watcher(
-            kube, SLICES.path(), _read, self._update, fieldSelector=f"spec.driver={DRIVER}"
+            kube, SLICES.path(), read_slice, self._update, fieldSelector=f"spec.driver={DRIVER}"
         )
         self.kinds: frozenset[GpuKind] = frozenset()
         # Rises when a GPU comes, goes or changes kind, but not with its mode: a key for derived caches.
@@ -62,11 +59,3 @@ class Inventory:
             self._by_node[node] = on_node
         else:
             del self._by_node[node]
-
-
-def _read(resource_slice: Json) -> PublishedGpu | None:
-    try:
-        return read_slice(resource_slice)
-    except (KeyError, ValueError, TypeError) as error:
-        log.warning("ignoring ResourceSlice %s: cannot read %r", resource_slice["metadata"]["name"], error)
-        return None

@@ -27,10 +27,12 @@ ERRORS = Counter("gpufrac_admission_errors", "Admission requests that could not 
 REFUSALS = Counter("gpufrac_admission_refusals", "Admission requests that were refused.", ["webhook"])
 
 
-def admission_app(webhooks: Iterable[Webhook], stopping: Callable[[], bool]) -> web.Application:
+def admission_app(
+    webhooks: Iterable[Webhook], stopping: Callable[[], bool], on_review: Callable[[], None] = lambda: None
+) -> web.Application:
     app = web.Application(client_max_size=LARGEST_REVIEW)
     for webhook in webhooks:
-        app.router.add_post(webhook.path, _route(webhook, stopping))
+        app.router.add_post(webhook.path, _route(webhook, stopping, on_review))
     return app
 
 
@@ -52,7 +54,7 @@ def status_app(not_ready: Callable[[], str | None]) -> web.Application:
 
 
 def _route(
-    webhook: Webhook, stopping: Callable[[], bool]
+    webhook: Webhook, stopping: Callable[[], bool], on_review: Callable[[], None]
 ) -> Callable[[web.Request], Awaitable[web.Response]]:
     # A pool each, so that a webhook which waits for the API server holds up no other.
     workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix=webhook.name)
@@ -60,6 +62,7 @@ def _route(
     REFUSALS.labels(webhook.name)
 
     async def handle(request: web.Request) -> web.Response:
+        on_review()
         with duration.time(), errors.count_exceptions():
             body = await request.read()
             try:

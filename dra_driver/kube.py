@@ -5,10 +5,12 @@ The client's typed models are never imported; they would cost every node tens of
 
 import json
 import os
+import random
 import re
 import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -31,7 +33,8 @@ APPLY_PATCH = "application/apply-patch+yaml"
 
 _TIMEOUT = 10.0
 _PAGE = 500
-_WATCH_SECONDS = 300
+# At random between these, or the watches that began together would be renewed together for ever.
+_WATCH_SECONDS = (240, 360)
 _DEEPEST = 100
 _STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]')
 # A kept-alive connection may have been closed, which is safe to try again.
@@ -155,18 +158,31 @@ class Kube:
                 raise
 
     def watch(
-        self, path: str, resource_version: str, on_open: Callable[[], None] = lambda: None, **query: str
+        self,
+        path: str,
+        resource_version: str,
+        on_open: Callable[[Callable[[], None]], None] = lambda hang_up: None,
+        **query: str,
     ) -> Iterator[tuple[str, Json]]:
-        """(type, object) for each change after `resource_version`, until the server ends the watch."""
+        """(type, object) for each change after `resource_version`, until the server ends the watch.
+
+        `on_open` is given a function with which any thread can end it sooner.
+        """
+        seconds = random.randint(*_WATCH_SECONDS)
         query |= {
             "watch": "true",
             "allowWatchBookmarks": "true",
             "resourceVersion": resource_version,
-            "timeoutSeconds": str(_WATCH_SECONDS),
+            "timeoutSeconds": str(seconds),
         }
-        response = self._send("GET", path, query, timeout=_WATCH_SECONDS + 30, stream=True)
+        response = self._send("GET", path, query, timeout=seconds + 30, stream=True)
+
+        def hang_up() -> None:
+            with suppress(ValueError, RuntimeError, OSError):  # It has just ended.
+                response.shutdown()
+
         try:
-            on_open()
+            on_open(hang_up)
             for line in response:
                 event = _parse(line)
                 if event["type"] == "ERROR":

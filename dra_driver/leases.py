@@ -49,6 +49,11 @@ def parse_ledger(lease: Mapping[str, Any], annotation: str, model: type[Stored])
     )
 
 
+def trimmed(lease: Json) -> Json:
+    """Without the record of field owners, which is as large as the rest."""
+    return lease | {"metadata": {k: v for k, v in lease["metadata"].items() if k != "managedFields"}}
+
+
 @dataclass(frozen=True)
 class LedgerLeases:
     """Those of one component. Each change succeeds only on top of the version that the caller holds."""

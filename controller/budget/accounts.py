@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from controller.budget.rules import ClaimState, View, read_claim
 from controller.inventory import Inventory
 from dra_driver.charges import Tariff, read_budget
+from dra_driver.errors import GpufracError
 from dra_driver.kube import CLAIMS, NAMESPACES, Kube
 from dra_driver.leases import COMMIT_SECONDS
 from dra_driver.watching import Watcher
@@ -35,7 +36,7 @@ class Accounts:
         self._priced: tuple[tuple[int, Classes], Tariff] | None = None
 
     def follow_if_needed(self) -> None:
-        """A cluster with no budget is spared this watch."""
+        """A cluster with no budget is spared a copy of every claim."""
         if not self._following and self.budgets.snapshot():
             self._following = True
             self.claims.start()
@@ -47,20 +48,28 @@ class Accounts:
         return priced[1]
 
     def watched(self, namespace: str, since: int) -> View | None:
-        """None if the watch does not reach the version `since` soon."""
+        """None if the watch does not reach the version `since` soon, or lacks a claim that it cannot read."""
         deadline = time.monotonic() + _LAG_SECONDS
         while self.claims.version and int(self.claims.version) < since and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         if not self.claims.version or int(self.claims.version) < since:
             return None
+        if any(key.startswith(f"{namespace}/") for key in self.claims.unreadable()):
+            return None
         with self._lock:
             return self._views[namespace].copy() if namespace in self._views else View()
 
     def listed(self, namespace: str) -> View:
-        """As the API server has them now. Raises ApiError."""
+        """As the API server has them now. Raises GpufracError."""
         view = View()
         for claim in self._kube.items(CLAIMS.path(namespace)):
-            view.add(read_claim(claim))
+            try:
+                view.add(read_claim(claim))
+            except Exception as error:
+                raise GpufracError(
+                    f"the GPU memory of namespace {namespace} cannot be counted, because its ResourceClaim "
+                    f"{claim['metadata']['name']} cannot be read ({error!r:.200}): delete that claim"
+                ) from error
         return view
 
     def _claim_changed(self, key: str, old: ClaimState | None, new: ClaimState | None) -> None:

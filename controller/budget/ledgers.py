@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from controller.budget.accounts import Accounts
 from controller.budget.rules import Draft, Excess, Ledger, Request
 from dra_driver.kube import LEASES, Json, Kube
-from dra_driver.leases import Batcher, LedgerLeases
+from dra_driver.leases import Batcher, LedgerLeases, trimmed
 from dra_driver.names import DRIVER
 from dra_driver.watching import Watcher
 
@@ -30,8 +30,7 @@ class Ledgers:
     ) -> None:
         """`home` is the controller's own namespace, where no tenant can edit a ledger."""
         self._store = LedgerLeases(kube, home, "budget", ANNOTATION)
-        selector = ",".join(f"{key}={value}" for key, value in self._store.labels.items())
-        self.leases = Watcher(kube, LEASES.path(home), _ours, labelSelector=selector)
+        self.leases = Watcher(kube, LEASES.path(home), self._ours)
         self._home = home
         self._accounts = accounts
         self._clock = clock
@@ -99,7 +98,6 @@ class Ledgers:
         known = [lease for lease in (watched, queue.written if queue else None) if lease]
         return max(known, key=lambda lease: int(lease["metadata"]["resourceVersion"]), default=None)
 
-
-def _ours(lease: Json) -> Json | None:
-    lease["metadata"].pop("managedFields", None)
-    return lease if lease["metadata"]["name"].endswith(_SUFFIX) else None
+    def _ours(self, lease: Json) -> Json | None:
+        labelled = self._store.labels.items() <= (lease["metadata"].get("labels") or {}).items()
+        return trimmed(lease) if labelled and lease["metadata"]["name"].endswith(_SUFFIX) else None

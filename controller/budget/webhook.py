@@ -49,6 +49,10 @@ class Budgets:
 
     def review(self, review: Review) -> Verdict:
         namespace, old = review.namespace, review.old_object
+        if namespace in self._accounts.budgets.unreadable():
+            return Verdict(
+                f"gpufrac cannot read the budget of namespace {namespace}: see its controller's log"
+            )
         if (budget := self._accounts.budgets.get(namespace)) is None:
             return Verdict()
         # The old object's metadata, for the version on top of which an allocation would commit.
@@ -96,7 +100,7 @@ class Budgets:
 
     def _scope(self) -> dict[str, str]:
         """A namespaceSelector cannot read an annotation, so the namespaces are named."""
-        names = sorted(self._accounts.budgets.snapshot())
+        names = sorted({*self._accounts.budgets.snapshot(), *self._accounts.budgets.unreadable()})
         test = f"request.namespace in {cel_literal(names)}" if names else "false"
         return {"namespace-has-a-budget": test if len(names) <= MOST_NAMED else "true"}
 

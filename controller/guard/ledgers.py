@@ -3,13 +3,14 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from controller.guard.rules import ClaimState, Conflict, Draft, read_claim
 from dra_driver.approvals import ANNOTATION, Ledger, lease_name
 from dra_driver.kube import CLAIMS, LEASES, Json, Kube
-from dra_driver.leases import Batcher, LedgerLeases
+from dra_driver.leases import Batcher, LedgerLeases, trimmed
+from dra_driver.names import pool_name
+from dra_driver.shares import allocation_of, read_grants
 from dra_driver.watching import Watcher
 
 # Long enough for an approval to commit and show on the watch, which saves reading the claim.
@@ -51,6 +52,8 @@ class Ledgers:
 
     def approve(self, claim: ClaimState) -> Conflict | None:
         """Records `claim` unless it conflicts."""
+        if conflict := self._beside_unreadable(claim):
+            return conflict
         with self._lock:
             node = self._node(claim.node)
         return node.batcher.ask(claim, lambda claims: self._update(node, claims)[1])
@@ -58,7 +61,7 @@ class Ledgers:
     def rehearse(self, claim: ClaimState) -> Conflict | None:
         """What `approve` would answer."""
         ledger = self._store.read(self._store.find(lease_name(claim.node)), Ledger)
-        return self._draft(claim.node, ledger or Ledger()).admit(claim)
+        return self._beside_unreadable(claim) or self._draft(claim.node, ledger or Ledger()).admit(claim)
 
     def tidy(self) -> None:
         """Brings the ledgers that are due in line with the claims."""
@@ -90,6 +93,17 @@ class Ledgers:
             gone = [name for name in self._nodes if not self._has_gpus(name)]
         for name in gone:
             self._schedule(name, 0)
+
+    def _beside_unreadable(self, claim: ClaimState) -> Conflict | None:
+        """A claim that cannot be read may hold all of its GPUs, in any mode."""
+        for key, other in self.claims.unreadable().items():
+            pools = {grant.pool for grant in read_grants(allocation_of(other))}
+            for gpu in claim.gpus:
+                if pool_name(claim.node, gpu) in pools and key != f"{claim.namespace}/{claim.name}":
+                    return Conflict(
+                        gpu, "is held by a claim that gpufrac cannot read, which its controller's log names"
+                    )
+        return None
 
     def _update(self, node: _Node, claims: Sequence[ClaimState]) -> tuple[Draft, list[Conflict | None]]:
         """Admits `claims` or, given none, settles every doubt."""
@@ -175,13 +189,9 @@ def _age(lease: Json) -> tuple[int, str]:
 
 
 def _allocated(claim: Json) -> ClaimState | None:
-    with suppress(ValueError):
-        if (state := read_claim(claim)).gpus:
-            return state
-    return None
+    return state if (state := read_claim(claim)).gpus else None
 
 
 def _ours(lease: Json) -> Json | None:
-    lease["metadata"].pop("managedFields", None)
     node = (lease.get("spec") or {}).get("holderIdentity")
-    return lease if node and lease["metadata"]["name"] == lease_name(node) else None
+    return trimmed(lease) if node and lease["metadata"]["name"] == lease_name(node) else None

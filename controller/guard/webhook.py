@@ -12,8 +12,10 @@ from controller.guard.ledgers import Ledgers
 from controller.guard.nudging import Nudger
 from controller.guard.protection import protect
 from controller.guard.rules import ClaimState, read_claim
+from controller.inventory import Inventory
 from controller.parts import AllocationCheck, Chore, Part, Shared
 from dra_driver.names import DRIVER
+from dra_driver.shares import allocation_of, read_grants
 from dra_driver.tracing import TRANSLATION_ANNOTATION, claim_span
 
 log = logging.getLogger(__name__)
@@ -36,7 +38,11 @@ def mode_guard(shared: Shared, checks: Sequence[AllocationCheck]) -> Part:
         kind=Kind.VALIDATING,
         rules=[Rule("resource.k8s.io", ["resourceclaims/status"], ["UPDATE"])],
         conditions=GAINS_OUR_ALLOCATION.copy,
-        handler=partial(first_refusal, [*checks, partial(review_allocation, ledgers)], nudger),
+        handler=partial(
+            first_refusal,
+            [partial(_on_known_gpus, shared.inventory), *checks, partial(review_allocation, ledgers)],
+            nudger,
+        ),
         side_effects=True,
     )
     return Part(
@@ -57,6 +63,18 @@ def first_refusal(checks: Sequence[AllocationCheck], nudger: Nudger, review: Rev
             if not review.dry_run:
                 nudger.note_refusal()
             return verdict
+    return Verdict()
+
+
+def _on_known_gpus(inventory: Inventory, review: Review) -> Verdict:
+    """Without a GPU's slice, the other checks would know neither its memory nor whether it is reserved."""
+    for name, resource_slice in inventory.watcher.unreadable().items():
+        pool = resource_slice["spec"]["pool"]["name"]
+        if any(grant.pool == pool for grant in read_grants(allocation_of(review.object))):
+            return Verdict(
+                f"gpufrac's controller cannot read ResourceSlice {name}: "
+                "run the same version of gpufrac there and on the node"
+            )
     return Verdict()
 
 

@@ -6,6 +6,7 @@ import uuid
 
 from dra_driver.kube import CLAIMS, ApiError, Resource
 from dra_driver.names import CONFIG_API_VERSION, CONFIG_KIND, DRIVER, pool_name
+from dra_driver.watching import _Feed
 
 WEBHOOK_PATHS = [
     Resource("admissionregistration.k8s.io/v1", f"{kind}webhookconfigurations").path(name="fractions-gpufrac")
@@ -18,6 +19,7 @@ class FakeApi:
         self.objects = {"/version": {"gitVersion": "v1.34.3"}}
         self.writes = []
         self.before_write = lambda: None
+        self.open_watches = []
         self._events = []
         self._changed = threading.Condition()
 
@@ -75,9 +77,19 @@ class FakeApi:
     def items(self, path, **selectors):
         return self.pages(path)[0]["items"]
 
-    def watch(self, path, version, **selectors):
+    def watch(self, path, version, on_open, **selectors):
+        hung_up = []
+
+        def hang_up():
+            with self._changed:
+                hung_up.append(True)
+                self._changed.notify_all()
+
         with self._changed:
-            self._changed.wait_for(lambda: len(self._events) > int(version))
+            self.open_watches.append(path)
+            on_open(hang_up)
+            self._changed.wait_for(lambda: hung_up or len(self._events) > int(version))
+            self.open_watches.remove(path)
             events = self._events[int(version) :]
         for at, kind, item in events:
             yield kind if _within(at, path) else "BOOKMARK", copy.deepcopy(item)
@@ -87,10 +99,18 @@ def _within(path, collection):
     return path.split("/")[-2] == collection.rpartition("/")[2]
 
 
+def feed_of(watcher, spread_seconds=0):
+    """A list and watch for `watcher` alone, with no thread."""
+    kube, path, selectors = watcher._source
+    feed = _Feed(kube, path, dict(selectors), spread_seconds)
+    feed.readers = [watcher]
+    return feed
+
+
 def catch_up(*watchers):
     """Without their threads, watchers lag for as long as a test likes."""
     for watcher in watchers:
-        watcher._list()
+        feed_of(watcher).take_list()
 
 
 def config(**fields):

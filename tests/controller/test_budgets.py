@@ -316,12 +316,25 @@ def test_simultaneous_allocations_cannot_pass_the_budget_together():
     assert refused(1)
 
 
+def test_a_claim_that_cannot_be_read_stops_its_own_namespace_until_it_goes():
+    world = World(budget=10)
+    world.commit(world.propose(0, 2))
+    world.api.put(claim_path("odd"), {"spec": "of another shape"})
+    world.catch_up(0)
+    with pytest.raises(GpufracError, match="ResourceClaim odd cannot be read"):
+        world.propose(0, 1)
+    assert world.accounts[0].watched("others", 0) is not None
+    world.api.put(claim_path("odd"), None)
+    assert world.propose(0, 8)
+
+
 def test_a_damaged_ledger_is_rebuilt_and_a_newer_one_is_left_alone():
     world = World(budget=10)
     world.commit(world.propose(0, 6))
     world.api.put(LEASE, {"metadata": {"annotations": {ANNOTATION: "{oops"}}})
     assert [bool(world.propose(1, gib)) for gib in (5, 4)] == [False, True]
-    world.api.put(LEASE, {"metadata": {"annotations": {ANNOTATION: '{"format": 2}'}}})
+    labels = world.api.find(LEASE)["metadata"]["labels"]
+    world.api.put(LEASE, {"metadata": {"labels": labels, "annotations": {ANNOTATION: '{"format": 2}'}}})
     catch_up(world.ledgers[1].leases)
     with pytest.raises(GpufracError, match="newer gpufrac"):
         world.propose(1, 1)

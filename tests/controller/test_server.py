@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 import urllib3
@@ -17,11 +18,16 @@ from click.testing import CliRunner
 
 from controller import app
 from controller.admission import LARGEST_REVIEW, MOST_VALUES, Kind, Rule, Verdict, Webhook
+from controller.app import PARTS
+from controller.budget.accounts import Accounts
 from controller.certificates import issue
 from controller.parts import Part, Settings
+from controller.staleness import Staleness
 from controller.tls import SECRETS, Credentials, ServerTls
+from dra_driver.charges import BUDGET_ANNOTATION
 from dra_driver.errors import GpufracError
-from dra_driver.kube import ApiError
+from dra_driver.kube import NAMESPACES, ApiError
+from dra_driver.watching import Watcher
 from gpufrac.commands.controller import command
 from tests.controller.fake_api import WEBHOOK_PATHS, FakeApi
 
@@ -151,6 +157,59 @@ def test_it_answers_fails_closed_bounds_its_input_and_finishes_its_requests_on_s
             assert slow.result()["allowed"]
 
     controller.run(scenario)
+
+
+def test_with_everything_on_it_keeps_one_watch_for_each_kind(controller, monkeypatch):
+    monkeypatch.setattr(app, "PARTS", PARTS)
+    api, budget = controller.api, {"metadata": {"annotations": {BUDGET_ANNOTATION: "80Gi"}}}
+    api.objects[NAMESPACES.path(name="team")] = {"metadata": budget["metadata"] | {"name": "team"}}
+    api.objects["/apis"] = {"groups": []}
+    late, follow = [], Accounts.follow_if_needed
+    monkeypatch.setattr(Accounts, "follow_if_needed", lambda self: (follow(self), late.append(self.claims)))
+    kinds = (
+        "deviceclasses leases mutatingwebhookconfigurations namespaces nodes resourceclaims "
+        "resourceclaimtemplates resourcequotas resourceslices secrets validatingwebhookconfigurations"
+    )
+
+    def scenario():
+        eventually(lambda: controller.status("/readyz").status == 200)
+        eventually(lambda: late and late[0].synced.is_set())
+        eventually(lambda: sorted(path.split("/")[-1] for path in api.open_watches) == kinds.split())
+
+    controller.run(scenario)
+
+
+def test_a_replica_that_is_asked_while_its_watches_are_lost_is_unready_until_they_are_back(
+    controller, monkeypatch
+):
+    monkeypatch.setattr("controller.staleness._GRACE_SECONDS", 0)
+
+    def scenario():
+        eventually(lambda: controller.status("/readyz").status == 200)
+        with monkeypatch.context() as patch:
+            patch.setattr(Watcher, "age", lambda self: 100)
+            assert controller.review()["allowed"]
+            eventually(lambda: b"has not worked for 100 s" in controller.status("/readyz").data)
+        eventually(lambda: controller.status("/readyz").status == 200)
+
+    controller.run(scenario)
+
+
+@pytest.mark.parametrize(
+    ("other_works", "asked_at", "unready_at"),
+    [(False, None, None), (False, 5, None), (False, 200, 245), (True, None, 60)],
+)
+def test_a_lost_watch_counts_only_once_the_api_server_is_seen_to_work(other_works, asked_at, unready_at):
+    clock = SimpleNamespace(now=0)
+    lost = SimpleNamespace(path="/lost", age=lambda: clock.now)
+    other = SimpleNamespace(path="/other", age=lambda: 0 if other_works else clock.now)
+    staleness = Staleness([lost, other], lambda: clock.now)
+    while clock.now < 600 and not staleness.problem:
+        clock.now += 1
+        if clock.now == asked_at:
+            staleness.note_review()
+        staleness.tick()
+    assert (staleness.problem and clock.now) == unready_at
 
 
 def test_certificate_files_are_reloaded(controller, tmp_path):

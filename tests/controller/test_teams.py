@@ -16,7 +16,7 @@ from controller.validation.webhook import claim_validation
 from dra_driver.approvals import lease_name, read_ledger
 from dra_driver.charges import BUDGET_ANNOTATION
 from dra_driver.cluster.teams import Demands, assemble_teams
-from dra_driver.kube import CLAIM_TEMPLATES, CLASSES, LEASES, NAMESPACES, PODS
+from dra_driver.kube import CLAIM_TEMPLATES, CLAIMS, CLASSES, LEASES, NAMESPACES, PODS, SLICES
 from dra_driver.names import DRIVER, pool_name
 from dra_driver.policy import parse_policy
 from dra_driver.sizes import MIB
@@ -54,7 +54,7 @@ class Controller:
         keeper = SimpleNamespace(
             watcher=SimpleNamespace(snapshot=lambda: stored), reservations=lambda: policy.reservations
         )
-        inventory = Inventory(self.api)
+        self.inventory = inventory = Inventory(self.api)
         monkeypatch.setattr(inventory.watcher, "snapshot", lambda: {gpu.pool: gpu for gpu in (OPEN, kept)})
         for gpu in (OPEN, kept):
             inventory._update(gpu.pool, None, gpu)
@@ -216,3 +216,23 @@ def test_a_template_may_count_slots_only_where_its_claims_get_slots(monkeypatch)
 
     assert refusal("team") is None
     assert "can crash the scheduler" in refusal("others")
+
+
+@pytest.mark.parametrize(
+    ("path", "refusal"),
+    [
+        (CLAIMS.path(), "held by a claim that gpufrac cannot read"),
+        (NAMESPACES.path(), "cannot read the budget of namespace team"),
+        (SLICES.path(), "cannot read ResourceSlice odd"),
+    ],
+)
+def test_an_object_that_cannot_be_read_keeps_allocations_off_what_it_may_hold(monkeypatch, path, refusal):
+    controller = Controller(monkeypatch)
+    controller.api.put(claim_path("odd"), {"status": allocation(("gpu-0", "sm-sharing"))})
+    controller.api.put(SLICES.path(name="odd"), {"spec": {"pool": {"name": OPEN.pool}}})
+    watchers = [controller.inventory.watcher, *(each for part in controller.parts for each in part.watchers)]
+    [watcher] = [each for each in watchers if each.path == path]
+    monkeypatch.setattr(watcher, "_reduce", lambda _: 1 / 0)
+    catch_up(watcher)
+    assert refusal in controller.allocate("gpu-0")["guard"]
+    assert path == NAMESPACES.path() or controller.allocate("gpu-2") == {"guard": None}

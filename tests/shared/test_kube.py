@@ -1,5 +1,7 @@
 import json
 import queue
+import random
+import socket
 import threading
 from datetime import timedelta
 from types import SimpleNamespace
@@ -8,9 +10,11 @@ import pytest
 from kubernetes.client.configuration import Configuration
 from kubernetes.config.incluster_config import InClusterConfigLoader
 
+from dra_driver import watching
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLAIMS, PODS, ApiError, Kube, _parse
 from dra_driver.watching import Watcher
+from tests.controller.fake_api import FakeApi, catch_up, feed_of
 from tests.shared.api_server import ApiServer
 
 
@@ -121,7 +125,8 @@ def test_a_rotated_service_account_token_is_picked_up(tmp_path):
     ],
     ids=["410 in the stream", "410", "504"],
 )
-def test_a_watcher_catches_up_with_what_it_missed(interruption):
+def test_a_watcher_catches_up_with_what_it_missed(monkeypatch, interruption):
+    monkeypatch.setattr(watching, "_SPREAD_SECONDS", 0)
     changes = queue.SimpleQueue()
     with scripted(
         listing(2, item("a", 1), more="next"),
@@ -151,13 +156,13 @@ def run_watcher(*answers, on_list=lambda: None):
     def answer(request):
         if remaining:
             return remaining.pop(0)
-        watcher.stop()
+        feed.stop()
         return 200, []
 
     with ApiServer(answer) as server:
-        watcher = Watcher(server.kube(), PODS.path(), dict, on_list=on_list)
-        watcher._stopped.wait = lambda pause: watcher._stopped.is_set() or pauses.append(pause)
-        watcher._run()
+        feed = feed_of(Watcher(server.kube(), PODS.path(), dict, on_list=on_list), spread_seconds=10)
+        feed._stopped.wait = lambda pause: feed._stopped.is_set() or pauses.append(pause)
+        feed.run()
     return [request.query.get("resourceVersion") for request in server.requests], pauses
 
 
@@ -181,7 +186,19 @@ def test_a_broken_watch_is_resumed_without_a_list_and_that_is_announced(interrup
 def test_a_list_that_fails_after_a_410_is_not_taken_for_done():
     versions, pauses = run_watcher(listing(2), FAILING, (410, {"message": "too old"}), FAILING, listing(9))
     assert versions == [None, "2", "2", None, None, "9"]
-    assert len(pauses) == 2
+    assert len(pauses) == 4
+
+
+def test_the_lists_after_a_restart_of_the_server_are_spread(monkeypatch):
+    monkeypatch.setattr(watching, "random", random.Random(1))
+    restart = (CUT_OFF, (200, [{"type": "ERROR", "object": {"code": 410}}]), listing(9))
+    _, pauses = run_watcher(listing(2), *restart * 40)
+    assert {int(pause) for pause in pauses[1::3]} == set(range(10))
+
+
+def test_a_watch_that_ends_at_once_is_not_opened_again_at_once():
+    _, pauses = run_watcher(listing(2), *[(200, [])] * 3)
+    assert len(pauses) == 3
 
 
 @pytest.mark.parametrize(("failure", "longest"), [(FAILING, 30), (CUT_OFF, 2)], ids=["refused", "no answer"])
@@ -191,3 +208,68 @@ def test_a_watcher_backs_off_with_jitter_until_it_makes_progress(failure, longes
     limits = [min(0.1 * 2**attempt, longest) for attempt in range(12)] + [0.1]
     assert all(limit / 2 <= pause <= limit for pause, limit in zip(pauses, limits, strict=True))
     assert len(set(pauses)) == len(pauses)
+
+
+def test_an_unreadable_object_keeps_its_last_value_and_holds_up_no_other(caplog):
+    api = FakeApi()
+    watcher = Watcher(api, PODS.path(), lambda pod: int(pod["size"]))
+
+    def put(**sizes):
+        for name, size in sizes.items():
+            api.put(PODS.path(name=name), size and {"size": size})
+        catch_up(watcher)
+        return watcher.snapshot(), set(watcher.unreadable())
+
+    assert put(a="1", b="two", c="3") == ({"a": 1, "c": 3}, {"b"})
+    assert put(a="one", c="4") == ({"a": 1, "c": 4}, {"a", "b"})
+    assert put(a="5", b=None) == ({"a": 5, "c": 4}, set())
+    assert len(caplog.messages) == 2
+
+
+def test_age_is_zero_while_a_watch_works_and_grows_through_attempts_that_fail(monkeypatch):
+    clock, ages = SimpleNamespace(now=0), []
+    monkeypatch.setattr(watching, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    api, lasting = FakeApi(), [200, 0, 0, 200]
+
+    def watch(path, version, on_open):
+        on_open(lambda: None)
+        clock.now += lasting.pop(0)
+        ages.append(feed.age())
+        if not lasting:
+            feed.stop()
+        raise ApiError(0, "broke")
+
+    api.watch = watch
+    feed = feed_of(Watcher(api, PODS.path(), dict))
+    feed._stopped.wait = lambda pause: setattr(clock, "now", clock.now + 7)
+    feed.run()
+    assert ages == [0, 7, 14, 0]
+
+
+def test_a_reader_that_joins_a_quiet_watch_gets_its_list_and_the_same_events():
+    watching_now, done = queue.SimpleQueue(), threading.Event()
+
+    def answer(request):
+        if "watch" not in request.query:
+            return listing(1, item("a", 1))
+        request.send_response(200)
+        request.end_headers()
+        watching_now.put(request)
+        done.wait(30)
+        return 200, []
+
+    with ApiServer(answer) as server:
+        server.handle_error = lambda *_: None  # It answers watches that have been hung up.
+        kube, changes = server.kube(), queue.SimpleQueue()
+        first, second = (Watcher(kube, PODS.path(), bool, lambda key, *_: changes.put(key)) for _ in range(2))
+        first.start()
+        old = watching_now.get(timeout=20)
+        second.start()
+        new = watching_now.get(timeout=20)
+        new.wfile.write(json.dumps({"type": "ADDED", "object": item("b", 2)}).encode() + b"\n")
+        new.connection.shutdown(socket.SHUT_WR)
+        assert [changes.get(timeout=20) for _ in range(4)] == ["a", "a", "b", "b"]
+        assert old.connection.recv(1) == b""
+        first.stop()
+        second.stop()
+        done.set()
