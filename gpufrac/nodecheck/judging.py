@@ -103,7 +103,7 @@ def _slices(startup: Startup, reach: Reach) -> Finding:
     if offered := sum("taints" not in device for device in devices):
         message = f"The plugin would offer {counted(offered, 'GPU')}."
         if reach.no_limits and has_limits(startup.hardware.machine.driver_version):
-            message += " Its slices would say more than those below, for which no limit could be set."
+            message += " The slices below lack the modes that need limits, since this check could set none."
         return Finding("slices", Status.PASS, message)
     if why := next(filter(_plugin_would_mend, startup.withheld.values()), None):
         return Finding(

@@ -105,7 +105,10 @@ def summary(check: NodeCheck) -> str:
     totals = Counter(each.outcome for each in check.guesses)
     counts = ", ".join(f"{totals[outcome]} {outcome}" for outcome in Outcome)
     refuted = " A refuted guess is no fault of this machine." if totals[Outcome.REFUTED] else ""
-    return f"{_VERDICTS[check.verdict]}\nThe simulator's guesses: {counts}.{refuted}"
+    verdict = _VERDICTS[check.verdict]
+    if check.verdict is Verdict.WORKS and any(each.status is Status.WARN for each in check.report.findings):
+        verdict += " It could not do all that it can elsewhere: each WARN says why."
+    return f"{verdict}\nThe simulator's guesses: {counts}.{refuted}"
 
 
 def as_text(check: NodeCheck) -> str:

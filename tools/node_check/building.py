@@ -38,11 +38,14 @@ def build(output: Path) -> None:
         _unpack(PORTABLE, *targets[0], library)
         for speedup in list(library.rglob("*.so")):  # Each has a plain Python twin.
             speedup.unlink()
-        for unused in ("aio", "client/api", "client/models"):  # Most of the client's size.
-            shutil.rmtree(library / "kubernetes" / unused)
+        # Most of the Kubernetes client's size, and never imported.
+        shutil.rmtree(library / "kubernetes/aio")
+        for model in list(library.glob("kubernetes/client/*/[!_]*.py")):
+            model.unlink()
         for python, machine in targets:
             _unpack(NATIVE, python, machine, library)
         _copy_gpufrac(library)
+        _require_loading(library)
         shutil.copy(launcher.__file__, tree / "__main__.py")
         zipapp.create_archive(tree, built := Path(scratch, "built"), "/usr/bin/env python3", compressed=True)
         if (size := built.stat().st_size) >= LARGEST:
@@ -70,6 +73,15 @@ def _unpack(names: Sequence[str], python: str, machine: str, library: Path) -> N
         for wheel in Path(wheels).glob("*.whl"):
             with zipfile.ZipFile(wheel) as archive:
                 archive.extractall(library)
+
+
+def _require_loading(library: Path) -> None:
+    try:
+        python = launcher.find_python()
+    except launcher.CannotRunError:
+        return  # A machine that cannot run the file can still build it.
+    if failure := launcher.why_it_does_not_load(python, library):
+        raise click.ClickException(f"the file would not run: {failure}")
 
 
 def _copy_gpufrac(library: Path) -> None:

@@ -71,17 +71,14 @@ def unpack(archive: str) -> str:
     )
 
 
-def run(python: str, directory: str) -> int:
+def why_it_does_not_load(python: str, library: Path) -> "str | None":
+    command = [python, "-B", "-S", "-P", "-c", "import gpufrac.commands.nodecheck, gpufrac.nodecheck.report"]
+    return _failure(command, _environment(library))
+
+
+def run(python: str, library: Path) -> int:
     """In a child, so that there is a report and nothing is left even if the driver crashes it."""
-    # Through the environment, because the check's probes are Pythons too.
-    os.environ.update(PYTHONPATH=str(Path(directory, LIBRARY)), PYTHONNOUSERSITE="1")
-    command = [python, "-S", "-P", "-c"]
-    failure = _failure([*command, "import gpufrac.nodecheck.report"])
-    if failure is not None:
-        raise CannotRunError(
-            f"this Python cannot load it ({failure}). It needs CPython on glibc 2.17 or later"
-        )
-    child = subprocess.Popen([*command, _RUN, *sys.argv[1:]])
+    child = subprocess.Popen([python, "-S", "-P", "-c", _RUN, *sys.argv[1:]], env=_environment(library))
     for number in _SIGNALS:
         signal.signal(number, lambda received, _: child.send_signal(received))
     if child.wait() < 0:
@@ -105,9 +102,14 @@ def report(problem: str) -> None:
         print(f"\nThe report is in {path.resolve()}")
 
 
-def _failure(command: "list[str]") -> "str | None":
+def _environment(library: Path) -> "dict[str, str]":
+    """The check's probes are Pythons too, and inherit it."""
+    return dict(os.environ, PYTHONPATH=str(library), PYTHONNOUSERSITE="1")
+
+
+def _failure(command: "list[str]", environment: "dict[str, str] | None" = None) -> "str | None":
     """The last line that it printed, if it fails."""
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment)
     return done.stdout.decode(errors="replace").strip().rpartition("\n")[2] if done.returncode else None
 
 
@@ -118,7 +120,12 @@ def main() -> int:
         python = find_python()
         directory = unpack(str(Path(__file__).parent))
         try:
-            return run(python, directory)
+            library = Path(directory, LIBRARY)
+            failure = why_it_does_not_load(python, library)
+            if failure is not None:
+                needs = "It needs CPython, on glibc 2.17 or later"
+                raise CannotRunError(f"this Python cannot load it ({failure}). {needs}")
+            return run(python, library)
         finally:
             shutil.rmtree(directory, ignore_errors=True)
     except (CannotRunError, OSError, zipfile.BadZipFile) as error:
