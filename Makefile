@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 SUDO := $(if $(filter 0,$(shell id -u)),,$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(shell command -v sudo)))
 AS_ROOT := $(if $(SUDO),echo "The sandbox needs root for its namespaces and cgroups: using sudo." && $(SUDO) --preserve-env=CI --preserve-env=NO_COLOR PYTHONDONTWRITEBYTECODE=1)
 
-.PHONY: bench bench-packing demo soak test test-upstream lint image lock protos
+.PHONY: bench bench-packing demo soak test test-upstream test-vm node-check lint image lock protos
 
 demo: $(INSTALLED)
 	@$(AS_ROOT) $(BIN)/gpufrac demo
@@ -19,6 +19,12 @@ test: $(INSTALLED)
 
 test-upstream: $(INSTALLED)
 	@$(BIN)/python -m tests.upstream $(ARGS)
+
+test-vm: $(INSTALLED)
+	@$(AS_ROOT) $(BIN)/python -m tests.vm $(ARGS)
+
+node-check: $(INSTALLED)
+	@$(BIN)/python -m tools.node_check $(ARGS)
 
 soak: $(INSTALLED)
 	@$(AS_ROOT) $(BIN)/python -m tests.soak $(ARGS)

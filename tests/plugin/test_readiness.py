@@ -170,8 +170,8 @@ def test_a_gpu_that_is_not_to_be_shared_keeps_an_empty_pool_and_raises_no_alarm(
     assert (node.get("/readyz")[0], node.events("GpuWithheld")) == (200, [])
 
 
-@pytest.mark.parametrize("toolkit", ["1.18", "1.19"])
-def test_a_lost_gpu_leaves_the_others_working_after_a_restart(node, toolkit):
+@pytest.mark.parametrize(("toolkit", "fault"), [("1.18", "lose"), ("1.19", "lose"), ("1.19", "hang")])
+def test_a_dead_gpu_leaves_the_others_working_after_a_restart(node, toolkit, fault):
     arguments = []
     if toolkit == "1.18":
         older = node.rig.root / PROGRAM_DIRECTORY / "older-ctk"
@@ -179,7 +179,7 @@ def test_a_lost_gpu_leaves_the_others_working_after_a_restart(node, toolkit):
         older.chmod(0o755)
         node.start_plugin(*(arguments := [f"--nvidia-ctk={older}"]))
         node.stop_plugin()
-    node.rig.control.lose(1)
+    getattr(node.rig.control, fault)(1)
     node.start_plugin(*arguments)
     assert (node.offered().keys(), node.reasons()) == ({0}, {"index-1": "unreadable"})
     container = node.run_container(0, "4Gi")
