@@ -101,11 +101,14 @@ class Readiness:
             self.check()
             time.sleep(_FIRST_PAUSE)  # However many containers fail.
 
-    def check(self) -> None:
+    def check(self, *, read_only: bool = False) -> None:
+        """With `read_only` it makes no device file, and neither installs nor checks the hook."""
         gpus, silent = self._hardware.machine.gpus, self._silent()
         answering = [gpu for name, gpu in gpus.items() if name not in silent]
-        self._create_missing_files(answering)
-        hook = self._check_hook()
+        hook = None
+        if not read_only:
+            self._create_missing_files(answering)
+            hook = self._check_hook()
         verdicts = {gpu.name: hook or self._check_gpu(gpu) for gpu in answering}
         verdicts |= check_toolkit(self._cdi, [gpu for gpu in answering if not verdicts[gpu.name]])
         verdicts = dict.fromkeys(gpus) | verdicts

@@ -17,7 +17,7 @@ from gpufrac.doctor.findings import Unreadable
 from gpufrac.doctor.node_facts import examine
 from kubelet_plugin.cdi import CdiStore
 from kubelet_plugin.cgroups import Hierarchy
-from kubelet_plugin.discovery import Gpu, Hardware, scratch_cgroup
+from kubelet_plugin.discovery import Hardware, scratch_cgroup
 from kubelet_plugin.driver_root import DriverRoot
 from kubelet_plugin.health import fault_in_state
 from kubelet_plugin.nvml import NO_LIMIT, Device, Events, Nvml, NvmlError
@@ -65,14 +65,6 @@ class _UntouchedHierarchy(Hierarchy):
         super().require_controller(cgroup)
 
 
-class _UntouchedReadiness(Readiness):
-    def _create_missing_files(self, gpus: Sequence[Gpu]) -> None:
-        """That loads a kernel module."""
-
-    def _check_hook(self) -> None:
-        """The hook comes with the plugin's image."""
-
-
 def find_hierarchy(settings: Settings) -> Hierarchy | Unreadable:
     try:
         return _UntouchedHierarchy.find(settings.cgroup_backend, read_only=True)
@@ -93,8 +85,8 @@ def start_up(settings: Settings) -> Startup:
     silent = {name for name, (code, _) in faults.items() if code in ("lost", "unresponsive")}
     with tempfile.TemporaryDirectory(prefix="gpufrac-") as scratch:
         cdi = CdiStore(replace(settings, cdi_dir=Path(scratch), state_dir=Path(scratch)), root)
-        readiness = _UntouchedReadiness(settings, hardware, cdi, lambda: silent, lambda: None)
-        readiness.check()
+        readiness = Readiness(settings, hardware, cdi, lambda: silent, lambda: None)
+        readiness.check(read_only=True)
     withheld = {name: why for name in machine.gpus if (why := readiness.why_not_ready(name))}
 
     offered = {}
