@@ -25,10 +25,10 @@ from dra_driver.names import DEFAULT_NAMESPACE, Mode
 from dra_driver.sharing import Sharing
 from dra_driver.sizes import MIB
 from dra_driver.watching import Watcher
-from kubelet_plugin.discovery import Gpu, Machine, gpu_name
-from kubelet_plugin.nvml import Description
-from kubelet_plugin.offers import Offer, Shape, make_offer
-from kubelet_plugin.slices import describe_devices, slice_name, slice_spec
+from kubelet_plugin.devices.discovery import Gpu, Machine, gpu_name
+from kubelet_plugin.devices.offers import Offer, Shape, make_offer
+from kubelet_plugin.host.nvml import Description
+from kubelet_plugin.publish.slices import describe_devices, slice_name, slice_spec
 from sandbox.nvidia.spec import RELEASES, parse_gpus
 from sandbox.workload import IMAGE
 

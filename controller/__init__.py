@@ -1,1 +1,10 @@
-"""The cluster: translation, claim validation, the mode guard, budgets and reserved tiers."""
+"""What runs twice in a cluster. Each part may import only those that are listed after it.
+
+- `app` puts the features together and runs them.
+- The features: `guard`, `budget`, `tiers`, `validation`, `advice` and `translation`. Each is a
+  `component.Part` of webhooks, watches and chores. None imports another, except that `advice` reads pods
+  as `translation` does.
+- `cluster` is what all of them know of the cluster, and `serving` is how admission works.
+"""
+
+import dra_driver  # noqa: F401 - it serves this package's released import paths

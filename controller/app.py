@@ -12,20 +12,20 @@ from functools import partial
 
 from aiohttp import web
 
-from controller.admission import TIMEOUT_SECONDS, Kind, Webhook
 from controller.advice.webhook import server_advice
 from controller.budget.webhook import budgets
-from controller.gates import PROBE_SECONDS, CapacityGate
+from controller.cluster.feature_gates import PROBE_SECONDS, CapacityGate
+from controller.cluster.gpus import Inventory
+from controller.cluster.policy import PolicyKeeper
+from controller.cluster.staleness import Staleness
+from controller.component import Chore, Part, Settings, Shared
 from controller.guard.webhook import mode_guard
-from controller.inventory import Inventory
-from controller.parts import Chore, Part, Settings, Shared
-from controller.policy import PolicyKeeper
-from controller.registration import Registration, Service
-from controller.server import admission_app, status_app
-from controller.staleness import Staleness
-from controller.tiers.webhooks import reserved_tiers
-from controller.tls import Credentials, ServerTls, SharedSecret, read_files
-from controller.translation.webhooks import translation
+from controller.serving.registration import Registration, Service
+from controller.serving.review import TIMEOUT_SECONDS, Kind, Webhook
+from controller.serving.server import admission_app, status_app
+from controller.serving.tls import Credentials, ServerTls, SharedSecret, read_files
+from controller.tiers.webhook import reserved_tiers
+from controller.translation.live.webhooks import translation
 from controller.validation.webhook import claim_validation
 from dra_driver.errors import GpufracError
 from dra_driver.kube import Kube

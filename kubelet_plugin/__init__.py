@@ -1,1 +1,15 @@
-"""The node: discovery, slices, prepare, CDI, memory limits and MPS."""
+"""What runs on a GPU node. Each part may import only those that are listed after it.
+
+- `plugin` is the process's life, `rpc` answers the kubelet, and `node` puts the rest together.
+- `monitoring` serves metrics and probes.
+- `prepare` gives a claim what it needs on the node. Start reading at `prepare.preparer`.
+- `limits` holds each container to its share, when the `hook` reports that it starts.
+- `publish` keeps the node's ResourceSlices true.
+- `mps` runs NVIDIA's Multi-Process Service.
+- `claims` plans shares and remembers them, and `devices` knows the GPUs.
+- `events` and `records` are what the node reports and stores, and `host` is the machine itself.
+
+docs/architecture.md lists the threads, and the order in which locks are taken.
+"""
+
+import dra_driver  # noqa: F401 - it serves this package's released import paths

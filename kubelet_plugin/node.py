@@ -9,27 +9,27 @@ from dra_driver.errors import GpufracError
 from dra_driver.kube import Kube
 from dra_driver.names import Mode, pool_name
 from dra_driver.repeating import repeat
-from kubelet_plugin import heap
-from kubelet_plugin.bookings import Bookings
-from kubelet_plugin.cdi import CdiStore
-from kubelet_plugin.claim_locks import ClaimLocks
-from kubelet_plugin.discovery import Hardware
-from kubelet_plugin.enforcement import Enforcer
-from kubelet_plugin.evictions import Evictions
-from kubelet_plugin.files import remove_leftovers
-from kubelet_plugin.gpu_settings import GpuSettings
-from kubelet_plugin.health import Health
+from kubelet_plugin.claims.locks import ClaimLocks
+from kubelet_plugin.claims.store import Bookings
+from kubelet_plugin.devices.discovery import Hardware
+from kubelet_plugin.events import Reporter
 from kubelet_plugin.hook.server import HookRequest, HookServer
-from kubelet_plugin.inventory import Inventory
+from kubelet_plugin.host import malloc
+from kubelet_plugin.host.files import remove_leftovers
+from kubelet_plugin.limits.enforcer import Enforcer
+from kubelet_plugin.limits.reclaim import Evictions
+from kubelet_plugin.monitoring.usage import Usage
 from kubelet_plugin.mps.control import control_for, server_of
 from kubelet_plugin.mps.layout import Layout
 from kubelet_plugin.mps.service import MpsService
-from kubelet_plugin.preparing import Preparer
-from kubelet_plugin.readiness import Readiness
-from kubelet_plugin.repairs import Repairs
-from kubelet_plugin.reporting import Reporter
+from kubelet_plugin.prepare.cdi import CdiStore
+from kubelet_plugin.prepare.gpu_settings import GpuSettings
+from kubelet_plugin.prepare.preparer import Preparer
+from kubelet_plugin.prepare.readiness import Readiness
+from kubelet_plugin.prepare.recovery import Repairs
+from kubelet_plugin.publish.health import Health
+from kubelet_plugin.publish.reconciler import Inventory
 from kubelet_plugin.settings import Settings
-from kubelet_plugin.usage import Usage
 
 _EVICTION_SECONDS = 1.0
 _SAMPLE_SECONDS = 5.0
@@ -145,7 +145,7 @@ class Node:
             for gpu in self.hardware.devices.keys() - self._tended:
                 self._tended.add(gpu)
                 self._spawn(f"upkeep {gpu}", partial(repeat, partial(self._tend, gpu), _SAMPLE_SECONDS))
-            heap.give_back_free_pages()
+            malloc.give_back_free_pages()
             time.sleep(_SAMPLE_SECONDS)
         raise GpufracError("the NVIDIA driver was replaced: exiting, to load the new one")
 

@@ -17,19 +17,19 @@ from dra_driver.devices import Withheld, WithheldReason
 from dra_driver.errors import GpufracError
 from dra_driver.kube import Kube
 from dra_driver.names import NO_GPU
-from kubelet_plugin.cgroups import Hierarchy
-from kubelet_plugin.discovery import Hardware
-from kubelet_plugin.files import try_to_lock
+from kubelet_plugin.devices.discovery import Hardware
+from kubelet_plugin.events import Reporter
+from kubelet_plugin.host.cgroups import Hierarchy
+from kubelet_plugin.host.files import try_to_lock
+from kubelet_plugin.host.startup import wait_for_driver
+from kubelet_plugin.monitoring.server import serving_status
 from kubelet_plugin.node import Node
-from kubelet_plugin.publisher import withdraw_slices
-from kubelet_plugin.reporting import Reporter
+from kubelet_plugin.publish.publisher import withdraw_slices
+from kubelet_plugin.publish.reconfigure import Shapes
+from kubelet_plugin.publish.withheld import Notices
 from kubelet_plugin.rpc.server import Endpoints
 from kubelet_plugin.rpc.service import DraService
 from kubelet_plugin.settings import Settings
-from kubelet_plugin.shaping import Shapes
-from kubelet_plugin.startup import wait_for_driver
-from kubelet_plugin.status_server import serving_status
-from kubelet_plugin.withholding import Notices
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from dra_driver.names import Enforcement, Mode
-from kubelet_plugin.files import Stored
+from kubelet_plugin.host.files import Stored
 
 
 class _Frozen(BaseModel):

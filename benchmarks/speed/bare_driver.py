@@ -15,7 +15,7 @@ import grpc
 from benchmarks.speed.stage import NAMESPACE, Stage
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLAIM_TEMPLATES, CLASSES, SLICES
-from kubelet_plugin.cdi import DRIVER_DEVICE
+from kubelet_plugin.prepare.cdi import DRIVER_DEVICE
 from kubelet_plugin.rpc import dra_pb2, registration_pb2
 from sandbox.settings import NODE_NAME
 

@@ -9,8 +9,8 @@ from benchmarks.fleet import LABEL, Fleet, in_parallel, like_nodes, wait_until
 from benchmarks.speed.admission import pod_creations
 from benchmarks.speed.figures import Figure, beyond, cpu_of_each, milliseconds, p50
 from benchmarks.speed.stage import NAMESPACE, Stage, pod
-from controller.admission import Kind
-from controller.registration import CONFIGURATION
+from controller.serving.registration import CONFIGURATION
+from controller.serving.review import Kind
 from dra_driver.kube import PODS, Json, Resource
 from dra_driver.watching import Watcher
 

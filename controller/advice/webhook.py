@@ -6,16 +6,17 @@ from functools import partial
 
 from pydantic import ValidationError
 
-from controller.admission import Kind, Review, Verdict, Webhook
 from controller.advice.servers import MENTION, Allowance, advise, read_sizing
-from controller.parts import Part, Shared
-from controller.translation import keys, matching
+from controller.cluster.claim_specs import Devices, read_class
+from controller.component import Part, Shared
+from controller.serving.review import Kind, Review, Verdict, Webhook
+from controller.translation import keys
+from controller.translation.live import match_conditions
 from controller.translation.model import Portion, Size
 from controller.translation.pods import view_pod
-from controller.translation.reading import read_fractions
 from controller.translation.record import read_record
+from controller.translation.requests.annotations import read_fractions
 from controller.translation.workloads import Site, sites_of
-from controller.validation.specs import Devices, read_class
 from dra_driver.errors import GpufracError
 from dra_driver.fraction_config import combine, parse_config
 from dra_driver.kube import CLAIM_TEMPLATES, CLAIMS, Json, Kube
@@ -123,8 +124,8 @@ def server_advice(shared: Shared) -> Part:
     webhook = Webhook(
         name="server-advice",
         kind=Kind.VALIDATING,
-        rules=matching.SLIP_RULES,
-        conditions=matching.mention_conditions(MENTION).copy,
+        rules=match_conditions.SLIP_RULES,
+        conditions=match_conditions.mention_conditions(MENTION).copy,
         handler=review,
         # It only warns, so nothing waits for it.
         overrides={"failurePolicy": "Ignore", "timeoutSeconds": _TIMEOUT_SECONDS},

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 
 from controller.budget.rules import ClaimState, View, read_claim
-from controller.inventory import Inventory
+from controller.cluster.gpus import Inventory
 from dra_driver.charges import Tariff, read_budget
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLAIMS, NAMESPACES, Kube

@@ -10,15 +10,15 @@ from contextlib import suppress
 
 from prometheus_client import Counter, Gauge
 
-from controller.admission import Kind, Review, Rule, Verdict, Webhook
 from controller.budget.accounts import Accounts
 from controller.budget.ledgers import Ledgers
 from controller.budget.pod_groups import group_name, group_reader
+from controller.budget.requeue import Steer, Waker, missing_claims, template_reader
 from controller.budget.rules import Allocation, Creation, Excess, Request, owner_of, read_claim
-from controller.budget.waking import Steer, Waker, missing_claims, template_reader
-from controller.claim_matching import LiveClasses, names_class
-from controller.parts import Chore, Part, Shared
-from controller.steering import Steering
+from controller.cluster.match_conditions import LiveClasses, names_class
+from controller.cluster.steering import Steering
+from controller.component import Chore, Part, Shared
+from controller.serving.review import Kind, Review, Rule, Verdict, Webhook
 from dra_driver.cel import cel_literal
 from dra_driver.charges import BUDGET_ANNOTATION, Budget, Demand
 from dra_driver.errors import GpufracError

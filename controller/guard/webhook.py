@@ -6,14 +6,14 @@ from functools import partial
 
 from prometheus_client import Counter
 
-from controller.admission import Kind, Review, Rule, Verdict, Webhook
-from controller.claim_matching import GAINS_OUR_ALLOCATION
+from controller.cluster.gpus import Inventory
+from controller.cluster.match_conditions import GAINS_OUR_ALLOCATION
+from controller.component import AllocationCheck, Chore, Part, Shared
+from controller.guard.finalizer import protect
 from controller.guard.ledgers import Ledgers
-from controller.guard.nudging import Nudger
-from controller.guard.protection import protect
+from controller.guard.requeue import Nudger
 from controller.guard.rules import ClaimState, read_claim
-from controller.inventory import Inventory
-from controller.parts import AllocationCheck, Chore, Part, Shared
+from controller.serving.review import Kind, Review, Rule, Verdict, Webhook
 from dra_driver.names import DRIVER
 from dra_driver.shares import allocation_of, read_grants
 from dra_driver.tracing import TRANSLATION_ANNOTATION, claim_span

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from controller.editing import editable
+from controller.serving.json_patch import editable
 from controller.translation import keys
-from controller.translation.planning import MOST_BANDS
+from controller.translation.claims.spec import MOST_BANDS
 from controller.translation.pods import check_placeable
 from controller.translation.record import read_record
 from controller.translation.templates import Template

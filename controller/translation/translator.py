@@ -6,15 +6,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
-from controller.editing import editable
-from controller.translation import keys, rewriting, slips, volcano
-from controller.translation.fleet import Fleet
+from controller.serving.json_patch import editable
+from controller.translation import keys, rewriting, volcano
+from controller.translation.claims import near_misses
+from controller.translation.claims.fleet import Fleet
+from controller.translation.claims.spec import plan_claim
+from controller.translation.claims.supply import slot_warnings, supply_for
 from controller.translation.model import Slots, TranslationError, UnknownSizeError
-from controller.translation.planning import plan_claim
 from controller.translation.pods import PodSpec, view_pod
-from controller.translation.reading import Reading, read_fractions
 from controller.translation.record import Record, RecordedClaim, read_record
-from controller.translation.resources import (
+from controller.translation.requests.annotations import Reading, read_fractions
+from controller.translation.requests.resources import (
     Asked,
     ResourceNames,
     asked_again,
@@ -24,7 +26,6 @@ from controller.translation.resources import (
     untranslated_hami,
 )
 from controller.translation.rewriting import Taint
-from controller.translation.supply import slot_warnings, supply_for
 from controller.translation.templates import Template
 from controller.translation.workloads import JOB, Claims, Site, is_pod, kind_of, sites_of
 from dra_driver.kube import Json
@@ -125,7 +126,7 @@ def translate_to_native(manifest: Json, fleet: Fleet, settings: Settings) -> Tra
     manifest = editable(manifest)
     sites = sites_of(manifest)
     templates: list[Template] = []
-    warnings = slips.misplaced_in(sites) if sites else list(slips.unread_keys(manifest))
+    warnings = near_misses.misplaced_in(sites) if sites else list(near_misses.unread_keys(manifest))
     for site in sites:
         warnings += untranslated_hami(site.template, settings.names)
         if not _concerns_us(site, settings.names):
@@ -275,7 +276,7 @@ def _plan(source: _Source, fleet: Fleet, *, is_child: bool) -> _Plan:
         warnings += volcano.quota_warnings(source.site, containers[0], template.claim_spec)
         warnings += slot_warnings(containers[0], fraction, supply)
         if (fleet.nodes or fleet.declared) and (
-            warning := slips.never_fits(containers[0], fraction, reachable, in_slots=bool(supply.slots))
+            warning := near_misses.never_fits(containers[0], fraction, reachable, in_slots=bool(supply.slots))
         ):
             warnings.append(warning)
     if claims and source.pod.node_name:

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from controller.validation.reach import Reach, reach
-from controller.validation.specs import STANDARD_CLASSES, Ask, DeviceClass, Devices
+from controller.cluster.claim_specs import STANDARD_CLASSES, Ask, DeviceClass, Devices
+from controller.validation.candidates import Reach, reach
 from dra_driver.claim_specs import MOST_DEVICES
 from dra_driver.devices import GpuKind
 from dra_driver.errors import GpufracError

@@ -1,12 +1,12 @@
 """Claim validation as a webhook on the creation of claims and templates, whose specs never change after."""
 
-from controller.admission import Kind, Review, Rule, Verdict, Webhook
-from controller.claim_matching import DEVICES, claim_spec, names_class
-from controller.parts import Chore, Part, Shared
-from controller.steering import Steering
-from controller.validation.dropped import dropped_fields
+from controller.cluster.claim_specs import STANDARD_CLASSES, read_class
+from controller.cluster.match_conditions import DEVICES, claim_spec, names_class
+from controller.cluster.steering import Steering
+from controller.component import Chore, Part, Shared
+from controller.serving.review import Kind, Review, Rule, Verdict, Webhook
+from controller.validation.gate_off import dropped_fields
 from controller.validation.rules import ClusterFacts, validate
-from controller.validation.specs import STANDARD_CLASSES, read_class
 from dra_driver.cel import cel_literal
 from dra_driver.kube import CLASSES
 from dra_driver.names import DRIVER

@@ -56,7 +56,7 @@ def command(kubeconfig: str | None, log_level: str, **options: Any) -> None:
         import asyncio
 
         from controller.app import serve
-        from controller.parts import Settings
+        from controller.component import Settings
         from dra_driver.kube import Kube
         from dra_driver.tracing import exporting
 

@@ -15,10 +15,10 @@ def command(
 ) -> None:
     """Say what POD asked for and got or, if it waits, why, and the fix."""
     from dra_driver.kube import Kube
-    from gpufrac.insight.explain_view import draw_explanation, explanation_json
-    from gpufrac.insight.explanation import explain
-    from gpufrac.insight.reading import read_pod
-    from gpufrac.insight.showing import show
+    from gpufrac.explain.fetch import read_pod
+    from gpufrac.explain.story import explain
+    from gpufrac.explain.view import draw_explanation, explanation_json
+    from gpufrac.output.display import show
 
     kind, _, name = pod.strip().rpartition("/")
     if not name or kind.lower() not in ("", "po", "pod", "pods"):

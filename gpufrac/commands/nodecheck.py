@@ -6,7 +6,7 @@ import click
 from dra_driver.errors import GpufracError
 from gpufrac.daemon import PATH, driver_root_option
 from gpufrac.kubectl import INTERRUPTED, make_console
-from kubelet_plugin.cgroups import BACKENDS
+from kubelet_plugin.host.cgroups import BACKENDS
 from kubelet_plugin.settings import STATE_DIR
 
 

@@ -12,7 +12,7 @@ from gpufrac.daemon import (
     state_dir_option,
     stop_on_signals,
 )
-from kubelet_plugin.cgroups import BACKENDS
+from kubelet_plugin.host.cgroups import BACKENDS
 from kubelet_plugin.settings import Settings
 
 
@@ -109,10 +109,10 @@ def command(kubeconfig: str | None, log_level: str, **options: Any) -> None:
     with loading_for_good():
         from dra_driver import logs, tracing
         from dra_driver.kube import Kube
-        from kubelet_plugin import heap
+        from kubelet_plugin.host import malloc
         from kubelet_plugin.plugin import Plugin
 
-    heap.share_one_arena()
+    malloc.share_one_arena()
     stop = stop_on_signals()
     logs.configure_logs(log_level)
     settings = Settings(**options)

@@ -34,9 +34,9 @@ def command(
     """Show each GPU, who is on it, and the largest fraction that still fits."""
     from dra_driver.cluster.snapshot import Snapshot
     from dra_driver.kube import Kube
-    from gpufrac.insight.reading import read_snapshot
-    from gpufrac.insight.showing import show
-    from gpufrac.insight.status_view import draw_status, status_json
+    from gpufrac.cluster.fetch import read_snapshot
+    from gpufrac.output.display import show
+    from gpufrac.output.status import draw_status, status_json
 
     # A large cluster is millions of short-lived values without cycles, which the collector need not search.
     gc.set_threshold(200_000)

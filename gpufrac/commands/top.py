@@ -27,9 +27,9 @@ def command(
     SUGGESTED is 15% above the peak since the container or its node's plugin started. ? is unknown.
     """
     from dra_driver.kube import Kube
-    from gpufrac.insight.reading import read_usage
-    from gpufrac.insight.showing import show
-    from gpufrac.insight.top_view import draw_top, top_json
+    from gpufrac.cluster.fetch import read_usage
+    from gpufrac.output.display import show
+    from gpufrac.output.top import draw_top, top_json
 
     kube = Kube.connect(kubeconfig, context)
     show(

@@ -45,11 +45,11 @@ def command(
     Each FILE holds YAML or JSON, and - is standard input. Prints the ResourceClaimTemplates and every object,
     and changes nothing in the cluster.
     """
-    from controller.translation import manifests, offline
-    from controller.translation.fleet import Fleet, parse_declared_size
-    from controller.translation.live_fleet import read_fleet
+    from controller.translation.claims.fleet import Fleet, parse_declared_size
+    from controller.translation.files import manifests, translate
+    from controller.translation.live.fleet import read_fleet
     from controller.translation.packing import Placement
-    from controller.translation.resources import ResourceNames
+    from controller.translation.requests.resources import ResourceNames
     from controller.translation.rewriting import parse_taints
     from controller.translation.translator import Settings
     from dra_driver.documents import read_text
@@ -77,7 +77,7 @@ def command(
         name, source = ("<stdin>", sys.stdin.buffer) if file == "-" else (file, Path(file))
         found += manifests.read_manifests(read_text(source, name=name, limit=manifests.LARGEST_FILE), name)
 
-    translated, warnings = offline.translate_documents(
+    translated, warnings = translate.translate_documents(
         found, fleet, settings, None if gpu_memory else ask_cluster, Placement(placement)
     )
     for warning in warnings if found else ["the input holds no objects"]:

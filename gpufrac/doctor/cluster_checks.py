@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from controller.registration import CONFIGURATION
+from controller.serving.registration import CONFIGURATION
 from dra_driver.cluster.snapshot import Gpu, read_gpu
 from dra_driver.devices import PublishedGpu
 from dra_driver.kube import Json
@@ -15,7 +15,7 @@ from gpufrac.doctor.cluster_facts import LISTS_GATE, TAINTS_GATE, Answer, Cluste
 from gpufrac.doctor.findings import Finding, Status, Unreadable
 from gpufrac.doctor.quotas import check_quotas
 from gpufrac.doctor.schedulers import GATE, KAI, KUBE_SCHEDULER, VOLCANO, check_scheduler
-from gpufrac.wording import counted, some
+from gpufrac.output.wording import counted, some
 
 _REINSTALL = "Run `helm upgrade --install` for gpufrac again."
 _ON_THE_NODE = "Run `gpufrac doctor --node` there."

@@ -6,8 +6,8 @@ from dra_driver.devices import Withheld
 from gpufrac.doctor import runtime
 from gpufrac.doctor.findings import Finding, Status, Unreadable
 from gpufrac.doctor.node_facts import NodeFacts
-from gpufrac.wording import counted, some
-from kubelet_plugin.discovery import Machine
+from gpufrac.output.wording import counted, some
+from kubelet_plugin.devices.discovery import Machine
 
 FIRST_BRANCH_WITH_LIMITS = 615
 UPGRADE_DRIVER = f"Install driver r{FIRST_BRANCH_WITH_LIMITS} or later."

@@ -14,14 +14,14 @@ from dra_driver.errors import GpufracError
 from gpufrac.doctor import runtime
 from gpufrac.doctor.findings import Unreadable
 from gpufrac.doctor.host import Host, Process
-from kubelet_plugin.cdi import CdiStore
-from kubelet_plugin.cgroups import Hierarchy
-from kubelet_plugin.discovery import Hardware, Machine
-from kubelet_plugin.driver_root import DriverRoot
+from kubelet_plugin.devices.discovery import Hardware, Machine
 from kubelet_plugin.hook.program import check_hook
+from kubelet_plugin.host.cgroups import Hierarchy
+from kubelet_plugin.host.driver import DriverRoot
+from kubelet_plugin.host.nvml import Nvml
 from kubelet_plugin.mps.layout import Layout, MpsDownError
-from kubelet_plugin.nvml import Nvml
-from kubelet_plugin.readiness import check_device_files, check_fabric, check_toolkit
+from kubelet_plugin.prepare.cdi import CdiStore
+from kubelet_plugin.prepare.readiness import check_device_files, check_fabric, check_toolkit
 from kubelet_plugin.settings import DEV_ROOT_VARIABLE, Settings
 
 _PATH_OPTIONS = (

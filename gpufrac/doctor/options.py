@@ -8,7 +8,7 @@ from click.core import ParameterSource
 
 from gpufrac.daemon import PATH, driver_root_option
 from gpufrac.kubectl import make_console, print_json
-from kubelet_plugin.cgroups import BACKENDS
+from kubelet_plugin.host.cgroups import BACKENDS
 from kubelet_plugin.settings import STATE_DIR
 
 if TYPE_CHECKING:

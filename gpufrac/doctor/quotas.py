@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from dra_driver.charges import BUDGET_ANNOTATION, Budget, read_budget
 from dra_driver.kube import NAMESPACES, PODS, ApiError, Json, Kube, Resource
 from gpufrac.doctor.findings import Finding, Status, Unreadable
-from gpufrac.wording import counted, some
+from gpufrac.output.wording import counted, some
 
 QUEUE_LABEL = "kai.scheduler/queue"
 

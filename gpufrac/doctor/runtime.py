@@ -9,7 +9,7 @@ from typing import Any
 from dra_driver.errors import GpufracError
 from gpufrac.doctor.findings import Finding, Status, Unreadable
 from gpufrac.doctor.host import Host, Process
-from gpufrac.wording import some
+from gpufrac.output.wording import some
 
 ENVIRONMENT_KEY = "accept-nvidia-visible-devices-envvar-when-unprivileged"
 MOUNTS_KEY = "accept-nvidia-visible-devices-as-volume-mounts"

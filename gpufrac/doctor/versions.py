@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dra_driver.versions import OLDEST_VERSION, Version, parse_version
 from gpufrac.doctor.findings import Finding, Status
-from gpufrac.wording import some
+from gpufrac.output.wording import some
 
 
 @dataclass(frozen=True)

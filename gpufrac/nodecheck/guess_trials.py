@@ -20,11 +20,11 @@ from gpufrac.selftest.bench import Answer, Bench, DaemonExitedError, ask
 from gpufrac.selftest.interruption import pause
 from gpufrac.selftest.limit_trials import LIMIT, opened, or_code
 from gpufrac.selftest.mps_trials import SERVER, ReclaimTrial, namespace, try_reclaim
-from kubelet_plugin.discovery import Hardware, scratch_cgroup
-from kubelet_plugin.driver_root import DriverRoot
+from kubelet_plugin.devices.discovery import Hardware, scratch_cgroup
+from kubelet_plugin.host.driver import DriverRoot
+from kubelet_plugin.host.mps_protocol import PROGRAM
+from kubelet_plugin.host.nvml import UNLIMITED, Device, Limits
 from kubelet_plugin.mps.control import control_for
-from kubelet_plugin.mps_protocol import PROGRAM
-from kubelet_plugin.nvml import UNLIMITED, Device, Limits
 
 _MOST_CGROUPS = 64
 # The kernel frees a cgroup a moment after its removal.

@@ -24,7 +24,7 @@ from gpufrac.selftest.bench import Answer
 from gpufrac.selftest.limit_trials import LIMIT, CallsTrial, ViewTrial
 from gpufrac.selftest.mps_trials import RECLAIMED, SERVER, CommandsTrial, ReclaimTrial
 from gpufrac.selftest.verdicts import mib
-from kubelet_plugin.nvml import NOT_SUPPORTED, UNLIMITED, Limits
+from kubelet_plugin.host.nvml import NOT_SUPPORTED, UNLIMITED, Limits
 
 _NVML_CODES = {
     0: "SUCCESS",

@@ -12,7 +12,7 @@ from gpufrac.doctor.host import Host
 from gpufrac.doctor.node_checks import check_node, has_limits
 from gpufrac.doctor.node_facts import NodeFacts, mps_problem
 from gpufrac.nodecheck.startup import Reach, Startup, find_hierarchy
-from gpufrac.wording import counted, some
+from gpufrac.output.wording import counted, some
 from kubelet_plugin.settings import Settings
 
 # The plugin makes these itself, and the check does not.

@@ -25,10 +25,10 @@ from gpufrac.selftest.node import (
     why_no_limits,
     why_no_mps,
 )
-from kubelet_plugin.cdi import missing_device_file
-from kubelet_plugin.discovery import Gpu, Hardware
-from kubelet_plugin.mps_protocol import PROGRAM
-from kubelet_plugin.offers import why_no_reclaim
+from kubelet_plugin.devices.discovery import Gpu, Hardware
+from kubelet_plugin.devices.offers import why_no_reclaim
+from kubelet_plugin.host.mps_protocol import PROGRAM
+from kubelet_plugin.prepare.cdi import missing_device_file
 
 _NOT_IDLE = Occupancy(room=0, in_use=True, shareable=False)
 # Those of readiness under which CUDA would make device files, or would not start.

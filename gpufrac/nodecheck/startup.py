@@ -15,17 +15,17 @@ from dra_driver.kube import Json
 from dra_driver.sharing import Sharing
 from gpufrac.doctor.findings import Unreadable
 from gpufrac.doctor.node_facts import examine
-from kubelet_plugin.cdi import CdiStore
-from kubelet_plugin.cgroups import Hierarchy
-from kubelet_plugin.discovery import Hardware, scratch_cgroup
-from kubelet_plugin.driver_root import DriverRoot
-from kubelet_plugin.health import fault_in_state
-from kubelet_plugin.nvml import NO_LIMIT, Device, Events, Nvml, NvmlError
-from kubelet_plugin.offers import Shape, make_offer
-from kubelet_plugin.readiness import Readiness
+from kubelet_plugin.devices.discovery import Hardware, scratch_cgroup
+from kubelet_plugin.devices.offers import Shape, make_offer
+from kubelet_plugin.host.cgroups import Hierarchy
+from kubelet_plugin.host.driver import DriverRoot
+from kubelet_plugin.host.nvml import NO_LIMIT, Device, Events, Nvml, NvmlError
+from kubelet_plugin.host.startup import wait_for_driver
+from kubelet_plugin.prepare.cdi import CdiStore
+from kubelet_plugin.prepare.readiness import Readiness
+from kubelet_plugin.publish.health import fault_in_state
+from kubelet_plugin.publish.slices import describe_devices, slice_spec
 from kubelet_plugin.settings import Settings
-from kubelet_plugin.slices import describe_devices, slice_spec
-from kubelet_plugin.startup import wait_for_driver
 
 # In place of the machine's own name, which a report should not give away.
 NODE = "node"

@@ -21,14 +21,14 @@ from typing import Any, Self
 from dra_driver.errors import GpufracError
 from gpufrac.selftest import probe
 from gpufrac.selftest.interruption import pause
-from kubelet_plugin import cgroups
-from kubelet_plugin.discovery import Gpu, Hardware, scratch_cgroup
-from kubelet_plugin.driver_root import DriverRoot
+from kubelet_plugin.devices.discovery import Gpu, Hardware, scratch_cgroup
+from kubelet_plugin.host import cgroups
+from kubelet_plugin.host.driver import DriverRoot
+from kubelet_plugin.host.mps_protocol import PROGRAM
+from kubelet_plugin.host.nvml import NO_LIMIT, Limits, NvmlError
+from kubelet_plugin.host.stale_limits import lift_inherited_limit
 from kubelet_plugin.mps.control import Control, control_for
 from kubelet_plugin.mps.layout import Layout
-from kubelet_plugin.mps_protocol import PROGRAM
-from kubelet_plugin.nvml import NO_LIMIT, Limits, NvmlError
-from kubelet_plugin.stale_limits import lift_inherited_limit
 
 _ANSWER_SECONDS = 60
 _POLL_SECONDS = 0.02

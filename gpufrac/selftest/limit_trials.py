@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from dra_driver.errors import GpufracError
 from dra_driver.sizes import GIB, MIB
 from gpufrac.selftest.bench import Bench, Probe
-from kubelet_plugin.nvml import NO_LIMIT, Limits, Nvml, NvmlError
+from kubelet_plugin.host.nvml import NO_LIMIT, Limits, Nvml, NvmlError
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from dra_driver.names import Mode
 from dra_driver.sizes import GIB, MIB
 from gpufrac.selftest.bench import Bench, Daemon
 from gpufrac.selftest.limit_trials import LARGEST_CONTEXT, LIMIT, STEP, Fill, opened, overfill
-from kubelet_plugin import cgroups
-from kubelet_plugin.nvml import Limits
+from kubelet_plugin.host import cgroups
+from kubelet_plugin.host.nvml import Limits
 from kubelet_plugin.records import MpsAccess
 
 PERCENT = 50

@@ -19,11 +19,11 @@ from gpufrac.selftest.bench import Bench, Target
 from gpufrac.selftest.choosing import is_named
 from gpufrac.selftest.interruption import pause
 from gpufrac.selftest.verdicts import mib, require_a_test
-from kubelet_plugin.cgroups import Hierarchy
-from kubelet_plugin.discovery import Gpu, Hardware, Machine
-from kubelet_plugin.driver_root import DriverRoot
-from kubelet_plugin.nvml import Nvml
-from kubelet_plugin.offers import why_no_reclaim
+from kubelet_plugin.devices.discovery import Gpu, Hardware, Machine
+from kubelet_plugin.devices.offers import why_no_reclaim
+from kubelet_plugin.host.cgroups import Hierarchy
+from kubelet_plugin.host.driver import DriverRoot
+from kubelet_plugin.host.nvml import Nvml
 from kubelet_plugin.records import Record
 from kubelet_plugin.settings import Settings
 

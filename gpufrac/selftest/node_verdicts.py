@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from dra_driver.sizes import MIB
 from gpufrac.doctor.findings import Finding, Status
+from gpufrac.output.wording import counted
 from gpufrac.selftest.limit_trials import (
     LARGEST_CONTEXT,
     LIMIT,
@@ -25,8 +26,7 @@ from gpufrac.selftest.mps_trials import (
 )
 from gpufrac.selftest.probe import OUT_OF_MEMORY
 from gpufrac.selftest.verdicts import is_capped, mib
-from gpufrac.wording import counted
-from kubelet_plugin.nvml import Limits
+from kubelet_plugin.host.nvml import Limits
 
 REPORT = "If `gpufrac doctor --node` finds no cause, send the output of -o json to gpufrac's maintainers."
 

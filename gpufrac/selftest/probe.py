@@ -67,7 +67,7 @@ class Cuda:
         return {"code": self._cuda.cuCtxSynchronize()}
 
     def nvml_totals(self, library: str, index: int) -> Reply:
-        from kubelet_plugin.nvml import Nvml, NvmlError
+        from kubelet_plugin.host.nvml import Nvml, NvmlError
 
         try:
             device = Nvml(Path(library)).device(index)
@@ -78,7 +78,7 @@ class Cuda:
 
     def smi_total(self, root: str, uuid: str) -> Reply:
         from dra_driver.errors import GpufracError
-        from kubelet_plugin.driver_root import DriverRoot
+        from kubelet_plugin.host.driver import DriverRoot
 
         driver, query = (
             DriverRoot.find(Path(root)),

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from dra_driver.errors import GpufracError
-from kubelet_plugin.files import write_atomically, write_if_changed
+from kubelet_plugin.host.files import write_atomically, write_if_changed
 
 SOURCE = Path(__file__).with_name("hook.c")
 # A container image has this, built from SOURCE, in place of a compiler.

@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping
 
 from dra_driver.errors import GpufracError
 from dra_driver.names import Burst, Mode
+from kubelet_plugin.claims.plan import server_name
+from kubelet_plugin.devices.offers import Offer
 from kubelet_plugin.mps import directories
 from kubelet_plugin.mps.control import Control, Server
 from kubelet_plugin.mps.layout import Layout, MpsDownError
-from kubelet_plugin.offers import Offer
-from kubelet_plugin.planning import server_name
 
 # Longer than a restart of the daemon, or of its supervisor's pod.
 _DOWN_SECONDS = 30

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Protocol
 
 from dra_driver.errors import GpufracError
-from kubelet_plugin.driver_root import DriverRoot, ProgramRefusedError
+from kubelet_plugin.host.driver import DriverRoot, ProgramRefusedError
+from kubelet_plugin.host.mps_protocol import PROGRAM
 from kubelet_plugin.mps import directories
 from kubelet_plugin.mps.layout import Layout
-from kubelet_plugin.mps_protocol import PROGRAM
 from kubelet_plugin.records import MpsAccess
 
 log = logging.getLogger(__name__)

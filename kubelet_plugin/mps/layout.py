@@ -13,7 +13,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from dra_driver.errors import GpufracError
-from kubelet_plugin.files import try_to_lock, write_if_changed
+from kubelet_plugin.host.files import try_to_lock, write_if_changed
 from kubelet_plugin.records import MpsAccess
 
 # Where a container sees its pipe directory.

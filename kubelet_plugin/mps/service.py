@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from dra_driver.errors import GpufracError
 from dra_driver.names import Mode
+from kubelet_plugin.devices.offers import Offer
 from kubelet_plugin.mps import directories
 from kubelet_plugin.mps.availability import Availability
 from kubelet_plugin.mps.control import Control, Server, ServerStartError, server_of
 from kubelet_plugin.mps.layout import Layout, MpsDownError, MpsSilentError
-from kubelet_plugin.offers import Offer
 from kubelet_plugin.records import MpsAccess, Share
 
 log = logging.getLogger(__name__)

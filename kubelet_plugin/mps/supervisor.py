@@ -17,14 +17,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dra_driver.errors import GpufracError
-from kubelet_plugin.driver_root import DriverRoot
-from kubelet_plugin.files import try_to_lock, write_atomically
+from kubelet_plugin.host.driver import DriverRoot
+from kubelet_plugin.host.files import try_to_lock, write_atomically
+from kubelet_plugin.host.mps_protocol import detect_protocol
+from kubelet_plugin.host.nvml import Nvml
+from kubelet_plugin.host.startup import hold_gpus, wait_for_driver
 from kubelet_plugin.mps import logs, selinux
 from kubelet_plugin.mps.control import Control, LegacyControl, control_for
 from kubelet_plugin.mps.layout import Layout
-from kubelet_plugin.mps_protocol import detect_protocol
-from kubelet_plugin.nvml import Nvml
-from kubelet_plugin.startup import hold_gpus, wait_for_driver
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ import grpc
 
 from dra_driver.claim_context import current_claim
 from dra_driver.errors import GpufracError
-from kubelet_plugin.cdi import DRIVER_DEVICE, device_id
 from kubelet_plugin.node import Node
-from kubelet_plugin.preparing import Call
+from kubelet_plugin.prepare.cdi import DRIVER_DEVICE, device_id
+from kubelet_plugin.prepare.preparer import Call
 from kubelet_plugin.records import Record
 from kubelet_plugin.rpc import dra_pb2, health_pb2
 

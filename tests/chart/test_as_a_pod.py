@@ -8,8 +8,8 @@ import pytest
 
 from dra_driver.kube import ApiError
 from kubelet_plugin import draining
-from kubelet_plugin.cgroups import cgroup2_mount
-from kubelet_plugin.driver_root import DriverRoot
+from kubelet_plugin.host.cgroups import cgroup2_mount
+from kubelet_plugin.host.driver import DriverRoot
 from kubelet_plugin.records import PodRef, Record
 
 PAUSED = {"nvidia.com/gpu.deploy.client": "paused-for-driver-upgrade"}

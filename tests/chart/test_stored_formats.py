@@ -11,13 +11,13 @@ import pytest
 
 from dra_driver.names import Mode
 from dra_driver.sizes import MIB
-from kubelet_plugin.bookings import Bookings
-from kubelet_plugin.files import NewerFormatError
-from kubelet_plugin.gpu_settings import Originals
-from kubelet_plugin.health import StoredFaults
+from kubelet_plugin.claims.store import Bookings
+from kubelet_plugin.host.files import NewerFormatError
 from kubelet_plugin.mps.layout import Layout
+from kubelet_plugin.prepare.gpu_settings import Originals
+from kubelet_plugin.publish.health import StoredFaults
+from kubelet_plugin.publish.reconfigure import Shapes, StoredShapes
 from kubelet_plugin.records import Record
-from kubelet_plugin.shaping import Shapes, StoredShapes
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
 KINDS = {

@@ -9,8 +9,8 @@ import click
 import pytest
 import yaml
 
-from controller.translation import matching
-from controller.translation.label_selectors import parse_selector
+from controller.translation.live import match_conditions
+from controller.translation.live.label_selectors import parse_selector
 from dra_driver import assets
 from dra_driver.policy import load_policy
 from sandbox import chart
@@ -250,7 +250,7 @@ def test_the_policy_refuses_just_the_pods_that_the_controller_would_translate(re
     policy = render({"controller": controller})["ValidatingAdmissionPolicy/gpufrac-untranslated"]["spec"]
     assert policy["matchConstraints"]["namespaceSelector"] == parse_selector(selector)
     (validation,) = policy["validations"]
-    assert validation["expression"].endswith(f".exists(key, {matching._FRACTION})")
+    assert validation["expression"].endswith(f".exists(key, {match_conditions._FRACTION})")
 
 
 def test_nothing_may_evict_pods_unless_asked(render):

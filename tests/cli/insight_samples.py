@@ -9,7 +9,7 @@ from dra_driver import assets
 from dra_driver.cluster.needs import PodClaim
 from dra_driver.cluster.snapshot import Snapshot, assemble, read_gpu, read_node, read_shares
 from dra_driver.names import CLASS_OF_MODE, CONFIG_API_VERSION, CONFIG_KIND, DRIVER, OFFER_ATTRIBUTE, Mode
-from gpufrac.insight.explanation import PodFacts, explain
+from gpufrac.explain.story import PodFacts, explain
 
 CLASSES = {
     name: yaml.safe_load((assets.folder("deviceclasses") / f"{name}.yaml").read_text())

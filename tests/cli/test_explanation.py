@@ -1,6 +1,6 @@
 """What `explain` makes of a pod's claims, status and events."""
 
-from gpufrac.insight.explain_view import draw_explanation
+from gpufrac.explain.view import draw_explanation
 from tests.cli.insight_samples import explained, gpu_slice, held, reasons, snapshot, text
 from tests.cluster.harness import claim_template
 

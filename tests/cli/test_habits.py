@@ -114,7 +114,7 @@ def test_a_watch_prints_changes_only_and_outlives_an_outage(api, monkeypatch):
             raise KeyboardInterrupt
         api[CLAIMS.path()] = steps.pop(0)
 
-    monkeypatch.setattr("gpufrac.insight.showing.time.sleep", next_step)
+    monkeypatch.setattr("gpufrac.output.display.time.sleep", next_step)
     result = run("status", "-w")
     assert [line[0] for line in result.stdout.splitlines() if " on 1 GPU" in line] == ["1", "0", "2"]
     assert (result.exit_code, result.stderr) == (130, "Warning: no\n")

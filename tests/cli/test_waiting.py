@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from controller.translation.claims.spec import plan_claim
 from controller.translation.model import GpuFraction, Portion, Supply
-from controller.translation.planning import plan_claim
 from dra_driver.cluster.needs import extended_resource_claim
 from dra_driver.names import DRIVER, Mode
 from dra_driver.sizes import MIB

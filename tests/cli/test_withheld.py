@@ -8,7 +8,7 @@ from dra_driver.cluster.snapshot import read_shares
 from dra_driver.devices import Withheld, read_withheld
 from dra_driver.names import Mode
 from gpufrac.doctor.cluster_checks import check_cluster
-from gpufrac.insight.status_view import draw_status, status_json
+from gpufrac.output.status import draw_status, status_json
 from tests.cli.insight_samples import explained, gpu_slice, held, snapshot, text
 from tests.cli.test_waiting import SMALL
 from tests.diagnostics.test_doctor_checks import HEALTHY

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from kubelet_plugin.cgroups import cgroup2_mount
+from kubelet_plugin.host.cgroups import cgroup2_mount
 from tests.cluster.harness import claim_template, container, pod
 from tests.cluster.node import (
     allocates,

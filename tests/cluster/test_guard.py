@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from controller.registration import CONFIGURATION
+from controller.serving.registration import CONFIGURATION
 from dra_driver.approvals import ANNOTATION, lease_name, read_ledger
 from dra_driver.devices import read_slice
 from dra_driver.names import CLASS_OF_MODE, DRIVER, Mode, gpu_of_pool

@@ -9,7 +9,7 @@ from benchmarks.connection import SandboxKube
 from benchmarks.fleet import Fleet, fleet_pod, like_nodes
 from benchmarks.packing import Plan, Run, summarise
 from benchmarks.tenants import Tenants
-from controller.translation.fleet import Fleet as KnownGpus
+from controller.translation.claims.fleet import Fleet as KnownGpus
 from controller.translation.packing import Packing, Placement, place
 from controller.translation.translator import Settings, translate_to_native
 from dra_driver.kube import PODS

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from controller.policy_classes import GENERATED_LABEL
+from controller.cluster.device_classes import GENERATED_LABEL
 from dra_driver import assets
 from dra_driver.names import Mode
 from dra_driver.policy import resource_class_name

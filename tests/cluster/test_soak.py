@@ -9,7 +9,7 @@ from tests.soak.run import CLUSTER_FAULTS, NODE_FAULTS, Soak
 
 def test_the_observer_catches_a_build_that_sets_no_limit(cluster, tmp_path):
     broken = shutil.copytree(Path(kubelet_plugin.__file__).parent, tmp_path / "kubelet_plugin")
-    with (broken / "enforcement.py").open("a") as source:
+    with (broken / "limits/enforcer.py").open("a") as source:
         source.write("\nEnforcer._set = lambda *arguments: None\n")
     cluster.configure("plugin", env={"PYTHONPATH": str(tmp_path), "PYTHONSAFEPATH": "1"})
 

@@ -10,8 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from controller.admission import Verdict, read_review, write_verdict
-from controller.certificates import issue
+from controller.serving.certificates import issue
+from controller.serving.review import Verdict, read_review, write_verdict
 from dra_driver import assets
 from sandbox.api import ApiError
 from sandbox.settings import NODE_ADDRESS

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from controller.budget import accounts as accounts_module
 from controller.budget.accounts import Accounts
 from controller.budget.ledgers import ANNOTATION, Ledgers
+from controller.budget.requeue import Waker
 from controller.budget.rules import MOST_ENTRIES, Allocation, Creation, Draft, Entry, Ledger, View, read_claim
-from controller.budget.waking import Waker
-from controller.inventory import Inventory
-from controller.policy_classes import classes_for
+from controller.cluster.device_classes import classes_for
+from controller.cluster.gpus import Inventory
 from dra_driver.charges import BUDGET_ANNOTATION, Tariff, our_classes, read_budget, read_demand
 from dra_driver.devices import PublishedGpu
 from dra_driver.errors import GpufracError

@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from controller.certificates import LIFETIME, OVERLAP, RENEW_BEFORE, issue, renewed
-from controller.tls import SECRETS, SharedSecret
+from controller.serving.certificates import LIFETIME, OVERLAP, RENEW_BEFORE, issue, renewed
+from controller.serving.tls import SECRETS, SharedSecret
 from dra_driver.errors import GpufracError
 from tests.controller.fake_api import FakeApi, catch_up
 

@@ -6,7 +6,7 @@ import jsonpatch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from controller.editing import editable, patch_between
+from controller.serving.json_patch import editable, patch_between
 
 # Few keys, so that two documents overlap; and the ones that a JSON pointer must escape.
 keys = st.sampled_from(["a", "b", "", "0", "-", "a/b", "~", "~1"])

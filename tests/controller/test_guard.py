@@ -12,15 +12,15 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from controller.admission import Review, Verdict
 from controller.guard.ledgers import Ledgers
-from controller.guard.nudging import Nudger
-from controller.guard.rules import COMMIT_SECONDS, read_claim
+from controller.guard.requeue import Nudger
+from controller.guard.rules import read_claim
 from controller.guard.webhook import first_refusal, review_allocation
+from controller.serving.review import Review, Verdict
 from dra_driver import tracing
 from dra_driver.approvals import ANNOTATION, lease_name, read_ledger
 from dra_driver.kube import LEASES, ApiError
-from dra_driver.leases import NewerLedgerError
+from dra_driver.leases import COMMIT_SECONDS, NewerLedgerError
 from tests.controller.fake_api import FakeApi, allocation, catch_up, claim_path
 
 TIME, SM, WHOLE = "time-slicing", "sm-sharing", "whole"

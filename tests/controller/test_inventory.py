@@ -1,6 +1,6 @@
 """The inventory's summaries follow the slices."""
 
-from controller.inventory import Inventory
+from controller.cluster.gpus import Inventory
 from dra_driver.kube import SLICES
 from dra_driver.sizes import MIB
 from tests.controller.fake_api import FakeApi, catch_up

@@ -2,10 +2,10 @@
 
 import pytest
 
-from controller.policy import PATIENCE_SECONDS, PolicyKeeper
-from controller.policy_classes import classes_for
-from controller.validation.reach import reach
-from controller.validation.specs import read_class
+from controller.cluster.claim_specs import read_class
+from controller.cluster.device_classes import classes_for
+from controller.cluster.policy import PATIENCE_SECONDS, PolicyKeeper
+from controller.validation.candidates import reach
 from dra_driver.devices import GpuKind
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLASSES

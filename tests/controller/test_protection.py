@@ -2,7 +2,7 @@
 
 import pytest
 
-from controller.guard.protection import protect
+from controller.guard.finalizer import protect
 from controller.guard.rules import FINALIZER, read_claim
 from dra_driver.kube import ApiError
 from tests.controller.fake_api import FakeApi, allocation, claim_path

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from controller.admission import Kind, Rule, Verdict, Webhook
-from controller.registration import PATIENCE_SECONDS, Registration, Service
+from controller.serving.registration import PATIENCE_SECONDS, Registration, Service
+from controller.serving.review import Kind, Rule, Verdict, Webhook
 from dra_driver.cel import cel_literal
 from tests.controller.fake_api import WEBHOOK_PATHS, FakeApi, catch_up
 

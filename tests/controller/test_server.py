@@ -17,13 +17,13 @@ import urllib3
 from click.testing import CliRunner
 
 from controller import app
-from controller.admission import LARGEST_REVIEW, MOST_VALUES, Kind, Rule, Verdict, Webhook
 from controller.app import PARTS
 from controller.budget.accounts import Accounts
-from controller.certificates import issue
-from controller.parts import Part, Settings
-from controller.staleness import Staleness
-from controller.tls import SECRETS, Credentials, ServerTls
+from controller.cluster.staleness import Staleness
+from controller.component import Part, Settings
+from controller.serving.certificates import issue
+from controller.serving.review import LARGEST_REVIEW, MOST_VALUES, Kind, Rule, Verdict, Webhook
+from controller.serving.tls import SECRETS, Credentials, ServerTls
 from dra_driver.charges import BUDGET_ANNOTATION
 from dra_driver.errors import GpufracError
 from dra_driver.kube import NAMESPACES, ApiError
@@ -182,7 +182,7 @@ def test_with_everything_on_it_keeps_one_watch_for_each_kind(controller, monkeyp
 def test_a_replica_that_is_asked_while_its_watches_are_lost_is_unready_until_they_are_back(
     controller, monkeypatch
 ):
-    monkeypatch.setattr("controller.staleness._GRACE_SECONDS", 0)
+    monkeypatch.setattr("controller.cluster.staleness._GRACE_SECONDS", 0)
 
     def scenario():
         eventually(lambda: controller.status("/readyz").status == 200)

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from controller import app
-from controller.admission import Review
 from controller.budget.webhook import budgets
-from controller.inventory import Inventory
-from controller.parts import Shared
-from controller.policy_classes import StoredClass, classes_for
-from controller.tiers.webhooks import reserved_tiers
+from controller.cluster.device_classes import StoredClass, classes_for
+from controller.cluster.gpus import Inventory
+from controller.component import Shared
+from controller.serving.review import Review
+from controller.tiers.webhook import reserved_tiers
 from controller.validation.webhook import claim_validation
 from dra_driver.approvals import lease_name, read_ledger
 from dra_driver.charges import BUDGET_ANNOTATION
@@ -21,8 +21,8 @@ from dra_driver.names import DRIVER, pool_name
 from dra_driver.policy import parse_policy
 from dra_driver.sizes import MIB
 from gpufrac.doctor.cluster_facts import shipped_classes
-from gpufrac.insight.findings import Reason
-from gpufrac.insight.team_findings import over_budget, refused_allocation
+from gpufrac.explain.reasons import Reason
+from gpufrac.explain.team_limits import over_budget, refused_allocation
 from tests.controller.fake_api import FakeApi, allocation, catch_up, claim_path
 from tests.controller.test_budgets import H100, WHOLE, ask, spec
 

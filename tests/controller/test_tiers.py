@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from controller.policy_classes import StoredClass, classes_for
+from controller.cluster.device_classes import StoredClass, classes_for
 from dra_driver.charges import our_classes
 from dra_driver.devices import GpuKind
 from dra_driver.errors import GpufracError
@@ -14,8 +14,8 @@ from dra_driver.policy.classes import read_reservations
 from dra_driver.reservations import Reservations, as_stored, check, steer
 from dra_driver.sharing import Sharing
 from gpufrac.doctor.cluster_facts import shipped_classes
-from kubelet_plugin.offers import Shape
-from kubelet_plugin.shaping import Shapes
+from kubelet_plugin.devices.offers import Shape
+from kubelet_plugin.publish.reconfigure import Shapes
 
 SLICED, SHARED = "fraction-time-slicing", "fraction-sm-sharing"
 HEADER = "apiVersion: fractions.dra.internal/v1alpha1\nkind: SharingPolicy\nrules:\n"

@@ -5,8 +5,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from controller.cluster.claim_specs import STANDARD_CLASSES, read_class
 from controller.validation.rules import ClusterFacts, Findings, validate
-from controller.validation.specs import STANDARD_CLASSES, read_class
 from dra_driver import assets
 from dra_driver.devices import GpuKind
 from dra_driver.names import DRIVER

@@ -20,8 +20,8 @@ from gpufrac.doctor.findings import Finding, Report, Status, Unreadable, print_r
 from gpufrac.doctor.host import Host
 from gpufrac.doctor.node_checks import check_node
 from gpufrac.doctor.node_facts import NodeFacts
-from kubelet_plugin.cgroups import Hierarchy
-from kubelet_plugin.discovery import Machine
+from kubelet_plugin.devices.discovery import Machine
+from kubelet_plugin.host.cgroups import Hierarchy
 
 GATES = dict.fromkeys(("DRAConsumableCapacity", "DRADeviceTaints", "DRAPrioritizedList"), True)
 CDI_DIR = Path("/var/run/cdi")

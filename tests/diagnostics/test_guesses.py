@@ -23,8 +23,8 @@ from gpufrac.selftest.bench import Answer
 from gpufrac.selftest.limit_trials import LIMIT, CallsTrial, Fill, ViewTrial
 from gpufrac.selftest.mps_trials import Borrower, CommandsTrial, LossTrial, ReclaimTrial
 from gpufrac.selftest.mps_trials import Outcome as CommandOutcome
-from kubelet_plugin.discovery import probe_limits
-from kubelet_plugin.nvml import Limits
+from kubelet_plugin.devices.discovery import probe_limits
+from kubelet_plugin.host.nvml import Limits
 from kubelet_plugin.settings import Settings
 
 BY_NAME = {guess.name: guess for guess in GUESSES}
@@ -126,7 +126,7 @@ def test_gpufrac_works_only_where_a_limit_was_seen_to_hold(findings, verdict):
 def test_a_controller_that_is_not_enabled_stays_so_and_no_limit_is_tried_without_it(tmp_path, monkeypatch):
     (tmp_path / "cgroup.controllers").write_text("cpu misc")
     (switch := tmp_path / "cgroup.subtree_control").write_text("cpu")
-    monkeypatch.setattr("kubelet_plugin.cgroups.cgroup2_mount", lambda _: tmp_path)
+    monkeypatch.setattr("kubelet_plugin.host.cgroups.cgroup2_mount", lambda _: tmp_path)
     monkeypatch.setattr("os.geteuid", lambda: 0)
     hierarchy = startup.find_hierarchy(Settings("node"))
     assert probe_limits(None, hierarchy) == "the misc controller is not enabled"

@@ -25,7 +25,7 @@ from gpufrac.selftest.mps_trials import (
     SharingTrial,
 )
 from gpufrac.selftest.pods import Step, read_steps
-from kubelet_plugin.nvml import Limits
+from kubelet_plugin.host.nvml import Limits
 from sandbox.workload import IMAGE
 
 FULL = Fill(1232 * MIB, 2)

@@ -8,12 +8,12 @@ from prometheus_client import REGISTRY
 
 from dra_driver.names import Enforcement, Mode
 from dra_driver.sizes import GIB
-from kubelet_plugin import nvml
-from kubelet_plugin.bookings import Bookings
-from kubelet_plugin.health import Health, fault_in_event, fault_in_state
-from kubelet_plugin.instruments import Flag
+from kubelet_plugin.claims.store import Bookings
+from kubelet_plugin.host import nvml
+from kubelet_plugin.metrics import Flag
+from kubelet_plugin.monitoring.usage import Usage
+from kubelet_plugin.publish.health import Health, fault_in_event, fault_in_state
 from kubelet_plugin.records import Container, PodRef, Record, Share
-from kubelet_plugin.usage import Usage
 
 GPU = "gpu-1"
 

@@ -4,9 +4,9 @@ from dra_driver.claims import Claim
 from dra_driver.names import DRIVER, Burst
 from dra_driver.sharing import Sharing
 from dra_driver.sizes import MIB
-from kubelet_plugin.discovery import Gpu, Machine
-from kubelet_plugin.nvml import Description
-from kubelet_plugin.offers import Shape, make_offer
+from kubelet_plugin.devices.discovery import Gpu, Machine
+from kubelet_plugin.devices.offers import Shape, make_offer
+from kubelet_plugin.host.nvml import Description
 from tests.cluster.kubelet import config
 
 

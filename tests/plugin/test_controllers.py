@@ -3,7 +3,7 @@
 import pytest
 
 from dra_driver.errors import GpufracError
-from kubelet_plugin.cgroups import Hierarchy
+from kubelet_plugin.host.cgroups import Hierarchy
 
 STEPS = ("", "kubepods", "kubepods/pod", "kubepods/pod/scope")
 

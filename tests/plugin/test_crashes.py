@@ -16,15 +16,16 @@ from dra_driver.errors import GpufracError
 from dra_driver.names import Burst, Enforcement
 from dra_driver.sharing import Sharing
 from dra_driver.sizes import GIB, MIB
-from kubelet_plugin import cgroups, preparing
-from kubelet_plugin.discovery import Hardware
-from kubelet_plugin.driver_root import DriverRoot
+from kubelet_plugin.devices.discovery import Hardware
+from kubelet_plugin.devices.offers import Shape
 from kubelet_plugin.hook.server import HookRequest
+from kubelet_plugin.host import cgroups
+from kubelet_plugin.host.driver import DriverRoot
+from kubelet_plugin.host.nvml import Device, Nvml
 from kubelet_plugin.node import Node
-from kubelet_plugin.nvml import Device, Nvml
-from kubelet_plugin.offers import Shape
+from kubelet_plugin.prepare import preparer
+from kubelet_plugin.publish.reconfigure import StoredShapes
 from kubelet_plugin.settings import Settings
-from kubelet_plugin.shaping import StoredShapes
 from tests.plugin.builders import claim_json, share
 from tests.shared.api_server import ApiServer
 from tests.simulator.rig import Rig, needs_root, wait_until
@@ -117,11 +118,11 @@ class Bench:
         return False
 
     def prepare(self, uid):
-        self.node.preparer.prepare(preparing.Call(uid, "team", uid, lambda: 0.001))
+        self.node.preparer.prepare(preparer.Call(uid, "team", uid, lambda: 0.001))
 
     def unprepare(self, uid):
         self.stop_container(uid)
-        self.node.preparer.unprepare(preparing.Call(uid, "team", uid, lambda: 1))
+        self.node.preparer.unprepare(preparer.Call(uid, "team", uid, lambda: 1))
 
     def start_container(self, uid):
         self.stop_container(uid)

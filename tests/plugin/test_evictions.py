@@ -6,7 +6,7 @@ from unittest.mock import MagicMock
 import pytest
 
 from dra_driver.names import Mode
-from kubelet_plugin import evictions
+from kubelet_plugin.limits import reclaim
 from kubelet_plugin.mps.control import Server
 from kubelet_plugin.mps.service import MpsState
 from kubelet_plugin.records import MpsAccess
@@ -21,8 +21,8 @@ STOPPED_CONTAINER = MagicMock(is_running=lambda: False)
 def test_mps_is_asked_less_often_only_while_it_is_up_and_unused(monkeypatch, state, holdings, looks):
     mps, bookings, clock = MagicMock(), MagicMock(holdings=lambda: holdings), MagicMock()
     mps.state.return_value = state
-    monkeypatch.setattr(evictions, "time", clock)
-    watcher = evictions.Evictions(MagicMock(), bookings, mps, MagicMock(), MagicMock(), restart=True)
+    monkeypatch.setattr(reclaim, "time", clock)
+    watcher = reclaim.Evictions(MagicMock(), bookings, mps, MagicMock(), MagicMock(), restart=True)
     for second in range(10):
         clock.monotonic.return_value = second
         watcher.check()
@@ -52,10 +52,10 @@ def test_the_daemon_is_seldom_asked_about_servers_unless_in_doubt(
     mps.state.side_effect = lambda with_servers: (
         MpsState("first", {"": Server(pid, "active")}) if with_servers else UP
     )
-    monkeypatch.setattr(evictions, "time", clock)
-    monkeypatch.setattr(evictions.cgroups, "processes", lambda _: set())
+    monkeypatch.setattr(reclaim, "time", clock)
+    monkeypatch.setattr(reclaim.cgroups, "processes", lambda _: set())
     bookings, health = MagicMock(holdings=lambda: [holding]), MagicMock(application_faults=xids)
-    watcher = evictions.Evictions(MagicMock(), bookings, mps, health, MagicMock(), restart=True)
+    watcher = reclaim.Evictions(MagicMock(), bookings, mps, health, MagicMock(), restart=True)
     for second in range(20):
         clock.monotonic.return_value = second
         watcher.check()

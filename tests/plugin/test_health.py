@@ -4,9 +4,9 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from kubelet_plugin import nvml
-from kubelet_plugin.bookings import Bookings
-from kubelet_plugin.health import Health
+from kubelet_plugin.claims.store import Bookings
+from kubelet_plugin.host import nvml
+from kubelet_plugin.publish.health import Health
 from kubelet_plugin.rpc.service import DraService
 from tests.plugin.builders import machine
 

@@ -8,16 +8,16 @@ from unittest.mock import MagicMock
 import pytest
 
 from dra_driver.errors import GpufracError
-from kubelet_plugin.cdi import DriverEdits, claim_spec, read_generated
-from kubelet_plugin.cgroups import Hierarchy, cgroup2_mount, detect_backend
-from kubelet_plugin.discovery import Hardware, gpu_name
-from kubelet_plugin.driver_root import DriverNotReadyError, DriverRoot
-from kubelet_plugin.mps_protocol import detect_protocol
-from kubelet_plugin.nvml import GPU_IS_LOST, NvmlError
-from kubelet_plugin.planning import plan_claim
+from kubelet_plugin.claims.plan import plan_claim
+from kubelet_plugin.devices.discovery import Hardware, gpu_name
+from kubelet_plugin.host.cgroups import Hierarchy, cgroup2_mount, detect_backend
+from kubelet_plugin.host.driver import DriverNotReadyError, DriverRoot
+from kubelet_plugin.host.mps_protocol import detect_protocol
+from kubelet_plugin.host.nvml import GPU_IS_LOST, NvmlError
+from kubelet_plugin.host.startup import wait_for_driver
+from kubelet_plugin.host.toolkit import generate_spec
+from kubelet_plugin.prepare.cdi import DriverEdits, claim_spec, read_generated
 from kubelet_plugin.settings import Settings
-from kubelet_plugin.startup import wait_for_driver
-from kubelet_plugin.toolkit import generate_spec
 from tests.plugin.builders import claim, machine, offers, share
 
 REPOSITORY = Path(__file__).parents[2]

@@ -8,11 +8,11 @@ import pytest
 
 from dra_driver.errors import GpufracError
 from dra_driver.names import Burst, Mode
-from kubelet_plugin.driver_root import DriverRoot
+from kubelet_plugin.claims.plan import plan_claim
+from kubelet_plugin.host.driver import DriverRoot
 from kubelet_plugin.mps import availability, control, supervisor
 from kubelet_plugin.mps.layout import Layout
 from kubelet_plugin.mps.service import MpsService
-from kubelet_plugin.planning import plan_claim
 from tests.plugin.builders import claim, machine, offers, share
 from tests.simulator.rig import Rig, needs_root, wait_until
 

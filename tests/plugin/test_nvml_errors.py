@@ -9,7 +9,7 @@ import pynvml
 import pytest
 
 from dra_driver.sizes import GIB
-from kubelet_plugin import nvml
+from kubelet_plugin.host import nvml
 from sandbox.nvidia.root import LIBRARY_DIRECTORY
 from sandbox.nvidia.spec import MAX_GPUS
 from tests.plugin.live import LiveNode, RefusedError

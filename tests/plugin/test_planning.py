@@ -8,9 +8,9 @@ from dra_driver.devices import read_slice
 from dra_driver.errors import GpufracError
 from dra_driver.names import Burst, Mode
 from dra_driver.sizes import GIB, MIB
-from kubelet_plugin.offers import make_offer
-from kubelet_plugin.planning import find_conflict, plan_claim
-from kubelet_plugin.slices import describe_devices, slice_spec
+from kubelet_plugin.claims.plan import find_conflict, plan_claim
+from kubelet_plugin.devices.offers import make_offer
+from kubelet_plugin.publish.slices import describe_devices, slice_spec
 from tests.cluster.kubelet import config
 from tests.plugin.builders import claim, machine, offers, share
 

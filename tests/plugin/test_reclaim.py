@@ -8,10 +8,11 @@ import pytest
 
 from dra_driver.names import Burst
 from dra_driver.sizes import GIB
-from kubelet_plugin import cgroups, evictions
-from kubelet_plugin.bookings import Bookings
+from kubelet_plugin.claims.plan import plan_claim
+from kubelet_plugin.claims.store import Bookings
+from kubelet_plugin.host import cgroups
+from kubelet_plugin.limits import reclaim
 from kubelet_plugin.mps.service import MpsState
-from kubelet_plugin.planning import plan_claim
 from kubelet_plugin.records import Container, PodRef
 from tests.plugin.builders import claim, machine, offers, share
 
@@ -26,7 +27,7 @@ class World:
         self.now, self.killed, self.reporter = 0, [], MagicMock()
         self.bookings = Bookings(directory)
         self.start("borrower", memoryLimit="30Gi")
-        monkeypatch.setattr(evictions, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(reclaim, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(cgroups, "is_populated", lambda _: True)
         monkeypatch.setattr(cgroups, "processes", lambda cgroup: self.alive)
         monkeypatch.setattr(cgroups, "kill", lambda cgroup: self.killed.append(cgroup.name))
@@ -47,7 +48,7 @@ class World:
             processes=lambda: dict.fromkeys(self.listed),
         )
         hardware, mps = MagicMock(device=lambda _: gpu), MagicMock(state=lambda **_: MpsState("1", {}))
-        self.watcher = evictions.Evictions(
+        self.watcher = reclaim.Evictions(
             hardware, self.bookings, mps, MagicMock(), self.reporter, restart=restart
         )
 

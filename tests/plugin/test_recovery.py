@@ -9,10 +9,11 @@ from types import SimpleNamespace
 import pytest
 
 from dra_driver.sizes import GIB
-from kubelet_plugin import cgroups, holders
-from kubelet_plugin.discovery import Hardware
+from kubelet_plugin.devices.discovery import Hardware
 from kubelet_plugin.hook.server import HookRequest
-from kubelet_plugin.nvml import NO_LIMIT, Limits
+from kubelet_plugin.host import cgroups
+from kubelet_plugin.host.nvml import NO_LIMIT, Limits
+from kubelet_plugin.prepare import holders
 from kubelet_plugin.records import PodRef
 from tests.plugin.test_crashes import Bench
 from tests.shared.api_server import ApiServer

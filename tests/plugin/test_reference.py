@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from dra_driver.fraction_config import FractionConfig
-from kubelet_plugin.slices import describe_devices
+from kubelet_plugin.publish.slices import describe_devices
 from tests.plugin.builders import machine, offers
 
 PAGE = (Path(__file__).parents[2] / "docs/claims.md").read_text()

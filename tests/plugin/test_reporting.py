@@ -3,9 +3,9 @@
 import json
 
 from dra_driver.names import DRIVER
-from kubelet_plugin import reporting
+from kubelet_plugin import events
+from kubelet_plugin.events import Reporter
 from kubelet_plugin.records import Record, Share
-from kubelet_plugin.reporting import Reporter
 from tests.shared.api_server import ApiServer
 from tests.simulator.rig import wait_until
 
@@ -45,7 +45,7 @@ def report(fetched, stored, *, behind=0):
     with ApiServer(answer) as server:
         reporter = Reporter(server.kube(), "node")
         for _ in range(behind):
-            reporter.log_later(reporting.log, "earlier")
+            reporter.log_later(events.log, "earlier")
         reporter.describe_shares(RECORD, json.dumps(fetched).encode())
         reporter.start()
         wait_until(lambda: written)
@@ -57,7 +57,7 @@ def test_a_claim_that_prepare_has_just_read_is_not_read_again():
 
 
 def test_what_another_driver_has_written_since_is_kept_and_holds_up_no_other_report(monkeypatch):
-    monkeypatch.setattr(reporting, "_PAUSES", (0,))  # One try, so the second write must be part of it.
+    monkeypatch.setattr(events, "_PAUSES", (0,))  # One try, so the second write must be part of it.
     assert report(claim("1"), claim("2", NIC)) == (["PATCH", "GET", "PATCH"], [NIC["driver"], DRIVER])
 
 

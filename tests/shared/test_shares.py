@@ -10,8 +10,8 @@ from dra_driver.errors import GpufracError
 from dra_driver.names import Mode, pool_name
 from dra_driver.shares import allocation_of, read_grants
 from dra_driver.sizes import GIB
-from gpufrac.insight.status_view import draw_status
-from kubelet_plugin.planning import plan_claim
+from gpufrac.output.status import draw_status
+from kubelet_plugin.claims.plan import plan_claim
 from tests.cli.insight_samples import gpu_slice, held, snapshot, text
 from tests.plugin.builders import machine, offers
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from controller.translation.values import Annotation
+from controller.translation.requests.values import Annotation
 from dra_driver.charges import BUDGET_ANNOTATION, read_budget
 from dra_driver.cluster.teams import Demands, assemble_teams
 from dra_driver.errors import GpufracError
@@ -14,7 +14,7 @@ from dra_driver.fraction_config import parse_config
 from dra_driver.names import CONFIG_API_VERSION, CONFIG_KIND
 from dra_driver.policy import parse_policy
 from dra_driver.sizes import MIB
-from gpufrac.insight.teams import describe_teams
+from gpufrac.output.teams import describe_teams
 
 
 def namespace(text):

@@ -6,7 +6,7 @@ from functools import cache
 
 import pynvml
 
-from kubelet_plugin import nvml
+from kubelet_plugin.host import nvml
 from sandbox.nvidia.compiler import nvidia_headers
 
 INCLUDES = [f"-isystem{header.parent}" for header in nvidia_headers()]

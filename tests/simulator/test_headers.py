@@ -8,7 +8,7 @@ from pathlib import Path
 import pynvml
 import pytest
 
-from kubelet_plugin import nvml
+from kubelet_plugin.host import nvml
 from sandbox.nvidia import root
 from sandbox.nvidia.kernel.codes import Cuda, Nvml
 from tests.simulator.header import INCLUDES

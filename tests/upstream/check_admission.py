@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import pytest
 
 from controller.budget.webhook import MOST_NAMED
-from controller.translation import keys, matching
+from controller.translation import keys
+from controller.translation.live import match_conditions
 from dra_driver.charges import BUDGET_ANNOTATION
 from dra_driver.names import CLASS_OF_MODE, DRIVER
 from dra_driver.policy import Policy
@@ -253,14 +254,16 @@ def test_the_chart_keeps_a_plugin_to_its_own_node(judge, render):
 
 
 def test_a_condition_that_does_not_compile_is_reported(judge, monkeypatch):
-    monkeypatch.setattr(matching, "pod_conditions", lambda _: {"planted": "object.metadata.name.absent()"})
+    monkeypatch.setattr(
+        match_conditions, "pod_conditions", lambda _: {"planted": "object.metadata.name.absent()"}
+    )
     with pytest.raises(UpstreamError, match=r"translate-pods.*planted.*undeclared reference to 'absent'"):
         Cluster(judge, [])
 
 
 def test_a_condition_that_fails_on_a_bare_pod_is_reported(judge, monkeypatch):
     careless = {"planted": "'gpu-memory' in object.metadata.annotations"}
-    monkeypatch.setattr(matching, "pod_conditions", lambda _: careless)
+    monkeypatch.setattr(match_conditions, "pod_conditions", lambda _: careless)
     Cluster(judge, [])
     found = disturbed(judge)
     assert "no such key: annotations" in found["pod, bare, created"]

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from controller import policy_classes
+from controller.cluster import device_classes
 from controller.translation import packing
 from controller.translation.workloads import sites_of
 from dra_driver.kube import CLAIM_TEMPLATES
@@ -254,6 +254,6 @@ def test_a_broken_selector_in_a_claim_is_reported(judge, monkeypatch, selector, 
 
 
 def test_a_broken_selector_in_a_generated_class_is_reported(judge, monkeypatch):
-    monkeypatch.setattr(policy_classes, "cel_literal", str)
+    monkeypatch.setattr(device_classes, "cel_literal", str)
     with pytest.raises(UpstreamError, match="undeclared reference to 'batch'"):
         Cluster(judge, [Node("a", [H100] * 2)], policy("tiers"))

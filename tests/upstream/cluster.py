@@ -8,13 +8,13 @@ from typing import NamedTuple
 import jsonpatch
 import yaml
 
-from controller.admission import Kind, Review
 from controller.app import guarded_parts
-from controller.gates import CapacityGate
-from controller.inventory import Inventory
-from controller.parts import Settings, Shared
-from controller.policy import PolicyKeeper
-from controller.registration import Service, entry
+from controller.cluster.feature_gates import CapacityGate
+from controller.cluster.gpus import Inventory
+from controller.cluster.policy import PolicyKeeper
+from controller.component import Settings, Shared
+from controller.serving.registration import Service, entry
+from controller.serving.review import Kind, Review
 from controller.translation.workloads import sites_of
 from dra_driver import assets
 from dra_driver.claim_specs import all_options, selectors_of
@@ -25,7 +25,7 @@ from dra_driver.names import DRIVER
 from dra_driver.policy import Policy, load_policy
 from dra_driver.sizes import MIB
 from gpufrac.commands.controller import command
-from kubelet_plugin.planning import plan_claim
+from kubelet_plugin.claims.plan import plan_claim
 from tests.controller.fake_api import FakeApi, catch_up
 from tests.upstream.objects import as_pod
 from tests.upstream.releases import RELEASES

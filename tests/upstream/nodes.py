@@ -7,8 +7,8 @@ from dra_driver.names import Burst
 from dra_driver.policy import GpuFacts
 from dra_driver.sharing import FALLBACK_SLOTS
 from dra_driver.sizes import MIB
-from kubelet_plugin.offers import Shape, make_offer
-from kubelet_plugin.slices import describe_devices, slice_name, slice_spec
+from kubelet_plugin.devices.offers import Shape, make_offer
+from kubelet_plugin.publish.slices import describe_devices, slice_name, slice_spec
 from tests.plugin import builders
 
 # With the default headroom they offer 80000Mi and 44400Mi.

@@ -9,7 +9,7 @@ import pytest
 
 from dra_driver.errors import GpufracError
 from dra_driver.sizes import GIB
-from kubelet_plugin import cgroups
+from kubelet_plugin.host import cgroups
 from sandbox.cgroups import ROOT
 from sandbox.settings import OCI_RUNTIMES, Settings
 from tests.cluster.harness import PLUGIN_URL, PROGRAMS, Cluster, pod

@@ -3,7 +3,7 @@
 import copy
 import re
 
-from controller.translation.fleet import Fleet, GpuNode
+from controller.translation.claims.fleet import Fleet, GpuNode
 from controller.translation.translator import Settings, translate
 from dra_driver.devices import GpuKind
 from dra_driver.fraction_config import FractionConfig, parse_config

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from controller.translation.claims.near_misses import misplaced_in
 from controller.translation.model import TranslationError
-from controller.translation.slips import misplaced_in
 from controller.translation.workloads import sites_of
 from tests.controller.translation.samples import admit, granted, long, pod, pod_template, workload
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from controller.translation.manifests import LARGEST_FILE
+from controller.translation.files.manifests import LARGEST_FILE
 from dra_driver import assets, documents
 from gpufrac.cli import main
 from tests.controller.translation.samples import grants, job, pod, pod_template

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from controller.admission import Review
-from controller.translation.collector import _template_called
-from controller.translation.fleet import Fleet
+from controller.serving.review import Review
+from controller.translation.claims.fleet import Fleet
+from controller.translation.live.placement import Placer
+from controller.translation.live.template_gc import _template_called
 from controller.translation.model import TranslationError
 from controller.translation.packing import LABEL, Packing, Placement, place_at_admission
-from controller.translation.placer import Placer
 from controller.translation.workloads import sites_of
 from tests.controller.translation.samples import (
     QUEUE,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from controller.translation.fleet import Fleet, parse_declared_size
+from controller.translation.claims.fleet import Fleet, parse_declared_size
 from controller.translation.model import TranslationError, UnknownSizeError
 from dra_driver.errors import GpufracError
 from dra_driver.names import Mode

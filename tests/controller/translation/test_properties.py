@@ -7,7 +7,7 @@ from fractions import Fraction
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from controller.translation.fleet import Fleet
+from controller.translation.claims.fleet import Fleet
 from controller.translation.keys import is_fraction_key
 from controller.translation.model import TranslationError
 from controller.translation.translator import Settings, translate_to_native

@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from controller.admission import Review
+from controller.serving.review import Review
+from controller.translation.live.cache import Replicas
+from controller.translation.live.placement import Placer
+from controller.translation.live.webhooks import Translator
 from controller.translation.model import TranslationError
 from controller.translation.packing import Packing, Placement, place
-from controller.translation.placer import Placer
-from controller.translation.replicas import Replicas
 from controller.translation.rewriting import Taint
 from controller.translation.translator import Settings
-from controller.translation.webhooks import Translator
 from tests.controller.translation.samples import MIXED, UNIFORM, admit, pod
 from tests.controller.translation.test_properties import CONTAINERS, INIT, any_annotations, fleets
 

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from controller.translation.fleet import DeclaredSize, Fleet
-from controller.translation.live_fleet import LiveFleet
-from controller.translation.manifests import read_manifests
+from controller.translation.claims.fleet import DeclaredSize, Fleet
+from controller.translation.files.manifests import read_manifests
+from controller.translation.files.translate import translate_documents
+from controller.translation.live.fleet import LiveFleet
 from controller.translation.model import UnknownSizeError
-from controller.translation.offline import translate_documents
 from controller.translation.translator import Settings
 from dra_driver.names import Mode
 from dra_driver.sizes import MIB

@@ -9,12 +9,12 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from controller.translation import hami
-from controller.translation.fleet import Fleet
-from controller.translation.matching import workload_conditions
+from controller.translation.claims.fleet import Fleet
+from controller.translation.claims.near_misses import misplaced_in
+from controller.translation.live.match_conditions import workload_conditions
 from controller.translation.model import TranslationError
-from controller.translation.resources import ResourceNames
-from controller.translation.slips import misplaced_in
+from controller.translation.requests import hami
+from controller.translation.requests.resources import ResourceNames
 from controller.translation.translator import Settings, recorded_templates, translate, translate_to_native
 from controller.translation.workloads import sites_of
 from controller.validation.rules import ClusterFacts, validate

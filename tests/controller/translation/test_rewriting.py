@@ -6,8 +6,8 @@ import json
 import pytest
 import yaml
 
-from controller.translation.fleet import Fleet
-from controller.translation.label_selectors import parse_selector
+from controller.translation.claims.fleet import Fleet
+from controller.translation.live.label_selectors import parse_selector
 from controller.translation.model import TranslationError
 from controller.translation.rewriting import parse_taints
 from controller.translation.translator import Settings, translate

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from controller.translation.fleet import Fleet, GpuNode
+from controller.cluster.claim_specs import STANDARD_CLASSES
+from controller.translation.claims.fleet import Fleet, GpuNode
 from controller.translation.model import TranslationError
 from controller.translation.translator import recorded_templates
 from controller.translation.workloads import sites_of
-from controller.validation.dropped import would_lose
+from controller.validation.gate_off import would_lose
 from controller.validation.rules import ClusterFacts, validate
-from controller.validation.specs import STANDARD_CLASSES
 from dra_driver.devices import GpuKind
 from dra_driver.names import Mode
 from dra_driver.sizes import MIB, parse_quantity

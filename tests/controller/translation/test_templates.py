@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 
-from controller.translation.collector import Collector
+from controller.translation.live.template_gc import Collector
+from controller.translation.live.template_store import GENERATED_LABEL, TemplateStore
 from controller.translation.model import TranslationError
-from controller.translation.store import GENERATED_LABEL, TemplateStore
 from controller.translation.templates import KEEP_ANNOTATION, name_for
 from dra_driver.kube import APPLY_PATCH, CLAIM_TEMPLATES, PODS, ApiError, Resource
 from dra_driver.tracing import TRANSLATION_ANNOTATION

@@ -1,0 +1,72 @@
+"""What the controller is assembled from: its settings, what its parts share, and the shape of a part."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from controller.cluster.feature_gates import CapacityGate
+from controller.cluster.gpus import Inventory
+from controller.cluster.policy import PolicyKeeper
+from controller.serving.review import Review, Verdict, Webhook
+from dra_driver.kube import Kube
+from dra_driver.watching import Watcher
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One field for each option of `gpufrac controller`, which describes them."""
+
+    namespace: str
+    service: str
+    bind_address: str | None
+    port: int
+    status_port: int
+    tls_cert_file: Path | None
+    tls_key_file: Path | None
+    drain_seconds: float
+    gpu_memory: Sequence[str]
+    tolerate: Sequence[str]
+    translate_namespaces: str
+    template_grace_seconds: float
+    placement: str
+    plain_claims: bool
+    policy: Path | None
+    translate_hami: bool
+    translate_whole_gpus: bool
+
+
+@dataclass(frozen=True)
+class Shared:
+    settings: Settings
+    kube: Kube
+    inventory: Inventory
+    policy: PolicyKeeper
+    gate: CapacityGate
+
+
+@dataclass(frozen=True)
+class Chore:
+    """Work that is repeated on a thread of its own. A failure is logged, and the next turn comes as usual."""
+
+    run: Callable[[], None]
+    every_seconds: float
+    # Set it to have the next turn now.
+    wake: threading.Event | None = None
+
+
+# Decides on a write that gives a claim one of our GPUs. It is asked about every namespace.
+AllocationCheck = Callable[[Review], Verdict]
+
+
+@dataclass(frozen=True)
+class Part:
+    """One job of the controller. No webhook is called and no chore runs until every watcher has synced."""
+
+    webhooks: Sequence[Webhook] = ()
+    watchers: Sequence[Watcher[Any]] = ()
+    chores: Sequence[Chore] = ()
+    # The guard's webhook asks these first. Webhooks run in parallel, so with one of their own the guard
+    # would hold GPUs for allocations that they refuse.
+    allocation_checks: Sequence[AllocationCheck] = ()

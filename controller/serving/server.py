@@ -1,0 +1,100 @@
+"""The controller's two HTTP servers: admission, and health with metrics."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from aiohttp import web
+from prometheus_client import Counter, Histogram
+from prometheus_client.aiohttp import make_aiohttp_handler
+
+from controller.serving.review import LARGEST_REVIEW, Verdict, Webhook, read_review, write_verdict
+from dra_driver.errors import GpufracError
+from dra_driver.kube import ApiError
+
+log = logging.getLogger(__name__)
+
+_WORKERS = 32
+
+DURATION = Histogram(
+    "gpufrac_admission_duration_seconds",
+    "Time taken to answer an admission request.",
+    ["webhook"],
+    buckets=(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10),
+)
+ERRORS = Counter("gpufrac_admission_errors", "Admission requests that could not be decided.", ["webhook"])
+REFUSALS = Counter("gpufrac_admission_refusals", "Admission requests that were refused.", ["webhook"])
+
+
+def admission_app(
+    webhooks: Iterable[Webhook], stopping: Callable[[], bool], on_review: Callable[[], None] = lambda: None
+) -> web.Application:
+    app = web.Application(client_max_size=LARGEST_REVIEW)
+    for webhook in webhooks:
+        app.router.add_post(webhook.path, _route(webhook, stopping, on_review))
+    return app
+
+
+def status_app(not_ready: Callable[[], str | None]) -> web.Application:
+    """`not_ready` gives the reason why this replica should get no traffic, if there is one."""
+
+    async def readyz(request: web.Request) -> web.Response:
+        reason = not_ready()
+        return web.Response(status=503 if reason else 200, text=f"{reason or 'ok'}\n")
+
+    async def healthz(request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    app = web.Application()
+    app.router.add_get("/readyz", readyz)
+    app.router.add_get("/healthz", healthz)
+    app.router.add_get("/metrics", make_aiohttp_handler())
+    return app
+
+
+def _route(
+    webhook: Webhook, stopping: Callable[[], bool], on_review: Callable[[], None]
+) -> Callable[[web.Request], Awaitable[web.Response]]:
+    # A pool each, so that a webhook which waits for the API server holds up no other.
+    workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix=webhook.name)
+    duration, errors = DURATION.labels(webhook.name), ERRORS.labels(webhook.name)
+    REFUSALS.labels(webhook.name)
+
+    async def handle(request: web.Request) -> web.Response:
+        on_review()
+        with duration.time(), errors.count_exceptions():
+            body = await request.read()
+            try:
+                reply = await asyncio.get_running_loop().run_in_executor(workers, answer, webhook, body)
+            except GpufracError as error:
+                log.warning("%s: %s", webhook.name, error)
+                raise web.HTTPBadRequest(text=f"{error}\n") from None
+        response = web.Response(body=reply, content_type="application/json")
+        if stopping():
+            response.force_close()  # Or the API server would keep this connection to the last moment.
+        return response
+
+    return handle
+
+
+def answer(webhook: Webhook, body: bytes) -> bytes:
+    """The reply to one AdmissionReview. Raises GpufracError if `body` is not one."""
+    review = read_review(body)
+    counter = REFUSALS
+    try:
+        verdict = webhook.handler(review)
+    except ApiError as error:
+        log.warning("%s could not decide: %s", webhook.name, error)
+        counter, verdict = ERRORS, Verdict(f"gpufrac could not decide, so try again: {error}")
+    except GpufracError as error:
+        verdict = Verdict(str(error))
+    except Exception as error:
+        log.exception("%s failed", webhook.name)
+        counter, verdict = (
+            ERRORS,
+            Verdict(f"gpufrac failed ({type(error).__name__}): see its controller's log"),
+        )
+    if verdict.refusal is not None:
+        counter.labels(webhook.name).inc()
+    return write_verdict(review, verdict)

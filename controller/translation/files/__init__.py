@@ -1,0 +1,1 @@
+"""Translation of manifest files, for `gpufrac translate`."""

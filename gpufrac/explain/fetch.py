@@ -1,0 +1,74 @@
+"""Reads a pod with its claims and events, as far as the user may see them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from dra_driver.cluster.needs import PodClaim, extended_resource_claim
+from dra_driver.errors import GpufracError
+from dra_driver.kube import (
+    CLAIM_TEMPLATES,
+    CLAIMS,
+    CLASSES,
+    EVENTS,
+    PODS,
+    ApiError,
+    Json,
+    Kube,
+)
+from gpufrac.cluster.fetch import FORBIDDEN, NOT_FOUND, forbidden, listed, read_snapshot
+from gpufrac.explain.story import PodFacts
+
+
+def read_pod(kube: Kube, namespace: str, name: str) -> PodFacts:
+    if (pod := kube.find(PODS.path(namespace, name))) is None:
+        raise GpufracError(f"there is no pod {name!r} in namespace {namespace!r}: check the name, or pass -n")
+    about = f"involvedObject.uid={pod['metadata']['uid']}"
+    events = listed(kube, EVENTS.path(namespace), dict, fieldSelector=about)
+    found = listed(kube, CLASSES.path(), lambda each: (each["metadata"]["name"], each))
+    classes = None if found is None else dict(found)
+    claims = list(_pod_claims(kube, pod, classes or {}))
+    # A pod that has a node no longer competes with the rest of the cluster.
+    snapshot = read_snapshot(kube, namespace, node=pod["spec"].get("nodeName"))
+    hidden = {
+        "DeviceClasses": classes is None,
+        "Events": events is None,
+        "the pod's claims": any(each.devices is None and not each.missing for each in claims),
+    }
+    unseen = (*snapshot.unseen, *forbidden(kind for kind, is_hidden in hidden.items() if is_hidden))
+    return PodFacts(
+        pod, claims, classes, sorted(events or (), key=_last_seen), replace(snapshot, unseen=unseen)
+    )
+
+
+def _last_seen(event: Json) -> str:
+    return str(event.get("lastTimestamp") or event.get("eventTime") or "")
+
+
+def _pod_claims(kube: Kube, pod: Json, classes: dict[str, Json]) -> Iterator[PodClaim]:
+    namespace, status = pod["metadata"]["namespace"], pod["status"]
+    made = {each["name"]: each.get("resourceClaimName") for each in status.get("resourceClaimStatuses", ())}
+    for each in pod["spec"].get("resourceClaims", ()):
+        claim_name = each.get("resourceClaimName") or made.get(each["name"])
+        entry = _fetch(
+            kube, namespace, PodClaim(each["name"], claim_name, each.get("resourceClaimTemplateName"))
+        )
+        if entry.missing and claim_name and entry.template_name:  # It went when the pod ended.
+            entry = _fetch(kube, namespace, PodClaim(entry.name, None, entry.template_name))
+        yield entry
+    if extended := status.get("extendedResourceClaimStatus"):
+        yield _fetch(kube, namespace, PodClaim("", extended["resourceClaimName"]))
+    elif expected := extended_resource_claim(pod, classes):
+        yield expected
+
+
+def _fetch(kube: Kube, namespace: str, entry: PodClaim) -> PodClaim:
+    try:
+        if entry.claim_name:
+            claim = kube.get(CLAIMS.path(namespace, entry.claim_name))
+            return replace(entry, claim=claim, devices=claim["spec"].get("devices", {}))
+        template = kube.get(CLAIM_TEMPLATES.path(namespace, entry.template_name))
+        return replace(entry, devices=template["spec"]["spec"].get("devices", {}))
+    except ApiError as error:
+        if error.status not in (FORBIDDEN, NOT_FOUND):
+            raise
+        return replace(entry, missing=error.status == NOT_FOUND)

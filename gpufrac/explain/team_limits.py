@@ -1,0 +1,73 @@
+"""When it is a budget or a reserved tier that keeps a pod waiting."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from dra_driver.charges import BUDGET_ANNOTATION, read_wanted
+from dra_driver.cluster.needs import Need, PodClaim
+from dra_driver.cluster.snapshot import Gpu, Snapshot
+from dra_driver.cluster.teams import Teams
+from dra_driver.kube import Json
+from dra_driver.names import DRIVER
+from dra_driver.sizes import format_size
+from gpufrac.explain.reasons import Finding, Reason
+from gpufrac.explain.unschedulable import why_unplaced
+from gpufrac.output.wording import some
+
+_RAISE = f"have the namespace's {BUDGET_ANNOTATION} raised"
+_JOIN = "have its namespace added to the tier's reservedFor in the node policy"
+# One webhook gives every refusal of an allocation, so they are told apart by their words.
+_AT_ALLOCATION = {
+    "GPU memory budget": (Reason.OVER_BUDGET, f"Ask for less, wait for other claims to go, or {_RAISE}."),
+    "is reserved": (Reason.TIER_RESERVED, f"Create its claim again with a standard class, or {_JOIN}."),
+}
+
+
+def over_budget(pod: Json, claims: Sequence[PodClaim], teams: Teams) -> Finding | None:
+    """Worked out afresh, since the pod's event may be minutes old."""
+    namespace = pod["metadata"]["namespace"]
+    account = (teams.accounts or {}).get(namespace)
+    specs = [{"devices": each.devices} for each in claims if each.devices and not each.claim]
+    absent = [read_wanted(teams.steered(spec, namespace)) for spec in specs]
+    if not (account and teams.tariff and (needed := sum(map(teams.tariff.charge, absent)))):
+        return None
+    if problem := account.budget.problem:
+        fix = "Ask an administrator to do that. The pod then starts by itself."
+        return Finding(Reason.OVER_BUDGET, f"Its claim cannot be created, because {problem}.", fix)
+    budget = account.budget.memory
+    if account.used + needed <= budget:
+        return None
+    message = (
+        f"It is {format_size(account.used + needed - budget)} over the GPU memory budget of {namespace}: it "
+        f"needs {format_size(needed)}, and {format_size(account.used)} of {format_size(budget)} is in use."
+    )
+    wait = "" if needed > budget else " It starts by itself when there is room."
+    return Finding(Reason.OVER_BUDGET, message, f"Ask for less, or {_RAISE}.{wait}")
+
+
+def refused_allocation(pod: Json) -> Iterator[Finding]:
+    for condition in pod["status"].get("conditions", ()):
+        why = condition.get("message", "").partition(f'"guard.{DRIVER}" denied the request: ')[2]
+        for words, (reason, fix) in _AT_ALLOCATION.items():
+            if words in why:
+                yield Finding(reason, f"Its allocation is refused: {why}", fix)
+
+
+def kept_off(pod: Json, needs: Sequence[Need], snapshot: Snapshot) -> Iterator[Finding]:
+    """For a pod that does not fit: whether it would, were no GPU reserved."""
+    reserved = [gpu.published.tier for gpu in snapshot.gpus if gpu.published and gpu.published.reserved]
+    if not reserved:
+        return
+    nodes = tuple(replace(node, gpus=tuple(map(_opened, node.gpus))) for node in snapshot.nodes)
+    if why_unplaced(pod, needs, replace(snapshot, nodes=nodes))[0].reason is Reason.GPUS_AVAILABLE:
+        message = (
+            f"There is room for it on GPUs that are reserved for other namespaces: tier {some(reserved)}."
+        )
+        yield Finding(Reason.TIER_RESERVED, message, f"Wait for room elsewhere, or {_JOIN}.")
+
+
+def _opened(gpu: Gpu) -> Gpu:
+    attributes = {
+        name: value for name, value in gpu.device.get("attributes", {}).items() if name != "reserved"
+    }
+    return replace(gpu, device=gpu.device | {"attributes": attributes})

@@ -1,0 +1,1 @@
+"""How commands draw what they know, for a terminal and as JSON."""

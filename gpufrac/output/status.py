@@ -1,0 +1,266 @@
+"""`gpufrac status`, drawn and as JSON."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from dra_driver.cluster.snapshot import Gpu, Node, Share, Snapshot
+from dra_driver.devices import Withheld
+from dra_driver.kube import Json
+from dra_driver.names import IDLE, Enforcement, Mode
+from dra_driver.sharing import DEFAULT_TIER
+from gpufrac.output.layout import (
+    UNKNOWN,
+    Line,
+    cell,
+    column_widths,
+    length,
+    paragraph,
+    piece,
+    row,
+    shortened,
+    table_width,
+    unseen_lines,
+)
+from gpufrac.output.teams import describe_teams, teams_json
+from gpufrac.output.wording import counted, short_size, some
+
+_HEADINGS = ("GPU", "MODEL", "MODE", "MEMORY", "ALLOCATED", "FITS", "HEALTH")
+_BAR, _NUMBERS = 3, frozenset({0, 4, 5})
+_NARROWEST_BAR, _WIDEST_BAR = 8, 40
+_COLOURS = {
+    Mode.TIME_SLICING: ("cyan", "blue"),
+    Mode.SM_SHARING: ("green", "yellow"),
+    Mode.WHOLE: ("magenta", "magenta"),
+    None: ("red", "red"),
+}
+# Two for shares in turn, so that neighbours differ without colour too, and one for what is free.
+_GLYPHS, _ASCII_GLYPHS = "█▒·", "#=."
+
+
+def bar_cells(sizes: Sequence[int], capacity: int, width: int) -> list[int]:
+    """How many cells each share gets. The bar is empty only for no shares, and full only for a full GPU."""
+    total = sum(sizes)
+    room = width if total >= capacity else width - 1
+    cells, reached, drawn = [], 0, 0
+    for at, size in enumerate(sizes):
+        reached += size
+        end = round(reached * width / max(capacity, total))
+        # Each gets a cell for as long as there are enough.
+        later = len(sizes) - at - 1 if len(sizes) <= room else 0
+        end = min(max(end, drawn + 1 if len(sizes) <= room else 1), room - later)
+        cells.append(end - drawn)
+        drawn = end
+    return cells
+
+
+def health(gpu: Gpu) -> str | None:
+    if gpu.published:
+        return gpu.published.fault or "ok"
+    return "withdrawn" if gpu.withdrawn else None
+
+
+def draw_status(snapshot: Snapshot, namespace: str | None, width: int, *, ascii_only: bool) -> Iterator[Line]:
+    """With `namespace`, only its shares are named."""
+    glyphs = _ASCII_GLYPHS if ascii_only else _GLYPHS
+    headings = [cell(text, "dim") for text in _HEADINGS]
+    rows = {gpu.pool: _cells(gpu, snapshot.sees_all_claims) for gpu in snapshot.gpus}
+    widths = column_widths([headings, *rows.values()])
+    widths[_BAR] = max(_NARROWEST_BAR, min(_WIDEST_BAR, width - table_width(widths) + widths[_BAR]))
+    for node in snapshot.nodes:
+        yield from paragraph(f"{node.name}  ", _node_summary(node, snapshot), width, "bold")
+        if node.gpus:
+            yield row(headings, widths, _NUMBERS)
+        for gpu in node.gpus:
+            tenants = _tenants(gpu)
+            rows[gpu.pool][_BAR] = _bar(gpu, tenants, widths[_BAR], glyphs, snapshot.sees_all_claims)
+            yield row(rows[gpu.pool], widths, _NUMBERS)
+            for at, share in enumerate(tenants):
+                if namespace in (None, share.namespace):
+                    mark = [piece(" " * (widths[0] + 2)), piece(glyphs[at % 2], _COLOURS[share.mode][at % 2])]
+                    yield mark + _tenant(share, width - length(mark))
+        for subject, why in _not_offered(node):
+            yield from paragraph("", why.sentence(subject), width)
+        yield []
+    for sentence in _summary(snapshot).splitlines():
+        yield from paragraph("", sentence, width)
+    for line in describe_teams(snapshot.teams, namespace):
+        yield from paragraph("", line, width)
+    yield from unseen_lines(snapshot.unseen, width)
+
+
+def _not_offered(node: Node) -> Iterator[tuple[str, Withheld]]:
+    if node.withheld:
+        yield "any GPU", node.withheld
+    for why in dict.fromkeys(gpu.withheld for gpu in node.gpus if gpu.withheld):
+        yield some(gpu.name for gpu in node.gpus if gpu.withheld == why), why
+
+
+def _tenants(gpu: Gpu) -> list[Share]:
+    """The slots of one request count as one."""
+    if not (gpu.published and gpu.published.slots):
+        return list(gpu.shares)
+    groups = (list(each) for _, each in groupby(gpu.shares, lambda s: (s.namespace, s.claim, s.request)))
+    return [replace(slots[0], memory=sum(slot.memory or 0 for slot in slots)) for slots in groups]
+
+
+def _cells(gpu: Gpu, complete: bool) -> list[Line]:
+    published, state = gpu.published, health(gpu)
+    is_well = state == "ok"
+    if gpu.withheld and not (published and published.fault):
+        state, is_well = gpu.withheld.reason, not gpu.withheld.is_fault
+    mode = gpu.mode or (IDLE if published else UNKNOWN)
+    allocated = short_size(gpu.allocated) if complete else UNKNOWN
+    capacity = short_size(published.memory) if published else UNKNOWN
+    fits = short_size(gpu.largest_fit) if gpu.largest_fit else "-"
+    return [
+        cell(str(published.index) if published else UNKNOWN),
+        cell(_model(published.product) if published else gpu.name),
+        cell(mode, _COLOURS[gpu.mode][0] if gpu.mode else "dim"),
+        [],
+        cell(f"{allocated.removesuffix('Gi') if capacity.endswith('Gi') else allocated}/{capacity}"),
+        cell(fits if gpu.withdrawn or (complete and published) else UNKNOWN),
+        cell(state or UNKNOWN, "" if is_well else "bold red"),
+    ]
+
+
+def _model(product: str) -> str:
+    return shortened(product.removeprefix("NVIDIA ").removesuffix(" HBM3"), 16)
+
+
+def _bar(gpu: Gpu, tenants: Sequence[Share], width: int, glyphs: str, complete: bool) -> Line:
+    if not gpu.published:
+        return cell(UNKNOWN)
+    cells = bar_cells([share.memory or 0 for share in tenants], gpu.published.memory, width)
+    bar = [
+        piece(glyphs[at % 2] * count, _COLOURS[share.mode][at % 2])
+        for at, (share, count) in enumerate(zip(tenants, cells, strict=True))
+    ]
+    return [*bar, piece((glyphs[2] if complete else UNKNOWN) * (width - sum(cells)), "dim")]
+
+
+def _tenant(share: Share, width: int) -> Line:
+    details = short_size(share.memory) if share.memory else UNKNOWN
+    if share.limit and share.memory and share.limit > share.memory:
+        details += f", up to {short_size(share.limit)}"
+    if share.compute_percent:
+        details += f", {share.compute_percent}% of SMs"
+    name = shortened(f"{share.namespace}/{share.holder}", max(20, width - len(details) - 3))
+    return [piece(f" {name}  "), piece(details, "dim")]
+
+
+def _node_summary(node: Node, snapshot: Snapshot) -> str:
+    published = [gpu.published for gpu in node.gpus if gpu.published]
+    weak = [gpu.enforcement for gpu in published if gpu.enforcement is not Enforcement.CGROUP]
+    at_limit = [
+        gpu.published.index
+        for gpu in node.gpus
+        if gpu.published and gpu.free and len(gpu.shares) >= gpu.published.max_shares
+    ]
+    indices = {
+        "slots": [gpu.index for gpu in published if gpu.slots],
+        "shares limit reached": at_limit,
+        **{
+            f"tier {tier}": [gpu.index for gpu in published if gpu.tier == tier]
+            for tier in sorted({gpu.tier for gpu in published} - {DEFAULT_TIER})
+        },
+    }
+    notes = [
+        counted(len(node.gpus), "GPU") if snapshot.sees_slices else "",
+        "not ready" if node.ready is False else "",
+        "cordoned" if node.cordoned else "",
+        f"memory enforcement {some(weak)}" if weak else "",
+        *(f"{what} on GPU {','.join(map(str, each))}" for what, each in indices.items() if each),
+    ]
+    return "; ".join(filter(None, notes)) or "GPUs that hold your claims"
+
+
+def _largest_fits(snapshot: Snapshot) -> dict[Mode, int]:
+    open_nodes = (node for node in snapshot.nodes if node.ready is not False and not node.cordoned)
+    gpus = [
+        (gpu, gpu.published, gpu.largest_fit) for node in open_nodes for gpu in node.gpus if gpu.published
+    ]
+    return {
+        mode: max(
+            (
+                fit
+                for gpu, published, fit in gpus
+                if gpu.mode in (None, mode)
+                and mode in published.offers
+                and not (published.resource_name or published.reserved)
+            ),
+            default=0,
+        )
+        for mode in (Mode.TIME_SLICING, Mode.SM_SHARING)
+    }
+
+
+def _summary(snapshot: Snapshot) -> str:
+    gpus = snapshot.gpus
+    shares = counted(sum(len(gpu.shares) for gpu in gpus), "share")
+    if not (snapshot.sees_slices and snapshot.sees_all_claims):
+        return f"{shares} in sight."
+    if not gpus:
+        return "No node publishes a GPU through gpufrac. Run `gpufrac doctor` to learn why."
+    allocated = short_size(sum(gpu.allocated for gpu in gpus))
+    capacity = short_size(sum(gpu.published.memory for gpu in gpus if gpu.published))
+    fits = ", ".join(f"{mode} {short_size(size)}" for mode, size in _largest_fits(snapshot).items())
+    return f"{shares} on {counted(len(gpus), 'GPU')}, {allocated} of {capacity}.\nLargest fit: {fits}."
+
+
+def status_json(snapshot: Snapshot, namespace: str | None) -> Json:
+    complete = snapshot.sees_slices and snapshot.sees_all_claims
+    return {
+        "nodes": [
+            {
+                "name": node.name,
+                "ready": node.ready,
+                "cordoned": node.cordoned if snapshot.sees_nodes else None,
+                "withheld": _withheld_json(node.withheld),
+                "gpus": [_gpu_json(gpu, namespace, snapshot.sees_all_claims) for gpu in node.gpus],
+            }
+            for node in snapshot.nodes
+        ],
+        "largestFitBytes": _largest_fits(snapshot) if complete else None,
+        **teams_json(snapshot.teams, namespace),
+        "unseen": snapshot.unseen,
+    }
+
+
+def _gpu_json(gpu: Gpu, namespace: str | None, complete: bool) -> Json:
+    published = gpu.published
+    return {
+        "name": gpu.name,
+        "index": published and published.index,
+        "uuid": published and published.uuid,
+        "product": published and published.product,
+        "tier": published and published.tier,
+        "reserved": published and published.reserved,
+        "mode": gpu.mode or (published and IDLE),
+        "health": health(gpu),
+        "withheld": _withheld_json(gpu.withheld),
+        "memoryEnforcement": published and published.enforcement,
+        "slots": published and published.slots,
+        "maxShares": published and published.max_shares,
+        "capacityBytes": published and published.memory,
+        "allocatedBytes": gpu.allocated if complete else None,
+        "largestFitBytes": gpu.largest_fit if gpu.withdrawn or (complete and published) else None,
+        "shares": [_share_json(share) for share in gpu.shares if namespace in (None, share.namespace)],
+    }
+
+
+def _withheld_json(why: Withheld | None) -> Json | None:
+    return {"reason": why.reason, "message": why.message} if why else None
+
+
+def _share_json(share: Share) -> Json:
+    return {
+        "namespace": share.namespace,
+        "claim": share.claim,
+        "request": share.request,
+        "pods": share.pods,
+        "mode": share.mode,
+        "requestBytes": share.memory,
+        "limitBytes": share.limit,
+        "computePercent": share.compute_percent,
+    }

@@ -1,0 +1,87 @@
+"""`gpufrac top`, drawn and as JSON."""
+
+from collections.abc import Iterator, Sequence
+
+from dra_driver.kube import Json
+from gpufrac.cluster.usage import Use
+from gpufrac.output.layout import (
+    UNKNOWN,
+    Line,
+    cell,
+    column_widths,
+    piece,
+    row,
+    shortened,
+    table_width,
+    unseen_lines,
+)
+from gpufrac.output.wording import short_size
+
+_NAMES = ("NAMESPACE", "POD", "CONTAINER", "NODE")
+_NUMBERS = ("GPU", "REQUEST", "LIMIT", "USED", "PEAK", "SM", "SUGGESTED")
+_SHORTEST_NAME = 12
+
+
+def draw_top(uses: Sequence[Use], unseen: Sequence[str], width: int, *, everywhere: bool) -> Iterator[Line]:
+    if uses:
+        yield from _table(uses, width, everywhere)
+    else:
+        yield [piece(f"No pod holds a share{'' if everywhere else ' in this namespace; -A looks in all'}.")]
+    yield from unseen_lines(unseen, width)
+
+
+def _table(uses: Sequence[Use], width: int, everywhere: bool) -> Iterator[Line]:
+    numbers = [[cell(text, "dim") for text in _NUMBERS], *map(_numbers, uses)]
+    room = width - table_width([0, *column_widths(numbers)])
+    full = [_NAMES, *((use.namespace, use.pod, use.container or UNKNOWN, use.node) for use in uses)]
+    names = [list(each[0 if everywhere else 1 :]) for each in full]
+    if table_width([max(map(len, column)) for column in zip(*names, strict=True)]) > room:
+        # A narrow terminal gets one column of names, without the node.
+        joined = ["/".join(name for name in each[:-1] if name != UNKNOWN) for each in names]
+        names = [[shortened(text, max(room, _SHORTEST_NAME))] for text in ["POD/CONTAINER", *joined[1:]]]
+    rows = [
+        [*(cell(text, "" if at else "dim") for text in texts), *cells]
+        for at, (texts, cells) in enumerate(zip(names, numbers, strict=True))
+    ]
+    widths = column_widths(rows)
+    right = frozenset(range(len(names[0]), len(widths)))
+    return (row(each, widths, right) for each in rows)
+
+
+def _numbers(use: Use) -> list[Line]:
+    def size(amount: int | None) -> Line:
+        if amount is None:
+            return cell(UNKNOWN)
+        return cell(short_size(amount), "yellow" if use.request and amount > use.request else "")
+
+    unsized = "-" if use.peak == 0 else UNKNOWN
+    return [
+        cell(UNKNOWN if use.index is None else str(use.index)),
+        size(use.request),
+        cell(UNKNOWN if use.limit is None else short_size(use.limit)),
+        size(use.used),
+        size(use.peak),
+        cell(UNKNOWN if use.sm_ratio is None else f"{use.sm_ratio:.0%}"),
+        cell(short_size(use.suggested, up=True) if use.suggested else unsized),
+    ]
+
+
+def top_json(uses: Sequence[Use], unseen: Sequence[str]) -> Json:
+    containers = [
+        {
+            "namespace": use.namespace,
+            "pod": use.pod,
+            "container": use.container,
+            "node": use.node,
+            "gpu": use.gpu,
+            "index": use.index,
+            "requestBytes": use.request,
+            "limitBytes": use.limit,
+            "usedBytes": use.used,
+            "peakBytes": use.peak,
+            "smUtilizationRatio": use.sm_ratio,
+            "suggestedBytes": use.suggested,
+        }
+        for use in uses
+    ]
+    return {"containers": containers, "unseen": unseen}

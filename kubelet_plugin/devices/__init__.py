@@ -1,0 +1,1 @@
+"""The node's GPUs: what `discovery` finds, and what each `offers` under a policy."""

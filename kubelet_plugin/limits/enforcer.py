@@ -1,0 +1,292 @@
+"""Sets a container's memory limit before its first instruction, and keeps it set. No limit, no container."""
+
+import logging
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from dra_driver.devices import Withheld, WithheldReason
+from dra_driver.errors import GpufracError
+from dra_driver.names import Enforcement, Mode
+from dra_driver.sizes import format_size
+from dra_driver.tracing import claim_span
+from kubelet_plugin import metrics
+from kubelet_plugin.claims.store import Bookings, Holding
+from kubelet_plugin.devices.discovery import Gpu, Hardware, probe_limits
+from kubelet_plugin.events import Reporter
+from kubelet_plugin.hook.server import HookRequest
+from kubelet_plugin.host import cgroups
+from kubelet_plugin.host.nvml import NOT_FOUND, NOT_SUPPORTED, UNLIMITED, Limits, NvmlError
+from kubelet_plugin.host.stale_limits import Exits, lift_inherited_limit
+from kubelet_plugin.mps.service import MpsService
+from kubelet_plugin.publish.reconciler import Inventory
+from kubelet_plugin.records import Container, PodRef, Record, Share
+
+log = logging.getLogger(__name__)
+
+# Enough to replace a daemon that has just died, or to clear a faulted server.
+_MPS_WAIT_SECONDS = 12
+# As long as the hook waits for an answer.
+_LOCK_SECONDS = 30
+
+
+def why_not_together(record: Record, share: Share, holding: Holding) -> str | None:
+    """A process reaches MPS through one directory, and legacy limits through one variable."""
+    for other in holding.shares:
+        if other.mode is not share.mode:
+            return "it has both a time-slicing and an sm-sharing fraction: give each mode its own container"
+        if share.mode is Mode.SM_SHARING and (other.mps != share.mps or holding.claim_uids != (record.uid,)):
+            return (
+                "it has two sm-sharing claims, or two computePercent values, and can join only one MPS "
+                "namespace: put its requests in one claim, with one computePercent"
+            )
+    return None
+
+
+class Enforcer:
+    def __init__(
+        self,
+        hardware: Hardware,
+        inventory: Inventory,
+        bookings: Bookings,
+        mps: MpsService,
+        reporter: Reporter,
+    ) -> None:
+        self._hardware = hardware
+        self._inventory = inventory
+        self._bookings = bookings
+        self._mps = mps
+        self._reporter = reporter
+        self._gpu_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._in_doubt: set[str] = set()
+        self.exits = Exits(hardware.device)
+
+    def admit(self, request: HookRequest) -> Share:
+        """Answers the hook, as often as it asks. Raises GpufracError if the container must not start."""
+        pod = PodRef(namespace=request.pod_namespace, name=request.pod_name, uid=request.pod_uid)
+        attributes = {
+            "k8s.namespace.name": pod.namespace,
+            "k8s.pod.name": pod.name,
+            "k8s.pod.uid": pod.uid,
+            "k8s.container.name": request.container_name,
+            "container.id": request.container_id,
+        }
+        with metrics.HOOK.measured(), claim_span("limit", request.claim_uid, attributes) as span:
+            try:
+                record, share = self._look_up(request)
+                span.set_attributes(share.span_attributes)
+                if share.is_fraction:
+                    self._admit(request, pod, record, share)
+                else:
+                    self._admit_unlimited(request, pod, record, share)
+            except GpufracError as error:
+                self._reporter.warn_pod(
+                    pod, "ContainerRefused", f"Container {request.container_name}: {error}"
+                )
+                raise
+        return share
+
+    def verify(self, container_id: str, gpu: str) -> int | None:
+        """Sets the limit again if it has changed. Returns the memory in use, where the driver tells."""
+        with self._locking([gpu]):
+            holding = self._bookings.holding(container_id)
+            if holding is None or gpu not in holding.gpus:
+                return None
+            container = holding.container
+            wanted, reading = self._limits(holding, gpu), None
+            self.exits.watch(container.cgroup, gpu)
+            try:
+                reading = self._hardware.device(gpu).read_limits(container.cgroup)
+                if reading.limits == wanted:
+                    return reading.used
+            except NvmlError as error:
+                if error.code not in (NOT_SUPPORTED, NOT_FOUND):  # These mean that there is no limit.
+                    raise
+            if holding.is_running():
+                self._restore(container, gpu, wanted, was_absent=reading is None)
+            return None
+
+    def check_limits(self, gpu: Gpu) -> Withheld | None:
+        """Probes a GPU again that has refused a container's limit, until it takes one."""
+        if gpu.name not in self._in_doubt:
+            return None
+        try:
+            problem = probe_limits(self._hardware.device(gpu.name), self._hardware.hierarchy)
+        except NvmlError as error:
+            problem = str(error)
+        if problem:
+            return Withheld(WithheldReason.LIMITS, f"it no longer takes a memory limit: {problem}")
+        self._in_doubt.discard(gpu.name)
+        return None
+
+    def clear(self, record: Record) -> None:
+        """For an empty cgroup whose exit `exits` did not see, if the runtime has not removed it yet."""
+        for index, container in record.holders.items():
+            share = record.shares[index]
+            if share.enforcement is not Enforcement.CGROUP or not container.cgroup.exists():
+                continue
+            try:
+                if not cgroups.is_populated(container.cgroup):
+                    self._hardware.device(share.gpu).set_limits(container.cgroup, UNLIMITED)
+            except GpufracError as error:
+                log.debug("not clearing the limit on %s: %s", container.cgroup, error)
+
+    @contextmanager
+    def _locking(self, gpus: Iterable[str]) -> Iterator[None]:
+        """Held from deciding a limit until the driver has it. Always in the order of the GPUs' names."""
+        with ExitStack() as held:
+            for gpu in sorted(gpus):
+                if not self._gpu_locks[gpu].acquire(timeout=_LOCK_SECONDS):
+                    raise GpufracError(f"{gpu} has been busy with other limits for {_LOCK_SECONDS} s")
+                held.callback(self._gpu_locks[gpu].release)
+            yield
+
+    def _look_up(self, request: HookRequest) -> tuple[Record, Share]:
+        record = self._bookings.get(request.claim_uid)
+        if record is None or request.share_index >= len(record.shares):
+            raise GpufracError(f"claim {request.claim_uid} is not prepared on this node: delete the pod")
+        if request.pod_namespace not in ("", record.namespace):
+            raise GpufracError("the share belongs to a claim in another namespace")
+        return record, record.shares[request.share_index]
+
+    def _cgroup_of(self, request: HookRequest) -> Path:
+        cgroup = self._hardware.hierarchy.of_process(request.pid)
+        if request.container_id not in str(cgroup):
+            raise GpufracError(
+                f"process {request.pid} is in {cgroup}, not in the container's own cgroup: "
+                "the plugin needs hostPID, and the node cgroup v2"
+            )
+        return cgroup
+
+    def _admit_unlimited(self, request: HookRequest, pod: PodRef, record: Record, share: Share) -> None:
+        """A whole GPU, or admin access. A monitor must be able to start on a GPU that is sick."""
+        if pod.uid:
+            self._bookings.add_pod(record.uid, pod)
+        gpu = self._hardware.machine.gpus.get(share.gpu)
+        if gpu is None or gpu.limits_problem:
+            return
+        try:
+            with self._locking([share.gpu]):
+                holding = self._bookings.holding(request.container_id)
+                if not (holding and share.gpu in holding.gpus):  # Or the limit is that of its own fraction.
+                    device, hierarchy = self._hardware.device(share.gpu), self._hardware.hierarchy
+                    lift_inherited_limit(device, hierarchy, self._cgroup_of(request))
+        except GpufracError as error:
+            if share.mode is Mode.WHOLE:
+                self._in_doubt.add(share.gpu)
+                raise GpufracError(f"cannot make sure that it has all of {share.gpu}: {error}") from error
+
+    def _admit(self, request: HookRequest, pod: PodRef, record: Record, share: Share) -> None:
+        cgroup = self._cgroup_of(request)
+        deadline = time.monotonic() + _MPS_WAIT_SECONDS
+        instance = self._mps.provide(share, lambda: deadline - time.monotonic()) if share.mps else None
+
+        container = Container(
+            id=request.container_id,
+            name=request.container_name,
+            pod=pod,
+            cgroup=cgroup,
+            mps_instance=instance,
+        )
+        # A container's hooks run one after another, so nothing else gives it a GPU meanwhile.
+        holding = self._bookings.holding(container.id)
+        all_its_gpus = {share.gpu, *(holding.gpus if holding else ())}
+
+        with self._locking(all_its_gpus):
+            record, _ = self._look_up(request)
+            self._require_free(record, request)
+            if holding and (reason := why_not_together(record, share, holding)):
+                raise GpufracError(reason)
+            self._bookings.hold(record.uid, request.share_index, container)
+            gpus = {share.gpu}
+            is_capped = holding and holding.container.capped
+            if share.limit > share.memory and not is_capped and self._has_orphans(share.gpu):
+                self._cap(container, share)
+                gpus = all_its_gpus
+            if share.enforcement is Enforcement.CGROUP:
+                self._hardware.hierarchy.require_controller(cgroup)
+                for gpu in gpus:
+                    self._limit(request.container_id, gpu)
+
+    def _limit(self, container_id: str, gpu: str) -> None:
+        holding = self._bookings.holding(container_id)
+        if holding is None:
+            raise GpufracError("its claim was unprepared while it was starting")
+        limits = self._limits(holding, gpu)
+        self._set(holding.container, gpu, limits)
+        self.exits.watch(holding.container.cgroup, gpu)
+        self._reporter.log_later(
+            log,
+            "limited container %s to %s on %s",
+            holding.container.name,
+            format_size(limits.hard),
+            gpu,
+            pod=holding.container.pod.name,
+        )
+
+    def _require_free(self, record: Record, request: HookRequest) -> None:
+        holder = record.holders.get(request.share_index)
+        if holder and holder.id != request.container_id and cgroups.is_populated(holder.cgroup):
+            raise GpufracError(
+                f"request {record.shares[request.share_index].request} of claim {record.title} is in use by "
+                f"container {holder.name} of pod {holder.pod.name}. A share serves one running container "
+                "at a time, or its memory would double: give each container its own claim or request"
+            )
+
+    def _has_orphans(self, gpu: str) -> bool:
+        return any(each.container.orphaned and each.is_running() for each in self._bookings.holdings(gpu))
+
+    def _cap(self, container: Container, share: Share) -> None:
+        self._bookings.amend(container.id, capped=True)
+        self._reporter.warn_pod(
+            container.pod,
+            "BurstUnavailable",
+            f"Container {container.name} is limited to its guaranteed {format_size(share.memory)}, because a "
+            f"neighbour on {share.gpu} predates the MPS daemon and could not take its memory back",
+        )
+
+    def _limits(self, holding: Holding, gpu: str) -> Limits:
+        offer = self._inventory.offers.get(gpu)
+        capacity = offer.capacity if offer else max(share.limit for share in holding.on(gpu))
+        # On dmem, a soft limit stays added to every ancestor after its cgroup is gone.
+        soft = 0 if self._hardware.machine.backend == "dmem" else holding.request_on(gpu)
+        return Limits(soft, holding.limit_on(gpu, capacity))
+
+    def _set(self, container: Container, gpu: str, limits: Limits) -> None:
+        device = self._hardware.device(gpu)
+        try:
+            read = device.set_and_read_limits(container.cgroup, limits)
+        except NvmlError as error:
+            self._in_doubt.add(gpu)
+            raise GpufracError(f"cannot limit it to {format_size(limits.hard)} on {gpu}: {error}") from error
+        if read != limits:
+            self._in_doubt.add(gpu)
+            raise GpufracError(
+                f"its limit on {gpu} was set to {limits.soft}/{limits.hard} bytes "
+                f"but reads back as {read.soft}/{read.hard}"
+            )
+
+    def _uses_gpu(self, container: Container, gpu: str) -> bool:
+        return not cgroups.processes(container.cgroup).isdisjoint(self._hardware.device(gpu).processes())
+
+    def _restore(self, container: Container, gpu: str, limits: Limits, *, was_absent: bool) -> None:
+        lost = f"Container {container.name} had lost its memory limit on {gpu}"
+        on_misc = self._hardware.machine.backend == "misc"
+        holds_memory = on_misc and self._uses_gpu(container, gpu)
+        try:
+            self._set(container, gpu, limits)
+            # A limit that it only inherited was not its own entry either.
+            if holds_memory and (
+                was_absent or not self._hardware.device(gpu).read_limits(container.cgroup).used
+            ):
+                raise GpufracError("a new limit would not count the memory that it holds")
+        except GpufracError as error:
+            if cgroups.is_populated(container.cgroup):
+                self._reporter.warn_pod(container.pod, "LimitLost", f"{lost}, and was stopped: {error}")
+                cgroups.kill(container.cgroup)
+        else:
+            metrics.LIMITS_RESTORED.inc()
+            self._reporter.warn_pod(container.pod, "LimitRestored", f"{lost}, which is now set again")

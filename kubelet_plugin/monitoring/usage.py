@@ -1,0 +1,178 @@
+"""How much of its fraction each container uses: sampled regularly for the peak, and served to Prometheus."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from dra_driver.errors import GpufracError
+from dra_driver.names import IDLE, Enforcement, Mode
+from kubelet_plugin.claims.store import Bookings, Holding
+from kubelet_plugin.devices.discovery import Gpu, Hardware
+from kubelet_plugin.host import cgroups
+from kubelet_plugin.limits.enforcer import Enforcer
+from kubelet_plugin.publish.health import Health
+from kubelet_plugin.publish.reconciler import Inventory
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# `gpu` and `UUID` are spelled as in DCGM's exporter, the rest as in kube-state-metrics.
+_GPU_LABELS = ("node", "gpu", "UUID")
+_CONTAINER_LABELS = (*_GPU_LABELS, "namespace", "pod", "uid", "container")
+_CONTAINER_GAUGES = {
+    "memory_request_bytes": "GPU memory that the container is guaranteed.",
+    "memory_limit_bytes": "GPU memory that the container may grow to.",
+    "memory_used_bytes": "GPU memory in use, CUDA contexts included.",
+    "memory_peak_bytes": "The most seen in use since the container or the plugin started.",
+    "memory_borrowed_bytes": "GPU memory in use above the request, which a neighbour may take back.",
+    "sm_utilization_ratio": "The container's use of the whole GPU's SMs, from 0 to 1.",
+    "sm_fraction_utilization_ratio": "Its SM use over its computePercent, or else its share of the memory.",
+}
+_GPU_GAUGES = {
+    "memory_capacity_bytes": "Memory that the GPU offers to claims.",
+    "memory_allocated_bytes": "Memory guaranteed to the claims prepared on it.",
+    "memory_used_bytes": "Memory in use on it, less what the driver reserves.",
+    "shares": "Shares prepared on it.",
+    "healthy": "0 while the GPU is sick and takes no new shares.",
+}
+
+
+@dataclass(frozen=True)
+class _Sample:
+    used: int | None
+    peak: int | None
+    sm_percent: int | None
+
+
+@dataclass(eq=False)
+class Usage(Collector):
+    node: str
+    hardware: Hardware
+    inventory: Inventory
+    bookings: Bookings
+    enforcer: Enforcer
+    health: Health
+
+    def __post_init__(self) -> None:
+        self._samples: dict[str, dict[str, _Sample]] = {}
+        self._used: dict[str, int] = {}
+        self._sampled_at: dict[str, int] = {}
+
+    def sample(self, gpu: str) -> None:
+        """Reads one GPU, and in passing checks each limit on it. What cannot be read becomes unknown."""
+        device = self.hardware.device(gpu)
+        holdings = [each for each in self.bookings.holdings(gpu) if each.is_running()]
+        since, self._sampled_at[gpu] = self._sampled_at.get(gpu, 0), time.time_ns() // 1000
+        memory = _known(device.memory)
+        if memory:
+            self._used[gpu] = memory.used
+        else:
+            self._used.pop(gpu, None)
+        by_process = any(each.on(gpu)[0].enforcement is not Enforcement.CGROUP for each in holdings)
+        processes = _known(device.processes) if by_process else None
+        busy = _known(lambda: device.sm_percent_by_process(since)) if holdings else None
+
+        earlier, samples = self._samples.get(gpu, {}), {}
+        for holding in holdings:
+            container = holding.container
+            pids = cgroups.processes(container.cgroup) if busy or processes else set()
+            used = self._memory_of(holding, gpu, pids, processes)
+            peaks = (used, earlier[container.id].peak if container.id in earlier else None)
+            samples[container.id] = _Sample(
+                used=used,
+                peak=max((peak for peak in peaks if peak is not None), default=None),
+                sm_percent=None if busy is None else min(100, sum(busy.get(pid, 0) for pid in pids)),
+            )
+        self._samples[gpu] = samples
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        of_containers = _families("container", _CONTAINER_GAUGES, _CONTAINER_LABELS)
+        of_gpus = _families("gpu", _GPU_GAUGES, _GPU_LABELS)
+        modes = GaugeMetricFamily(
+            "gpufrac_gpu_mode", "1 for the mode that the GPU runs now.", labels=(*_GPU_LABELS, "mode")
+        )
+        info = GaugeMetricFamily(
+            "gpufrac_gpu_info", "Always 1.", labels=(*_GPU_LABELS, "device", "product", "tier", "enforcement")
+        )
+        offers, faults = self.inventory.offers, self.health.faults
+        for name in faults.keys() - offers.keys():
+            index = "" if faults[name].index is None else str(faults[name].index)
+            _add(of_gpus, [self.node, index, faults[name].uuid], {"healthy": 0})
+        for name, offer in offers.items():
+            labels = [self.node, str(offer.gpu.description.index), offer.gpu.uuid]
+            shares = self.bookings.shares_on(name)
+            values = {
+                "memory_capacity_bytes": offer.capacity,
+                "memory_allocated_bytes": sum(share.memory for share in shares),
+                "memory_used_bytes": self._used.get(name),
+                "shares": len(shares),
+                "healthy": int(name not in faults),
+            }
+            _add(of_gpus, labels, values)
+            current = self.inventory.mode_of(name) or IDLE
+            for mode in (IDLE, *Mode):
+                modes.add_metric([*labels, mode], mode == current)
+            described = [name, offer.gpu.description.product, offer.shape.sharing.tier, offer.enforcement]
+            info.add_metric([*labels, *described], 1)
+            for holding in self.bookings.holdings(name):
+                container, pod = holding.container, holding.container.pod
+                if holding.is_running():
+                    owner = [pod.namespace, pod.name, pod.uid, container.name]
+                    _add(of_containers, [*labels, *owner], self._values(holding, offer.gpu, offer.capacity))
+        yield from (*of_containers.values(), *of_gpus.values(), modes, info)
+
+    def _memory_of(
+        self, holding: Holding, gpu: str, pids: set[int], processes: dict[int, int | None] | None
+    ) -> int | None:
+        if holding.on(gpu)[0].enforcement is Enforcement.CGROUP:
+            return _known(lambda: self.enforcer.verify(holding.container.id, gpu))
+        if processes is None:
+            return None
+        amounts = [processes[pid] for pid in pids & processes.keys()]
+        return None if None in amounts else sum(filter(None, amounts))
+
+    def _values(self, holding: Holding, gpu: Gpu, capacity: int) -> dict[str, float | None]:
+        shares = holding.on(gpu.name)
+        request = holding.request_on(gpu.name)
+        sample = self._samples.get(gpu.name, {}).get(holding.container.id, _Sample(None, None, None))
+        percent = shares[0].mps.compute_percent if shares[0].mps else None
+        entitled = percent / 100 if percent else request / capacity
+        sm_ratio = None if sample.sm_percent is None else sample.sm_percent / 100
+        return {
+            "memory_request_bytes": request,
+            "memory_limit_bytes": holding.limit_on(gpu.name, capacity),
+            "memory_used_bytes": sample.used,
+            "memory_peak_bytes": sample.peak,
+            "memory_borrowed_bytes": None if sample.used is None else max(0, sample.used - request),
+            "sm_utilization_ratio": sm_ratio,
+            "sm_fraction_utilization_ratio": None if sm_ratio is None else sm_ratio / entitled,
+        }
+
+
+def _known(read: Callable[[], T]) -> T | None:
+    try:
+        return read()
+    except GpufracError as error:
+        log.debug("no reading: %s", error)
+        return None
+
+
+def _families(subject: str, gauges: dict[str, str], labels: tuple[str, ...]) -> dict[str, GaugeMetricFamily]:
+    return {
+        name: GaugeMetricFamily(f"gpufrac_{subject}_{name}", text, labels=labels)
+        for name, text in gauges.items()
+    }
+
+
+def _add(
+    families: dict[str, GaugeMetricFamily], labels: list[str], values: Mapping[str, float | None]
+) -> None:
+    for name, value in values.items():
+        if value is not None:
+            families[name].add_metric(labels, value)

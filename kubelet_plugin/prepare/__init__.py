@@ -1,0 +1,4 @@
+"""What a claim needs on the node. `preparer` has its whole way, through `gpu_settings` and `cdi`.
+
+`readiness` checks ahead that this would work. `recovery` and `holders` rebuild what has been lost.
+"""

@@ -1,0 +1,235 @@
+"""What the node offers right now, and the loop that keeps its slices saying so."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from dra_driver.approvals import Approval, Ledger, lease_name, read_ledger
+from dra_driver.devices import Withheld, WithheldReason
+from dra_driver.errors import GpufracError
+from dra_driver.kube import LEASES, NODES, ApiError, Json, Kube
+from dra_driver.names import Mode
+from dra_driver.watching import Watcher
+from kubelet_plugin.claims.store import Bookings
+from kubelet_plugin.devices.discovery import Gpu, Hardware, gpu_name
+from kubelet_plugin.devices.offers import Offer, Shape, make_offer
+from kubelet_plugin.events import YIELD_SECONDS, Reporter
+from kubelet_plugin.publish.publisher import ECHO_SECONDS, Features, Publisher
+from kubelet_plugin.publish.reconfigure import PolicyReader, Shapes
+from kubelet_plugin.publish.slices import describe_devices
+from kubelet_plugin.publish.withheld import Notices, needs_repair
+from kubelet_plugin.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_POLICY_SECONDS = 2.0
+_SYNC_SECONDS = 10.0
+# Gates change only when an API server restarts, which a broken watch usually shows sooner than this.
+_FEATURES_SECONDS = 600.0
+
+
+@dataclass(frozen=True)
+class _Node:
+    uid: str
+    labels: Mapping[str, str]
+
+
+class Inventory:
+    def __init__(
+        self,
+        settings: Settings,
+        kube: Kube,
+        hardware: Hardware,
+        bookings: Bookings,
+        reporter: Reporter,
+        faults: Callable[[], Mapping[str, str]],
+        wake: threading.Event,
+        readiness: Callable[[str], Withheld | None] = lambda _: None,
+        unusable_modes: Callable[[str], Mapping[Mode, str]] = lambda _: {},
+    ) -> None:
+        # Why the node offers nothing, if that is for a fault.
+        self.problem: str | None = None
+        self._readiness = readiness
+        self._unusable_modes = unusable_modes
+        self._notices = Notices(settings.node_name, reporter)
+        self._settings = settings
+        self._hardware = hardware
+        self._bookings = bookings
+        self._reporter = reporter
+        self._faults = faults
+        self._wake = wake
+        self._shaped = threading.Event()
+        self._policy = PolicyReader(settings, reporter)
+        self._shapes = Shapes(settings.shapes_file)
+        self._features: Features | None = None
+        self._features_due = 0.0
+        self._publisher = Publisher(kube, settings.node_name, wake.set, self._probe_again)
+        self._approved_modes: dict[str, Mode] = {}
+        # Set whenever the Lease has been read afresh, as after an outage of the API server.
+        self.ledger_read = threading.Event()
+        self._node = Watcher(
+            kube,
+            NODES.path(),
+            _read_node,
+            lambda *_: wake.set(),
+            fieldSelector=f"metadata.name={settings.node_name}",
+        )
+        self._lease = Watcher(
+            kube,
+            LEASES.path(settings.namespace),
+            _read_lease,
+            self._ledger_changed,
+            on_list=self.ledger_read.set,
+            fieldSelector=f"metadata.name={lease_name(settings.node_name)}",
+        )
+        self.offers = self._make_offers()
+        if self.offers:
+            self._shaped.set()
+
+    def current_offers(self, wait: float) -> Mapping[str, Offer]:
+        if not self._shaped.wait(wait):
+            raise GpufracError("the plugin has not yet been able to read its Node from the API server")
+        return self.offers
+
+    def mode_of(self, gpu: str) -> Mode | None:
+        """An approved allocation comes first: a prepared claim of another mode is then on its way out."""
+        return self._approved_modes.get(gpu) or self._bookings.mode_of(gpu)
+
+    def approved_claims(self) -> Mapping[str, Approval]:
+        """Every claim that is allocated on this node, prepared or not, by UID. Raises GpufracError."""
+        if not self._lease.synced.wait(_SYNC_SECONDS):
+            raise GpufracError("the plugin has not yet been able to read its Lease from the API server")
+        return next(iter(self._lease.snapshot().values()), Ledger()).claims
+
+    def run(self) -> None:
+        """Never returns. Raises GpufracError if the node has nothing that it could safely offer."""
+        watchers = (self._publisher.watcher, self._node, self._lease)
+        for watcher in watchers:
+            watcher.start()
+        while not all(watcher.synced.wait(_SYNC_SECONDS) for watcher in watchers):
+            log.warning("publishing nothing until the API server answers")
+        while True:
+            self._wake.clear()
+            try:
+                settled = self._reconcile()
+            except ApiError as error:
+                log.warning("cannot publish the node's GPUs: %s", error)
+                settled = False
+            idle = _POLICY_SECONDS if self._settings.policy else _FEATURES_SECONDS
+            self._wake.wait(idle if settled else ECHO_SECONDS)
+            time.sleep(YIELD_SECONDS)
+
+    def _reconcile(self) -> bool:
+        node = self._node.get(self._settings.node_name)
+        if node is None:
+            raise ApiError(404, f"there is no Node {self._settings.node_name}: check --node-name")
+        features = self._current_features()
+        machine = self._hardware.machine
+        fallback = None if features.consumable_capacity else self._settings.fallback_slots
+        wanted = {
+            gpu: Shape(sharing, None if sharing.replicas else fallback)
+            for gpu, sharing in self._policy.sharing(machine, node.labels).items()
+        }
+        self._shapes.move_towards(wanted, lambda gpu: self.mode_of(gpu) is not None)
+        if self._policy.problem and not self._shapes.current:
+            raise GpufracError(self._policy.problem)
+        self.offers = self._make_offers()
+        self._shaped.set()
+
+        faults = self._faults()
+        withheld = self._not_found(faults) | {
+            name: why
+            for name in machine.gpus
+            if (why := self._why_withheld(name, features, faults.get(name)))
+        }
+        devices = {}
+        for gpu in [name for name in self.offers if name not in withheld]:
+            # `offers` keeps every mode, since claims that are already allocated are planned with it.
+            offer = self.offers[gpu]
+            if unusable := self._unusable_modes(gpu):
+                withheld[gpu] = Withheld(WithheldReason.MPS, next(iter(unusable.values())))
+                offer = self._make_offer(offer.gpu, offer.shape, unusable) or offer
+            if offer.modes:
+                devices[gpu] = describe_devices(machine, offer, self.mode_of(gpu), faults.get(gpu))
+        self._notices.update(withheld)
+        broken = (why.message for why in withheld.values() if needs_repair(why))
+        self.problem = None if devices or self._shapes.withdrawn else next(broken, None)
+        if not self._publisher.publish(node.uid, devices, withheld):
+            return False
+        self._shapes.saw_published()
+        return not self._shapes.withdrawn
+
+    def _not_found(self, faults: Mapping[str, str]) -> dict[str, Withheld]:
+        """The GPUs that discovery left out, and those that are known only because they fell sick."""
+        left_out, found = self._hardware.left_out, self._hardware.machine.gpus
+        nameless = [index for index, each in left_out.items() if each.uuid is None]
+        withheld: dict[str, Withheld] = {}
+        for each in left_out.values():
+            if each.uuid:
+                withheld[gpu_name(each.uuid, {*found, *withheld})] = each.why
+        for name in sorted(faults.keys() - withheld.keys() - found.keys()):
+            withheld[name] = Withheld(WithheldReason.UNHEALTHY, "the NVIDIA driver no longer shows it")
+            nameless = nameless[1:]  # It is one of those, and must not count twice.
+        return withheld | {f"index-{index}": left_out[index].why for index in nameless}
+
+    def _why_withheld(self, gpu: str, features: Features, fault: str | None) -> Withheld | None:
+        offer = self.offers.get(gpu)
+        if gpu in self._shapes.withdrawn:
+            return Withheld(WithheldReason.RECONFIGURING, "it is taking a new sharing policy")
+        if offer is None:
+            message = "the node's policy excludes it, or keeps all its memory as headroom"
+            return Withheld(WithheldReason.EXCLUDED, message)
+        if fault and not features.device_taints:
+            return Withheld(WithheldReason.UNHEALTHY, f"it has the fault {fault}: see the node's events")
+        if offer.slots is None and not features.consumable_capacity:
+            # With the gate off, a shareable device would go to the next claim whole.
+            message = "the DRAConsumableCapacity gate is off, and it becomes slots only once it is idle"
+            return Withheld(WithheldReason.FEATURE_GATE, message)
+        if not offer.modes:
+            message = "it can enforce none of the modes that the policy allows: run `gpufrac doctor --node`"
+            return Withheld(WithheldReason.NO_MODE, message)
+        return self._readiness(gpu)
+
+    def _make_offers(self) -> dict[str, Offer]:
+        machine, shapes = self._hardware.machine, self._shapes.current
+        offers = (self._make_offer(gpu, shapes[name]) for name, gpu in machine.gpus.items() if name in shapes)
+        return {offer.gpu.name: offer for offer in offers if offer}
+
+    def _make_offer(self, gpu: Gpu, shape: Shape, without: Collection[Mode] = ()) -> Offer | None:
+        machine, unenforced = self._hardware.machine, self._settings.allow_unenforced
+        return make_offer(machine, gpu, shape, allow_unenforced=unenforced, withheld=without)
+
+    def _current_features(self) -> Features:
+        if self._features is None or time.monotonic() >= self._features_due:
+            features = self._publisher.probe_features()
+            if not features.consumable_capacity and (self._features is None or self._features != features):
+                self._reporter.tell_node(
+                    "ConsumableCapacityOff",
+                    "The API server drops consumable capacity, because its DRAConsumableCapacity gate is "
+                    f"off. Each GPU is published as {self._settings.fallback_slots} equal slots instead",
+                )
+            self._features, self._features_due = features, time.monotonic() + _FEATURES_SECONDS
+        return self._features
+
+    def _probe_again(self) -> None:
+        self._features_due = 0.0
+        self._wake.set()
+
+    def _ledger_changed(self, key: str, old: Ledger | None, new: Ledger | None) -> None:
+        if (modes := new.modes() if new else {}) != self._approved_modes:
+            self._approved_modes = modes
+            self._wake.set()
+
+
+def _read_node(node: Json) -> _Node:
+    return _Node(node["metadata"]["uid"], node["metadata"].get("labels", {}))
+
+
+def _read_lease(lease: Json) -> Ledger | None:
+    try:
+        return read_ledger(lease)
+    except GpufracError as error:
+        log.error("%s", error)
+        return None

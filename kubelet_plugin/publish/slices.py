@@ -1,0 +1,76 @@
+"""The ResourceSlice that describes one GPU."""
+
+import re
+
+from dra_driver.devices import UNHEALTHY_TAINT
+from dra_driver.kube import Json
+from dra_driver.names import DRIVER, IDLE, MEMORY, OFFER_ATTRIBUTE, SHARES, Mode, object_name, pool_name
+from dra_driver.sizes import format_size
+from kubelet_plugin.devices.discovery import Machine
+from kubelet_plugin.devices.offers import Offer
+
+_LONGEST_STRING = 64
+
+
+def slice_name(node: str, gpu: str) -> str:
+    return object_name(node, f"fractions-{gpu}")
+
+
+def slice_spec(node: str, gpu: str, devices: list[Json]) -> Json:
+    """One slice and pool a GPU: the 1.34 scheduler strands shareable devices that share a slice."""
+    spec: Json = {
+        "driver": DRIVER,
+        "nodeName": node,
+        "pool": {"name": pool_name(node, gpu), "generation": 1, "resourceSliceCount": 1},
+    }
+    return spec | {"devices": devices} if devices else spec
+
+
+def describe_devices(machine: Machine, offer: Offer, mode: Mode | None, fault: str | None) -> list[Json]:
+    """Quantities are in the API server's own spelling, so that a stored slice compares equal."""
+    memory = format_size(offer.device_memory)
+    device: Json = {"attributes": _attributes(machine, offer, mode), "capacity": {MEMORY: {"value": memory}}}
+    if offer.slots is None:
+        device["allowMultipleAllocations"] = True
+        device["capacity"] = {
+            MEMORY: {
+                "value": memory,
+                "requestPolicy": {"default": memory, "validRange": {"min": "1Mi", "step": "1Mi"}},
+            },
+            SHARES: {"value": str(offer.max_shares), "requestPolicy": {"default": "1", "validValues": ["1"]}},
+        }
+    if fault:
+        device["taints"] = [{"key": UNHEALTHY_TAINT, "value": fault, "effect": "NoSchedule"}]
+    return [{"name": name, **device} for name in offer.device_names]
+
+
+def _attributes(machine: Machine, offer: Offer, mode: Mode | None) -> Json:
+    description, sharing = offer.gpu.description, offer.shape.sharing
+    strings = {
+        "uuid": description.uuid,
+        "computeMode": mode or IDLE,
+        "memoryEnforcement": offer.enforcement,
+        "burst": offer.burst,
+        "productName": description.product,
+        "architecture": description.architecture,
+        "tier": sharing.tier,
+        "resourceName": sharing.resource_name,
+        "resource.kubernetes.io/pciBusID": description.pci_bus_id,
+        "resource.kubernetes.io/pcieRoot": offer.gpu.pcie_root,
+    }
+    versions = {
+        "cudaComputeCapability": description.compute_capability,
+        "cudaDriverVersion": machine.cuda_version,
+        "driverVersion": tuple(map(int, re.findall(r"\d+", machine.driver_version))),
+    }
+    attributes: Json = {
+        "index": {"int": description.index},
+        **{name: {"string": str(text)[:_LONGEST_STRING]} for name, text in strings.items() if text},
+        **{name: {"version": "{}.{}.{}".format(*parts, 0, 0)} for name, parts in versions.items() if parts},
+        **{name: {"bool": offered in offer.modes} for offered, name in OFFER_ATTRIBUTE.items()},
+    }
+    if sharing.reserved:
+        attributes["reserved"] = {"bool": True}
+    if offer.slots:
+        attributes |= {"slots": {"int": offer.slots}, "fallback": {"bool": sharing.replicas is None}}
+    return attributes
