@@ -45,11 +45,12 @@ _RETRIES_WHEN_BUSY = 3
 
 
 class ApiError(GpufracError):
-    """`status` is the HTTP status, or 0 if no answer came."""
+    """`status` is the HTTP status, or 0 if no answer came. `retry_after` is the pause that it asked for."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, retry_after: float | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.retry_after = retry_after
 
 
 @dataclass(frozen=True)
@@ -229,8 +230,8 @@ class Kube:
                 assert isinstance(response, urllib3.HTTPResponse)
                 if response.status < 300:
                     return response
-                refusal = ApiError(response.status, _failure(response.status, response.data))
                 pause = _retry_after(response)
+                refusal = ApiError(response.status, _failure(response.status, response.data), pause)
                 if pause is None or not retries or (timeout := deadline - time.monotonic() - pause) <= 0:
                     raise refusal
                 retries -= 1

@@ -150,11 +150,10 @@ class Node:
         raise GpufracError("the NVIDIA driver was replaced: exiting, to load the new one")
 
     def _check_mps(self) -> None:
-        inventory, sick = self.inventory, self.health.codes()
-        offers = inventory.current_offers(_ADOPTION_SECONDS)
-        # No server starts on a GPU that lacks a device file or its fabric.
-        well = (gpu for gpu in offers if gpu not in sick and not self.readiness.why_not_ready(gpu))
-        if self.mps.check(offers.values(), {gpu for gpu in well if inventory.mode_of(gpu) is None}):
+        offers = self.inventory.current_offers(_ADOPTION_SECONDS)
+        down = self.health.silent_gpus() | self.readiness.without_cuda()
+        well = offers.keys() - down - self.health.codes().keys()
+        if self.mps.check(offers.values(), {gpu for gpu in well if not self.inventory.mode_of(gpu)}, down):
             self._changed.set()
 
     def _tend(self, gpu: str) -> None:

@@ -1,7 +1,8 @@
 """The plugin's life: wait for the driver, register, take over the node, and serve until told to stop.
 
 One plugin owns a node at a time. In a rolling update the new one registers and reports ready beside the old
-one, but holds its calls until it has the node's lock. Only then does it load records and publish.
+one, but holds its calls until it has the node's lock. Only then does it load records and publish. One
+that could offer no GPU does not get ready, so the update stops there.
 """
 
 import logging
@@ -24,6 +25,7 @@ from kubelet_plugin.host.files import try_to_lock
 from kubelet_plugin.host.startup import wait_for_driver
 from kubelet_plugin.monitoring.server import serving_status
 from kubelet_plugin.node import Node
+from kubelet_plugin.prepare.readiness import rehearse
 from kubelet_plugin.publish.publisher import withdraw_slices
 from kubelet_plugin.publish.reconfigure import Shapes
 from kubelet_plugin.publish.withheld import Notices
@@ -32,6 +34,8 @@ from kubelet_plugin.rpc.service import DraService
 from kubelet_plugin.settings import Settings
 
 log = logging.getLogger(__name__)
+
+_REHEARSAL_SECONDS = 10
 
 
 class Plugin:
@@ -46,7 +50,7 @@ class Plugin:
         self._running = ExitStack()
         self._serving = self._ready = False
         self._failure: BaseException | None = None
-        self._no_driver = Withheld(WithheldReason.DRIVER, "waiting for the NVIDIA driver")
+        self._not_ready = "waiting for the NVIDIA driver"
         self._notices: Notices | None = None
 
     def run(self) -> None:
@@ -77,6 +81,8 @@ class Plugin:
         self._service.driver_missing = False
         if self._notices:
             self._notices.update({})
+        if not self._is_fit_to_replace(hardware):
+            return
         self._serve()
         self._ready = True
         if self._lock.wait(self._stop):
@@ -86,8 +92,19 @@ class Plugin:
             self._node.set_result(node)
             self._stop.wait()
 
+    def _is_fit_to_replace(self, hardware: Hardware) -> bool:
+        """Waits, unready, while it would offer nothing and another plugin runs. False if told to stop."""
+        while not self._lock.try_to_take() and (why := rehearse(self._settings, hardware)):
+            self._not_ready = (
+                f"leaving the node to the running plugin, since no GPU would be on offer: {why.message}"
+            )
+            log.error("%s", self._not_ready)
+            if self._stop.wait(_REHEARSAL_SECONDS):
+                return False
+        return True
+
     def _note_reason(self, reason: str) -> None:
-        self._no_driver = Withheld(WithheldReason.DRIVER, f"waiting for the NVIDIA driver: {reason}")
+        self._not_ready = f"waiting for the NVIDIA driver: {reason}"
 
     def _without_driver(self) -> None:
         """Pods must still be able to end, or the drain before the reboot that mends the driver would hang."""
@@ -98,8 +115,9 @@ class Plugin:
             if self._notices is None:
                 (reporter := Reporter(self._kube, node)).start()
                 self._notices = Notices(node, reporter)
-            self._notices.update({NO_GPU: self._no_driver})
-            withdraw_slices(self._kube, node, self._no_driver)
+            why = Withheld(WithheldReason.DRIVER, self._not_ready)
+            self._notices.update({NO_GPU: why})
+            withdraw_slices(self._kube, node, why)
 
     def _serve(self) -> None:
         if not self._serving:
@@ -112,7 +130,7 @@ class Plugin:
 
     def _require_ready(self) -> None:
         if not self._ready:
-            raise GpufracError(self._no_driver.message)
+            raise GpufracError(self._not_ready)
         if self._node.done() and (problem := self._node.result().inventory.problem):
             raise GpufracError(f"no GPU is on offer: {problem}")
 

@@ -54,6 +54,10 @@ class Settings:
         return self.plugin_dir / "shapes.json"
 
     @cached_property
+    def toolkit_file(self) -> Path:
+        return self.state_dir / "toolkit.json"
+
+    @cached_property
     def registry_dir(self) -> Path:
         return self.kubelet_dir / "plugins_registry"
 

@@ -21,7 +21,7 @@ from kubelet_plugin.host.driver import DriverRoot
 from kubelet_plugin.host.nvml import Nvml
 from kubelet_plugin.mps.layout import Layout, MpsDownError
 from kubelet_plugin.prepare.cdi import CdiStore
-from kubelet_plugin.prepare.readiness import check_device_files, check_fabric, check_toolkit
+from kubelet_plugin.prepare.readiness import check_cuda, check_toolkit
 from kubelet_plugin.settings import DEV_ROOT_VARIABLE, Settings
 
 _PATH_OPTIONS = (
@@ -59,6 +59,7 @@ def node_settings(
         given = {name: plugin.option(f"--{name.replace('_', '-')}") for name in _PATH_OPTIONS}
         paths: dict[str, Any] = {name: Path(value) for name, value in given.items() if value}
         settings = replace(settings, cgroup_backend=plugin.option("--cgroup-backend"), **paths)
+        settings = replace(settings, wait_for_fabric="--no-wait-for-fabric" not in plugin.arguments)
     return replace(
         settings,
         driver_root=driver_root or settings.driver_root,
@@ -94,7 +95,7 @@ def read_node(settings: Settings, host: Host) -> NodeFacts:
     else:
         toolkit_problem = _try_toolkit(settings, root, machine)
         for name, gpu in machine.gpus.items():
-            if why := check_device_files(hardware, gpu) or check_fabric(hardware, gpu):
+            if why := check_cuda(settings, hardware, gpu):
                 unready[name] = why
     return NodeFacts(
         is_root=os.geteuid() == 0,

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from dra_driver.errors import GpufracError
+from kubelet_plugin.host.driver import through_host_mounts
 from kubelet_plugin.host.files import write_atomically, write_if_changed
 
 SOURCE = Path(__file__).with_name("hook.c")
@@ -30,9 +31,10 @@ def install_hook(destination: Path) -> None:
 
 def check_hook(program: Path, *, run: bool) -> None:
     """Raises GpufracError if the container runtime could not run it either."""
+    on_host = through_host_mounts(program)  # runc drops noexec from what it mounts into a pod.
     try:
-        if run or not os.access(program, os.X_OK):
-            subprocess.run([program], stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROGRAM_SECONDS)
+        if run or not os.access(on_host, os.X_OK):
+            subprocess.run([on_host], stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROGRAM_SECONDS)
     except subprocess.TimeoutExpired:
         raise GpufracError(f"the hook {program} does not finish: check the disk that it is on") from None
     except OSError as error:

@@ -155,6 +155,13 @@ class DriverRoot:
         return done.stdout
 
 
+def through_host_mounts(path: Path) -> Path:
+    """The same file as the host reaches it, where this process can. A pod's mount has flags of its own."""
+    if os.access(HOST_OF_PID_1, os.X_OK):
+        return _file_within(HOST_OF_PID_1, HOST_OF_PID_1 / path.absolute().relative_to("/")) or path
+    return path
+
+
 @cache
 def _own_libc_dir() -> tuple[str, ...]:
     with suppress(OSError):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 from dra_driver.errors import GpufracError
 from dra_driver.names import Burst, Mode
@@ -45,8 +46,8 @@ class Availability:
         """A claim got no server, so an earlier success no longer counts."""
         self._proven = False
 
-    def check(self, offers: Collection[Offer], idle: Collection[str]) -> None:
-        sharing = [offer.gpu for offer in offers if Mode.SM_SHARING in offer.modes]
+    def check(self, offers: Collection[Offer], idle: Collection[str], down: Collection[str] = ()) -> None:
+        sharing = [each.gpu for each in offers if Mode.SM_SHARING in each.modes and each.gpu.name not in down]
         if offers:
             self._layout.offer_gpus(gpu.uuid for gpu in sharing)
         self._servers_in_use = {each.partition("/")[0] for each in self._layout.wanted_directories()}
@@ -69,6 +70,10 @@ class Availability:
         due = time.monotonic() >= self._probe_due or generation != self._probed_generation
         if due and self._unproven(uuids) and (self._failed or not disturbs):
             self._probe(uuids, generation)
+        elif self._refused_since is not None:
+            with suppress(GpufracError):  # A question disturbs nobody.
+                self._control.servers()
+                self._refused_since = None
 
     def why_unusable(self, offer: Offer) -> dict[Mode, str]:
         if self._down:

@@ -214,7 +214,11 @@ class V3Control(_Program):
         return self._try_server(name, working)
 
     def _try_server(self, name: str, uuids: Sequence[str]) -> Server | None:
-        self._create_server(name, uuids)
+        try:
+            self._create_server(name, uuids)
+        except ProgramRefusedError as error:  # Perhaps for one bad GPU among them.
+            log.warning("%s", error)
+            return None
         if (server := self._settled([name]).get(name)) is None:
             self._discard([name])
         return server

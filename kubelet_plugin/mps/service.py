@@ -39,12 +39,13 @@ class MpsService:
         self._availability = Availability(layout, control)
         self._unusable: dict[str, dict[Mode, str]] = {}
 
-    def check(self, offers: Collection[Offer], idle: Collection[str]) -> bool:
+    def check(self, offers: Collection[Offer], idle: Collection[str], down: Collection[str] = ()) -> bool:
         """Call it every few seconds. True if an answer of `why_unusable` has changed.
 
         `idle` names the healthy GPUs that have no share, where a server may be started as a probe.
+        `down` names those that would keep a server from starting, so that none is given them.
         """
-        self._availability.check(offers, idle)
+        self._availability.check(offers, idle, down)
         unusable = {
             offer.gpu.name: why for offer in offers if (why := self._availability.why_unusable(offer))
         }

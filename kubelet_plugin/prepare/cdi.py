@@ -188,7 +188,7 @@ class CdiStore:
         self._settings = settings
         self._root = root
         self._driver_file = settings.cdi_dir / f"{DRIVER}-driver.json"
-        self._stored_file = settings.state_dir / "toolkit.json"
+        self._stored_file = settings.toolkit_file
         self._socket_files = [str(root.path / socket) for socket in _SOCKETS]
         self._generating = threading.Lock()
         self._edits: DriverEdits | None = None

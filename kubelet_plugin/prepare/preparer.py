@@ -112,7 +112,8 @@ class Preparer:
                 is_final = 400 <= error.status < 500 and error.status != 429
                 if is_final or call.patience() < _RECHECK_SECONDS:
                     raise GpufracError(f"cannot read claim {call.namespace}/{call.name}: {error}") from error
-                time.sleep(0.5)
+                # One more try before the kubelet gives up, even if the server asks for a longer pause.
+                time.sleep(max(0, min(error.retry_after or 0.5, call.patience() - _RECHECK_SECONDS / 2)))
         claim = Claim.model_validate_json(fetched)
         if claim.metadata.uid != call.uid:
             raise GpufracError(

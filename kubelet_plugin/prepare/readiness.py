@@ -4,10 +4,14 @@ A GPU that fails a check is withheld, since a pod that is placed on it would wai
 """
 
 import logging
+import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
 
 from dra_driver.devices import Withheld, WithheldReason
 from dra_driver.errors import GpufracError
@@ -26,20 +30,17 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 15.0
 Check = Callable[[Gpu], Withheld | None]
 
 
-def check_fabric(hardware: Hardware, gpu: Gpu) -> Withheld | None:
+def check_cuda(settings: Settings, hardware: Hardware, gpu: Gpu) -> Withheld | None:
+    """Why no CUDA program would start on it."""
+    if missing := missing_device_file(hardware.root, gpu):
+        return Withheld(WithheldReason.DEVICE_FILES, no_device_file(missing))
     with suppress(NvmlError):  # A GPU that cannot say is left to its health checks.
-        if hardware.device(gpu.name).awaits_fabric():
+        if settings.wait_for_fabric and hardware.device(gpu.name).awaits_fabric():
             return Withheld(
                 WithheldReason.FABRIC,
                 "it has not joined the NVLink fabric, so CUDA would not start: "
                 "see that nvidia-fabricmanager runs on the node",
             )
-    return None
-
-
-def check_device_files(hardware: Hardware, gpu: Gpu) -> Withheld | None:
-    if missing := missing_device_file(hardware.root, gpu):
-        return Withheld(WithheldReason.DEVICE_FILES, no_device_file(missing))
     return None
 
 
@@ -53,6 +54,22 @@ def check_toolkit(cdi: CdiStore, gpus: Sequence[Gpu]) -> dict[str, Withheld]:
             return {name: why for gpu in gpus for name, why in check_toolkit(cdi, [gpu]).items()}
         return {gpu.name: Withheld(WithheldReason.TOOLKIT, str(error)) for gpu in gpus}
     return {}
+
+
+def rehearse(settings: Settings, hardware: Hardware) -> Withheld | None:
+    """Why this plugin would withhold every GPU, tried apart from the files of one that owns the node."""
+    try:
+        settings.hook_program.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=settings.hook_program.parent) as name:
+            apart = replace(settings, hook_dir=Path(name), cdi_dir=Path(name), state_dir=Path(name))
+            with suppress(FileNotFoundError):
+                shutil.copy(settings.toolkit_file, apart.toolkit_file)
+            readiness = Readiness(apart, hardware, CdiStore(apart, hardware.root), set, lambda: None)
+            readiness.check()
+    except OSError as error:
+        return Withheld(WithheldReason.HOOK, f"cannot write beside {settings.hook_program}: {error.strerror}")
+    verdicts = list(map(readiness.why_not_ready, hardware.machine.gpus))
+    return verdicts[0] if verdicts and all(verdicts) else None
 
 
 class Readiness:
@@ -78,6 +95,11 @@ class Readiness:
 
     def why_not_ready(self, gpu: str) -> Withheld | None:
         return self._verdicts.get(gpu, Withheld(WithheldReason.RECONFIGURING, "it is being checked"))
+
+    def without_cuda(self) -> set[str]:
+        """The GPUs on which no CUDA program would start, in a container or out of one."""
+        reasons = (WithheldReason.DEVICE_FILES, WithheldReason.FABRIC)
+        return {gpu for gpu, why in self._verdicts.items() if why and why.reason in reasons}
 
     def check_soon(self) -> None:
         self._due.set()
@@ -117,11 +139,8 @@ class Readiness:
             self._changed()
 
     def _check_gpu(self, gpu: Gpu) -> Withheld | None:
-        return (
-            check_device_files(self._hardware, gpu)
-            or (check_fabric(self._hardware, gpu) if self._settings.wait_for_fabric else None)
-            or next(filter(None, (check(gpu) for check in self.more_checks)), None)
-        )
+        others = (check(gpu) for check in self.more_checks)
+        return check_cuda(self._settings, self._hardware, gpu) or next(filter(None, others), None)
 
     def _check_hook(self) -> Withheld | None:
         try:

@@ -122,6 +122,10 @@ class LiveNode:
         """Returns once it has said something of every GPU, as if the kubelet had just wiped its slices."""
         for each in self._slices().values():
             self.api.put(SLICES.path(name=each["metadata"]["name"]), None)
+        self.plugin = self.launch_plugin(*arguments, **surroundings)
+        self.wait(lambda: len(self._slices()) == len(self.names) or "none" in self._slices())
+
+    def launch_plugin(self, *arguments, **surroundings):
         options = {
             "node-name": NODE,
             "kubeconfig": self.rig.directory / "kubeconfig",
@@ -134,8 +138,7 @@ class LiveNode:
             "status-port": self._port,
         }
         words = [f"--{name}={value}" for name, value in options.items()]
-        self.plugin = self._start("plugin", *words, *arguments, **surroundings)
-        self.wait(lambda: len(self._slices()) == len(self.names) or "none" in self._slices())
+        return self._start("plugin", *words, *arguments, **surroundings)
 
     def stop_plugin(self):
         _kill(self.plugin)

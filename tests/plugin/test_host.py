@@ -10,6 +10,8 @@ import pytest
 from dra_driver.errors import GpufracError
 from kubelet_plugin.claims.plan import plan_claim
 from kubelet_plugin.devices.discovery import Hardware, gpu_name
+from kubelet_plugin.hook.program import check_hook
+from kubelet_plugin.host import driver
 from kubelet_plugin.host.cgroups import Hierarchy, cgroup2_mount, detect_backend
 from kubelet_plugin.host.driver import DriverNotReadyError, DriverRoot
 from kubelet_plugin.host.mps_protocol import detect_protocol
@@ -87,6 +89,16 @@ def test_the_toolkit_runs_in_a_chroot_where_the_driver_root_is_the_host(tmp_path
     libraries, command = generate_spec(Settings("node"), DriverRoot.find(tmp_path, Path("/")), ["GPU-1"])
     assert (libraries, command.split()[:4]) == ("", [str(tmp_path), "/usr/bin/nvidia-ctk", "cdi", "generate"])
     assert "--driver-root=/ --dev-root=/ --nvidia-cdi-hook-path=/usr/bin/nvidia-cdi-hook" in command
+
+
+def test_the_hook_is_tried_through_the_hosts_own_mount(tmp_path, monkeypatch):
+    program = write(tmp_path / "pod/hook", "#!/bin/sh")
+    program.chmod(0o755)
+    monkeypatch.setattr(driver, "HOST_OF_PID_1", host := tmp_path / "host")
+    check_hook(program, run=True)
+    write(host / program.relative_to("/"), "#!/bin/sh")
+    with pytest.raises(GpufracError, match=f"the hook {program} cannot be run"):
+        check_hook(program, run=False)
 
 
 def test_legacy_mps_gets_its_compute_percent_also_where_limits_work():

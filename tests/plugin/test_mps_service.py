@@ -3,13 +3,14 @@
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
+from unittest.mock import MagicMock
 
 import pytest
 
 from dra_driver.errors import GpufracError
 from dra_driver.names import Burst, Mode
 from kubelet_plugin.claims.plan import plan_claim
-from kubelet_plugin.host.driver import DriverRoot
+from kubelet_plugin.host.driver import DriverRoot, ProgramRefusedError
 from kubelet_plugin.mps import availability, control, supervisor
 from kubelet_plugin.mps.layout import Layout
 from kubelet_plugin.mps.service import MpsService
@@ -97,6 +98,38 @@ def test_a_bad_gpu_is_left_out_and_taken_back_only_when_that_disturbs_nobody(nod
         assert node.withheld() == {}
         node.provide("second", "gpu-2")
         assert node.servers() == {"shared": [0, 1, 2]}
+
+
+def test_a_server_is_not_given_a_gpu_that_is_known_to_be_down(node):
+    with node.daemon():
+        node.mps.check(node.offers.values(), {"gpu-0", "gpu-1"}, down={"gpu-2"})
+        node.provide("first", "gpu-0")
+        assert node.servers() == {"shared": [0, 1]}
+
+
+def test_a_daemon_that_refuses_a_bad_gpu_at_once_still_serves_the_others(node, monkeypatch):
+    run = node.control._run
+
+    def refusing(*arguments, **options):
+        if any(node.rig.uuids[2] in each for each in arguments):
+            raise ProgramRefusedError("no such device")
+        return run(*arguments, **options)
+
+    with node.daemon():
+        assert node.withheld() == {}
+        monkeypatch.setattr(node.control, "_run", refusing)
+        node.provide("first", "gpu-0")
+        assert node.servers() == {"shared": [0, 1]}
+
+
+@pytest.mark.parametrize("node", [580], indirect=True)
+def test_one_failed_command_is_forgotten_although_a_busy_gpu_forbids_another_probe(node, monkeypatch):
+    monkeypatch.setattr(availability, "_DOWN_SECONDS", 0)
+    with node.daemon():
+        with monkeypatch.context() as patch:
+            patch.setattr(node.control, "servers", MagicMock(side_effect=GpufracError("no answer")))
+            assert node.withheld().keys() == ALL
+        assert node.withheld(idle={"gpu-1", "gpu-2"}) == {}
 
 
 def test_a_claim_gets_a_server_beside_a_mig_gpu_before_any_gpus_are_noted(node):

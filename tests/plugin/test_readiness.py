@@ -141,6 +141,17 @@ def test_while_the_hook_is_on_a_noexec_mount(node):
     assert_all_is_well(node)
 
 
+def test_a_new_plugin_that_would_offer_nothing_leaves_the_node_to_the_old_one(node):
+    node.start_plugin()
+    spec = node.driver_spec()
+    node.launch_plugin("--nvidia-cdi-hook=/no/such/hook", "--status-port=0")
+    node.wait(lambda: "leaving the node to the running plugin" in node.log())
+    assert (node.driver_spec(), len(list(node.path("/var/lib/kubelet").glob("plugins/*/dra-*")))) == (spec, 1)
+    assert_all_is_well(node)
+    node.launch_plugin("--status-port=0")
+    node.wait(lambda: "waiting for the plugin that owns this node to stop" in node.log())
+
+
 def test_while_it_refuses_limits(node):
     node.start_plugin()
     node.rig.control.fail_limits(1)
