@@ -31,7 +31,7 @@ def drain(kube: Kube, node: str, claims: Path) -> None:
     while records := [record for path in claims.glob("*.json") if (record := Record.load(path))]:
         if not is_losing_driver(kube.get(NODES.path(name=node))):
             return
-        for pod in {pod for record in records for pod in record.known_pods}:
+        for pod in {pod for record in records for pod in record.known_pods if pod.name}:
             _evict(kube, pod)
         time.sleep(_PAUSE_SECONDS)
 

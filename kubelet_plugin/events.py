@@ -41,8 +41,12 @@ class Reporter:
 
     def warn_pod(self, pod: PodRef, reason: str, message: str) -> None:
         subject = {"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
-        if not self._is_repeat((pod.uid, reason, message)):
+        if self._is_repeat((pod.uid, reason, message)):
+            return
+        if pod.name:
             self._event(subject, "Warning", reason, message)
+        else:  # Recovery may know only its UID.
+            self.tell_node(reason, f"Pod {pod.uid} in {pod.namespace}: {message}")
 
     def tell_node(self, reason: str, message: str, *, warning: bool = True) -> None:
         # `kubectl describe node` finds events whose UID is the node's name, as the kubelet writes them.

@@ -179,7 +179,7 @@ def probe_limits(device: Device, hierarchy: Hierarchy) -> str | None:
         return "the kernel's cgroup v2 hierarchy has neither the misc nor the dmem controller"
     try:
         with scratch_cgroup(hierarchy) as cgroup:
-            # Our own container shows what the runtime enables for the others: crun leaves out dmem.
+            # Our own container shows whether the controller can be enabled for the others.
             for each in filter(None, (cgroup, hierarchy.own_container())):
                 hierarchy.require_controller(each)
             device.set_limits(cgroup, _PROBE_LIMITS)

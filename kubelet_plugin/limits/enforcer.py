@@ -99,9 +99,10 @@ class Enforcer:
             wanted, reading = self._limits(holding, gpu), None
             self.exits.watch(container.cgroup, gpu)
             try:
-                reading = self._hardware.device(gpu).read_limits(container.cgroup)
-                if reading.limits == wanted:
-                    return reading.used
+                if self._hardware.hierarchy.has_controller(container.cgroup):  # It can be taken away.
+                    reading = self._hardware.device(gpu).read_limits(container.cgroup)
+                    if reading.limits == wanted:
+                        return reading.used
             except NvmlError as error:
                 if error.code not in (NOT_SUPPORTED, NOT_FOUND):  # These mean that there is no limit.
                     raise
@@ -277,6 +278,7 @@ class Enforcer:
         on_misc = self._hardware.machine.backend == "misc"
         holds_memory = on_misc and self._uses_gpu(container, gpu)
         try:
+            self._hardware.hierarchy.require_controller(container.cgroup)
             self._set(container, gpu, limits)
             # A limit that it only inherited was not its own entry either.
             if holds_memory and (

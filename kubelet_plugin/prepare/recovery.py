@@ -76,7 +76,7 @@ class Repairs:
         holders = search.holders(record, pods)
         for index, holder in holders.items():
             if (share := record.shares[index]).mps:
-                instance = self._preparer.mps.provide(share, lambda: 0)
+                instance = self._preparer.mps.restore(share)
                 holders[index] = holder.model_copy(update={"mps_instance": instance})
         return holders
 

@@ -446,7 +446,8 @@ def test_a_driver_upgrade_drains_the_node_and_is_followed(cluster):
 
 def test_uninstall_leaves_nothing_that_blocks_a_pod(cluster):
     helm(cluster, "uninstall", chart.RELEASE, "--wait")
-    assert all(each["metadata"]["name"].endswith("-batch") for each in cluster.api.items("DeviceClass"))
+    kept = [each["metadata"]["name"] for each in cluster.api.items("DeviceClass")]
+    assert {name.rpartition("-")[2] for name in kept} == {"batch"}
     cluster.kubectl("delete", "deviceclasses", "--selector=app.kubernetes.io/name=gpufrac")
     for kind in (
         "ValidatingWebhookConfiguration",

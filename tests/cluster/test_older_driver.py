@@ -62,7 +62,7 @@ def test_time_slicing_waits_until_the_administrator_accepts_no_enforcement(clust
         claim_template("sliced", "4Gi", selector=on_gpus(2)), pod("sliced", HOLD, templates=["sliced"])
     )
     cluster.wait_for_event("sliced", "FailedScheduling")
-    assert all(Mode.TIME_SLICING not in gpu.offers for gpu in published(cluster).values())
+    assert [Mode.TIME_SLICING in gpu.offers for gpu in published(cluster).values()] == [False] * 3
 
     cluster.configure("plugin", args=["--allow-unenforced"])
     assert next(iter(seen_by(cluster, "sliced").values())) > 40000

@@ -2,6 +2,7 @@
 
 import secrets
 import shutil
+import signal
 import uuid
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -122,6 +123,15 @@ def test_a_dead_containers_limit_above_it_is_not_taken_for_its_own(node, memory,
     node.run_pod("systemd, crun", memory=memory)
     node.set_limit(node.cgroup.parent, stale)
     assert node.lose_records().holders[0].cgroup == node.cgroup
+
+
+@pytest.mark.parametrize("machine", ["misc"], indirect=True)
+def test_a_container_whose_controller_is_taken_away_for_good_is_stopped(node, monkeypatch):
+    node.run_pod("systemd, runc")
+    monkeypatch.setattr(cgroups.Hierarchy, "has_controller", lambda *_: False)
+    monkeypatch.setattr(cgroups, "_words", lambda _: [])  # The top has none to hand down.
+    node.node.enforcer.verify(node.id, node.gpus[0])
+    assert node.process.wait(10) == -signal.SIGKILL
 
 
 def test_a_container_that_has_no_limit_gets_one_above_all_its_processes(node):
