@@ -64,7 +64,7 @@ class _Stream(list):
 
     def __iter__(self):
         while not self._node.closed:
-            for kind, item in self._node.api.watch(self._path, self._version):
+            for kind, item in self._node.api.watch(self._path, self._version, lambda _: None):
                 self._version = item["metadata"]["resourceVersion"]
                 if kind != "BOOKMARK":
                     line = json.dumps({"type": kind, "object": item}).encode() + b"\n"
