@@ -61,7 +61,7 @@ class Publisher:
         """One pass. True if the API server was seen to hold what is wanted. Raises ApiError."""
         wanted = _slices(self._node, node_uid, devices_by_gpu, withheld or {})
         stored = self.watcher.snapshot()
-        differing = [name for name in wanted | stored if not _same(stored.get(name), wanted.get(name))]
+        differing = _differing(stored, wanted)
         now = time.monotonic()
         self._written = {name: write for name, write in self._written.items() if name in differing}
         for name in differing:
@@ -85,11 +85,17 @@ def withdraw_slices(kube: Kube, node: str, because: Withheld | None = None) -> N
         if because:
             for owner in kube.items(NODES.path(), fieldSelector=f"metadata.name={node}"):
                 wanted = _slices(node, owner["metadata"]["uid"], {}, {NO_GPU: because})
-        for name in stored | wanted:
-            if not _same(stored.get(name), wanted.get(name)):
-                _write(kube, name, stored.get(name), wanted.get(name))
+        for name in _differing(stored, wanted):
+            _write(kube, name, stored.get(name), wanted.get(name))
     except ApiError as error:
         log.warning("cannot withdraw the node's GPUs: %s", error)
+
+
+def _differing(stored: dict[str, Json], wanted: dict[str, Json]) -> list[str]:
+    """Pool by pool, and a pool's old slice goes before its new one comes, so that it never has two."""
+    either = stored | wanted
+    names = [name for name in either if not _same(stored.get(name), wanted.get(name))]
+    return sorted(names, key=lambda name: (either[name]["spec"]["pool"]["name"], name in wanted))
 
 
 def _write(kube: Kube, name: str, stored: Json | None, wanted: Json | None) -> None:
@@ -115,8 +121,9 @@ def _slices(
     owners = [{"apiVersion": "v1", "kind": "Node", "name": node, "uid": node_uid, "controller": True}]
     slices = {}
     for gpu in {**devices_by_gpu, **withheld}:
-        name = slice_name(node, gpu)
-        slices[name] = _slice(name, slice_spec(node, gpu, devices_by_gpu.get(gpu, [])), owners)
+        devices = devices_by_gpu.get(gpu, [])
+        name = slice_name(node, gpu, len(devices))
+        slices[name] = _slice(name, slice_spec(node, gpu, devices), owners)
         if gpu in withheld:
             slices[name]["metadata"]["annotations"] = withheld[gpu].annotations
     return slices

@@ -12,8 +12,12 @@ from kubelet_plugin.devices.offers import Offer
 _LONGEST_STRING = 64
 
 
-def slice_name(node: str, gpu: str) -> str:
-    return object_name(node, f"fractions-{gpu}")
+def slice_name(node: str, gpu: str, devices: int = 1) -> str:
+    """A name never gains devices. With device taints on, a slice that does can crash the scheduler and the
+    controller manager (1.34 to 1.37: `syncSlice` in their resourceslice tracker indexes the older list).
+    """
+    suffix = {0: "-withheld", 1: ""}.get(devices, f"-{devices}-slots")
+    return object_name(node, f"fractions-{gpu}{suffix}")
 
 
 def slice_spec(node: str, gpu: str, devices: list[Json]) -> Json:

@@ -397,13 +397,12 @@ def install_driver(cluster, version):
     cluster.start("driver")
 
     def followed():
-        versions = {
-            each["spec"]["devices"][0]["attributes"]["driverVersion"]["version"] for each in slices(cluster)
+        branches = {
+            devices and devices[0]["attributes"]["driverVersion"]["version"].split(".")[0]
+            for devices in (each["spec"].get("devices") for each in slices(cluster))
         }
         libraries = cluster.path(f"/run/cdi/{DRIVER}-driver.json").read_text()
-        return {each.split(".")[0] for each in versions} == {
-            str(version)
-        } and spec.release.version in libraries
+        return branches == {str(version)} and spec.release.version in libraries
 
     cluster.wait_for(followed, f"the slices and the CDI spec to show driver {version}")
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from dra_driver.kube import SLICES
 from dra_driver.names import DRIVER
 from sandbox.nvidia.root import LIBRARY_DIRECTORY, PROGRAM_DIRECTORY
 from tests.plugin.builders import share
@@ -81,6 +82,22 @@ def test_until_the_toolkit_is_installed(node, program):
     away.rename(installed)
     assert_all_is_well(node)
     node.wait(lambda: node.events("GpuOffered"))
+
+
+def test_a_gpu_comes_back_in_a_slice_of_another_name_once_the_empty_one_has_gone(node):
+    device = node.rig.root / "dev/nvidia0"
+    away = device.rename(node.rig.directory / "away")
+    node.start_plugin()
+    away.rename(device)
+    assert_all_is_well(node)
+    name = f"node-fractions-{node.names[1]}"
+    changes = [
+        (kind, each["metadata"]["name"], len(each["spec"].get("devices", [])))
+        for kind, each in node.api.watch(SLICES.path(), "0", lambda _: None)
+        if each["metadata"]["name"].startswith(name)
+    ]
+    empty = f"{name}-withheld"
+    assert changes[:3] == [("ADDED", empty, 0), ("DELETED", empty, 0), ("ADDED", name, 1)]
 
 
 def test_a_gpu_that_fails_the_toolkit_costs_only_itself_and_its_note_has_no_time_in_it(node):
