@@ -4,7 +4,8 @@
 - The features: `guard`, `budget`, `tiers`, `validation`, `advice` and `translation`. Each is a
   `component.Part` of webhooks, watches and chores. None imports another, except that `advice` reads pods
   as `translation` does.
-- `cluster` is what all of them know of the cluster, and `serving` is how admission works.
+- `component` defines a `Part`, the settings, and what the features share.
+- `cluster` is what the features know of the cluster, and `serving` is how admission works.
 """
 
 import dra_driver  # noqa: F401 - it serves this package's released import paths
