@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 SUDO := $(if $(filter 0,$(shell id -u)),,$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(shell command -v sudo)))
 AS_ROOT := $(if $(SUDO),echo "The sandbox needs root for its namespaces and cgroups: using sudo." && $(SUDO) --preserve-env=CI --preserve-env=NO_COLOR PYTHONDONTWRITEBYTECODE=1)
 
-.PHONY: bench bench-packing demo soak test test-upstream test-vm node-check lint image lock protos
+.PHONY: bench bench-packing demo soak test test-fast test-upstream test-vm node-check lint image lock protos
 
 demo: $(INSTALLED)
 	@$(AS_ROOT) $(BIN)/gpufrac demo
@@ -16,6 +16,9 @@ WORKERS ?= 3
 
 test: $(INSTALLED)
 	@$(AS_ROOT) $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(if $(SUDO),-p no:cacheprovider) $(ARGS)
+
+test-fast: $(INSTALLED)
+	@$(BIN)/pytest -n $(WORKERS) -m 'not cluster and not root' $(ARGS)
 
 test-upstream: $(INSTALLED)
 	@$(BIN)/python -m tests.upstream $(ARGS)

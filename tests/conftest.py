@@ -1,6 +1,9 @@
 """Settings for the whole suite."""
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.simulator.rig import HAS_ROOT
 
 # The same examples on every run and every machine, however slow.
 settings.register_profile(
@@ -12,3 +15,25 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+# The order in which workers take the files. An idle sandbox costs a fifth of a core, and a worker's shared
+# one stays up to the end, so it starts last. Long files go before short ones, so that all end together.
+_LONGEST = ["chart"]
+_WITH_OWN_SANDBOX = ["translation_workloads", "slots", "older_driver", "dmem", "demo", "sandbox"]
+_LONG = ["soak", "explain", "mps", "guard", "prepare", "enforcement", "health", "restarts", "resource_names"]
+_ORDER = [*_LONGEST, "no cluster", *_WITH_OWN_SANDBOX, *_LONG]
+
+
+def _turn(item):
+    name = item.path.stem.removeprefix("test_") if item.path.parent.name == "cluster" else "no cluster"
+    return _ORDER.index(name) if name in _ORDER else len(_ORDER)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=_turn)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("root") and not HAS_ROOT:
+        pytest.skip("needs root and a writable cgroup v2 mount")

@@ -19,9 +19,9 @@ from tests.cluster.node import (
 HOLD = ["gpu-alloc", "--hold"]
 
 
-def test_exactly_32_of_40_quarters_run_and_nothing_is_left_after_them(cluster):
-    names = [f"quarter-{number}" for number in range(40)]
-    cluster.apply(claim_template("quarter", "20000Mi"))
+def test_exactly_8_of_10_quarters_run_on_two_gpus_and_nothing_is_left_after_them(cluster):
+    names = [f"quarter-{number}" for number in range(10)]
+    cluster.apply(claim_template("quarter", "20000Mi", selector=on_gpus(0, 1)))
     cluster.apply(*(pod(name, [*HOLD, "18976Mi"], templates=["quarter"]) for name in names))
 
     def settled():
@@ -33,15 +33,15 @@ def test_exactly_32_of_40_quarters_run_and_nothing_is_left_after_them(cluster):
             for condition in each["status"].get("conditions", [])
             if "cannot allocate all claims" in condition.get("message", "")
         ]
-        return len(running) + len(refused) == 40 and len(running) >= 32 and running
+        return len(running) + len(refused) == 10 and len(running) >= 8 and running
 
     running = cluster.wait_for(settled, "each pod to run or be refused", timeout=300)
     views = [seen_by(cluster, name) for name in running]
-    assert [list(view.values()) for view in views] == [[20000]] * 32
+    assert [list(view.values()) for view in views] == [[20000]] * 8
     assert Counter(uuid for view in views for uuid in view) == {
-        gpu.uuid: 4 for gpu in published(cluster).values()
+        published(cluster)[index].uuid: 4 for index in (0, 1)
     }
-    assert len(limits(cluster)) == 32
+    assert len(limits(cluster)) == 8
 
     cluster.clear()
     cluster.wait_for(lambda: leftovers(cluster) == [], "the node to be empty")

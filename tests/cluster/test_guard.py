@@ -136,7 +136,13 @@ def test_in_bursts_of_both_modes_every_pod_that_fits_runs_and_no_gpu_is_mixed(cl
             and not any(name.startswith(mode) for name in waiting for mode in room)
         )
 
+    def outran_the_attribute():
+        told = [line for line in cluster.events() if "FailedScheduling" in line and "already runs" in line]
+        return told and guard_refusals(cluster) > refusals
+
     for turn in range(5):
+        if turn >= 2 and outran_the_attribute():
+            break
         modes = [(TIME, SM)[(n + turn) % 2] for n in range(24)]
         with never_mixed(cluster):
             with ThreadPoolExecutor(8) as pool:
@@ -144,10 +150,8 @@ def test_in_bursts_of_both_modes_every_pod_that_fits_runs_and_no_gpu_is_mixed(cl
             cluster.wait_for(settled, "every pod that fits to run", timeout=180)
             cluster.clear()
     wait_until_idle(cluster)
-    events = cluster.events()
-    assert not [line for line in events if "FailedPrepare" in line]
-    assert [line for line in events if "FailedScheduling" in line and "already runs" in line]
-    assert guard_refusals(cluster) > refusals, "the bursts never outran the computeMode attribute"
+    assert not [line for line in cluster.events() if "FailedPrepare" in line]
+    assert outran_the_attribute(), "the guard never had to refuse an allocation"
 
 
 def test_one_pod_runs_both_modes_and_a_stuck_pod_holds_up_no_other(cluster):

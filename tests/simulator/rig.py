@@ -33,10 +33,8 @@ CACHE = Path(__file__).parents[2] / "build" / "test-cache"
 _MOUNTS = [line.split() for line in Path("/proc/mounts").read_text().splitlines()]
 CGROUP_MOUNT = next((Path(fields[1]) for fields in _MOUNTS if fields[2] == "cgroup2"), None)
 
-needs_root = pytest.mark.skipif(
-    os.geteuid() != 0 or CGROUP_MOUNT is None or not os.access(CGROUP_MOUNT, os.W_OK),
-    reason="needs root and a writable cgroup v2 mount",
-)
+HAS_ROOT = os.geteuid() == 0 and CGROUP_MOUNT is not None and os.access(CGROUP_MOUNT, os.W_OK)
+needs_root = pytest.mark.root
 
 
 def wait_until(condition, seconds=30):

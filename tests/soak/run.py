@@ -17,7 +17,6 @@ from tests.soak.workloads import KINDS
 NODE_FAULTS = {"plugin": 6, "mps-daemon": 4, "mps": 1, "kubelet": 3, "node": 1}
 CLUSTER_FAULTS = {"controller-0": 2, "controller-1": 2, "controller": 2, "apiserver": 1}
 _AWAY = (GpufracError, OSError, http.client.HTTPException)
-_PODS_AT_ONCE = 24
 # Longer than the scheduler's five minutes between looks at a pod that nothing has woken.
 _STALL_SECONDS = 400
 
@@ -39,7 +38,7 @@ class Soak:
         self.result, self.kinds, self.running_since = Result(), {}, {}
         self.live, self.stopping = {}, False
 
-    def run(self, pods, faults):
+    def run(self, pods, faults, at_once=24):
         """Returns after at least so many of each, or at the first violation."""
         self.cluster.apply(*(kind.template() for kind in KINDS if not kind.annotated))
         (self.reports / "starts").touch()
@@ -50,7 +49,7 @@ class Soak:
                 pool.submit(self._inflict, CLUSTER_FAULTS, faults // 3, (2, 14)),
             ]
             try:
-                self._churn(lambda: len(self.kinds) < pods or not all(each.done() for each in series))
+                self._churn(lambda: len(self.kinds) < pods or not all(f.done() for f in series), at_once)
             finally:
                 self.stopping = True
             for each in (watching, *series):
@@ -59,14 +58,14 @@ class Soak:
             self._require_nothing_left()
         return self.result
 
-    def _churn(self, wants_more):
+    def _churn(self, wants_more, at_once):
         """Most pods go only once they have been seen on a GPU, so one that never is stalls the run."""
         chance, last_step = random.Random(self.seed), time.monotonic()
         while (wants_more() or self.live) and not self.result.violations:
             before = set(self.live)
             with suppress(*_AWAY):
                 self._retire()
-                if wants_more() and len(self.live) < _PODS_AT_ONCE:
+                if wants_more() and len(self.live) < at_once:
                     self._create(random.Random(f"{self.seed}/{len(self.kinds)}"))
             if set(self.live) != before:
                 last_step = time.monotonic()
