@@ -27,13 +27,15 @@ _Json = Mapping[str, Any]
 
 # A literal that is not read, such as 1.5 or a text with an escape, is still one token.
 _TOKEN = re.compile(
-    r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[0-9]+\.[0-9]\w*|\w+|&&|\|\||[=!<>]=|\S""", re.ASCII
+    r"""[rR]"[^"\n]*"|[rR]'[^'\n]*'|"""
+    r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[0-9]+\.[0-9]\w*|\w+|&&|\|\||[=!<>]=|\S""",
+    re.ASCII,
 )
 _SPELLING = {"&&": "and", "||": "or", "!": "~", "in": "in", "true": "True", "false": "False"}
 _SAME_SPELLING = re.compile(r"""["'][^\\]+|[0-9]+|[=!<>]=|[-+*/%<>()\[\]{}:,.]""")
-_OTHER_LITERAL = re.compile(r"""["'0-9].+""")
+_OTHER_LITERAL = re.compile(r"""["'0-9rR].+""")
 # Means the same to RE2 and to `re`, and cannot make `re` backtrack for long.
-_PLAIN_PATTERN = re.compile(r"(?:[\w ^$.|-]*\.\*){0,3}[\w ^$.|-]*", re.ASCII)
+_PLAIN_PATTERN = re.compile(r"(?:[\w ^$.|-]*\.\*){0,2}[\w ^$.|-]*", re.ASCII)
 # The API's limit on an attribute's text, and ours on a pattern.
 _LONGEST_MATCHED = 64
 _ORDERINGS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}

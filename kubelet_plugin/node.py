@@ -157,7 +157,7 @@ class Node:
             self._changed.set()
 
     def _tend(self, gpu: str) -> None:
-        self.usage.sample(gpu)
+        self.usage.sample(gpu)  # Reads each container's limit with `Enforcer.verify`, which restores it.
         self.gpu_settings.settle(gpu)
 
     def _stop_unused_servers(self) -> None:

@@ -93,7 +93,7 @@ class Plugin:
             self._stop.wait()
 
     def _is_fit_to_replace(self, hardware: Hardware) -> bool:
-        """Waits, unready, while it would offer nothing and another plugin runs. False if told to stop."""
+        """Waits, unready, while another plugin runs and ours fails its rehearsal. False if told to stop."""
         while not self._lock.try_to_take() and (why := rehearse(self._settings, hardware)):
             self._not_ready = (
                 f"leaving the node to the running plugin, since no GPU would be on offer: {why.message}"

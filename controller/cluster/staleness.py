@@ -40,10 +40,12 @@ class Staleness:
         ages = {watcher.path: watcher.age() for watcher in self._watchers}
         age, path = max((age, path) for path, age in ages.items())
         _AGE.set(age)
-        server_works, self._was_asked = self._was_asked or 0 in ages.values(), False
         if age < _LOST_SECONDS:
+            self._was_asked = False
+        # A server that vanishes leaves watches looking open for a while, so those count only until they end.
+        if age < _LOST_SECONDS or not (self._was_asked or 0 in ages.values()):
             self._behind_since = self.problem = None
         elif self._behind_since is None:
-            self._behind_since = self._clock() if server_works else None
+            self._behind_since = self._clock()
         elif self._clock() - self._behind_since >= _GRACE_SECONDS:
             self.problem = f"the watch on {path} has not worked for {age:.0f} s: the log says why"

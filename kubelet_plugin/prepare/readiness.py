@@ -57,7 +57,7 @@ def check_toolkit(cdi: CdiStore, gpus: Sequence[Gpu]) -> dict[str, Withheld]:
 
 
 def rehearse(settings: Settings, hardware: Hardware) -> Withheld | None:
-    """Why this plugin would withhold every GPU, tried apart from the files of one that owns the node."""
+    """Why no GPU would pass `Readiness.check`, tried apart from the files of one that owns the node."""
     try:
         settings.hook_program.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=settings.hook_program.parent) as name:

@@ -196,13 +196,13 @@ def test_a_replica_that_is_asked_while_its_watches_are_lost_is_unready_until_the
 
 
 @pytest.mark.parametrize(
-    ("other_works", "asked_at", "unready_at"),
-    [(False, None, None), (False, 5, None), (False, 200, 245), (True, None, 60)],
+    ("other_lost_at", "asked_at", "unready_at"),
+    [(0, None, None), (30, None, None), (0, 5, None), (0, 200, 245), (600, None, 60)],
 )
-def test_a_lost_watch_counts_only_once_the_api_server_is_seen_to_work(other_works, asked_at, unready_at):
+def test_a_lost_watch_counts_only_once_the_api_server_is_seen_to_work(other_lost_at, asked_at, unready_at):
     clock = SimpleNamespace(now=0)
     lost = SimpleNamespace(path="/lost", age=lambda: clock.now)
-    other = SimpleNamespace(path="/other", age=lambda: 0 if other_works else clock.now)
+    other = SimpleNamespace(path="/other", age=lambda: max(0, clock.now - other_lost_at))
     staleness = Staleness([lost, other], lambda: clock.now)
     while clock.now < 600 and not staleness.problem:
         clock.now += 1

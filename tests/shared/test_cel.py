@@ -45,6 +45,7 @@ def evaluate(expression):
         "GPU.absent || true",
         "cel.bind(unused, GPU.absent, true)",
         r'GPU.index % 2 == 1.0 || GPU.tier == "\"" || true',
+        r'GPU.tier.matches(r"\d && \") || true',
         "size(GPU.tier) == 7 || device.allowMultipleAllocations",
     ],
 )
@@ -62,6 +63,7 @@ def test_what_holds_and_its_opposite(expression):
         "1 < 2 == true",
         r'GPU.tier == "d\145fault"',
         'GPU.tier.matches("(a+)+$")',
+        'GPU.tier.matches(".*.*.*b")',
         'GPU.?tier.orValue("") == ""',
         'SIZE.isLessThan(quantity("much"))',
         "GPU.absent || size(GPU.tier) == 7",
