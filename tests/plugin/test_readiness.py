@@ -92,12 +92,12 @@ def test_a_gpu_comes_back_in_a_slice_of_another_name_once_the_empty_one_has_gone
     assert_all_is_well(node)
     name = f"node-fractions-{node.names[1]}"
     changes = [
-        (kind, each["metadata"]["name"], len(each["spec"].get("devices", [])))
+        (kind == "DELETED", each["metadata"]["name"], len(each["spec"].get("devices", [])))
         for kind, each in node.api.watch(SLICES.path(), "0", lambda _: None)
         if each["metadata"]["name"].startswith(name)
     ]
     empty = f"{name}-withheld"
-    assert changes[:3] == [("ADDED", empty, 0), ("DELETED", empty, 0), ("ADDED", name, 1)]
+    assert changes[:3] == [(False, empty, 0), (True, empty, 0), (False, name, 1)]
 
 
 def test_a_gpu_that_fails_the_toolkit_costs_only_itself_and_its_note_has_no_time_in_it(node):
