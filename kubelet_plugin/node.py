@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from dra_driver.errors import GpufracError
 from dra_driver.kube import Kube
 from dra_driver.names import Mode, pool_name
 from dra_driver.repeating import repeat
@@ -15,6 +14,7 @@ from kubelet_plugin.devices.discovery import Hardware
 from kubelet_plugin.events import Reporter
 from kubelet_plugin.hook.server import HookRequest, HookServer
 from kubelet_plugin.host import malloc
+from kubelet_plugin.host.driver import DriverReplacedError
 from kubelet_plugin.host.files import remove_leftovers
 from kubelet_plugin.limits.enforcer import Enforcer
 from kubelet_plugin.limits.reclaim import Evictions
@@ -147,7 +147,7 @@ class Node:
                 self._spawn(f"upkeep {gpu}", partial(repeat, partial(self._tend, gpu), _SAMPLE_SECONDS))
             malloc.give_back_free_pages()
             time.sleep(_SAMPLE_SECONDS)
-        raise GpufracError("the NVIDIA driver was replaced: exiting, to load the new one")
+        raise DriverReplacedError()
 
     def _check_mps(self) -> None:
         offers = self.inventory.current_offers(_ADOPTION_SECONDS)

@@ -33,6 +33,11 @@ class DriverNotReadyError(GpufracError):
     pass
 
 
+class DriverReplacedError(GpufracError):
+    def __init__(self) -> None:
+        super().__init__("the NVIDIA driver was replaced: exiting, to load the new one")
+
+
 class ProgramRefusedError(GpufracError):
     """A program ran, and chose to exit with an error."""
 
@@ -128,10 +133,23 @@ class DriverRoot:
         self, command: Sequence[str | Path], *, stdin: str = "", environment: Mapping[str, str] | None = None
     ) -> str:
         """The program's output. Raises GpufracError with its own words if it fails."""
-        words = command[2:] if command[0] == "chroot" else command
-        shown = " ".join([Path(words[0]).name, *map(str, words[1:3])])
+        done = self.attempt(command, stdin=stdin, environment=environment)
+        if done.returncode:
+            output = done.stderr or done.stdout
+            # The toolkit logs much else, and stamps each line with the time.
+            errors = re.findall(r'level=error msg="(.*)"', output)
+            said = " ".join((errors[-1] if errors else output).split())[-400:]
+            # A signal is negative, and the loader exits with 127.
+            kind = ProgramRefusedError if 0 < done.returncode < 126 else GpufracError
+            raise kind(f"`{_shown(command)}` failed with status {done.returncode}: {said}")
+        return done.stdout
+
+    def attempt(
+        self, command: Sequence[str | Path], *, stdin: str = "", environment: Mapping[str, str] | None = None
+    ) -> subprocess.CompletedProcess[str]:
+        """With any status. Raises GpufracError only if the program does not start, or does not finish."""
         try:
-            done = subprocess.run(
+            return subprocess.run(
                 command,
                 input=stdin,
                 capture_output=True,
@@ -141,18 +159,14 @@ class DriverRoot:
                 timeout=_PROGRAM_SECONDS,
             )
         except subprocess.TimeoutExpired:
-            raise GpufracError(f"`{shown}` gave no answer in {_PROGRAM_SECONDS} s") from None
+            raise GpufracError(f"`{_shown(command)}` gave no answer in {_PROGRAM_SECONDS} s") from None
         except OSError as error:
             raise GpufracError(f"cannot run {command[0]}: {error.strerror}") from error
-        if done.returncode:
-            output = done.stderr or done.stdout
-            # The toolkit logs much else, and stamps each line with the time.
-            errors = re.findall(r'level=error msg="(.*)"', output)
-            said = " ".join((errors[-1] if errors else output).split())[-400:]
-            # A signal is negative, and the loader exits with 127.
-            kind = ProgramRefusedError if 0 < done.returncode < 126 else GpufracError
-            raise kind(f"`{shown}` failed with status {done.returncode}: {said}")
-        return done.stdout
+
+
+def _shown(command: Sequence[str | Path]) -> str:
+    words = command[2:] if command[0] == "chroot" else command
+    return " ".join([Path(words[0]).name, *map(str, words[1:3])])
 
 
 def through_host_mounts(path: Path) -> Path:

@@ -1,7 +1,6 @@
 """Which MPS the driver came with."""
 
 import re
-import subprocess
 from pathlib import Path
 
 from dra_driver.errors import GpufracError
@@ -9,7 +8,6 @@ from kubelet_plugin.host.driver import DriverRoot
 
 PROGRAM = "nvidia-cuda-mps-control"
 
-_HELP_SECONDS = 20
 # The loader's, for a program that it cannot run.
 _NOT_RUN = (126, 127)
 
@@ -27,23 +25,9 @@ def detect_protocol(root: DriverRoot) -> int | None:
 
 def _help(root: DriverRoot, program: Path, *arguments: str) -> str:
     """From both streams and with any status of its own, since programs differ in how they give it."""
-    shown = " ".join([PROGRAM, *arguments])
-    try:
-        done = subprocess.run(
-            [program, *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            env=root.environment(),
-            timeout=_HELP_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        raise GpufracError(f"`{shown}` gave no answer in {_HELP_SECONDS} s") from None
-    except OSError as error:
-        raise GpufracError(f"cannot run {program}: {error.strerror}") from error
+    done = root.attempt([program, *arguments])
+    output = done.stdout + done.stderr
     if done.returncode < 0 or done.returncode in _NOT_RUN:
-        said = " ".join(done.stdout.split())[-400:]
+        shown, said = " ".join([PROGRAM, *arguments]), " ".join(output.split())[-400:]
         raise GpufracError(f"`{shown}` failed with status {done.returncode}: {said}")
-    return done.stdout
+    return output

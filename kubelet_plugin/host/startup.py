@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dra_driver.errors import GpufracError
 from kubelet_plugin.host.cgroups import Hierarchy
-from kubelet_plugin.host.driver import DriverNotReadyError, DriverRoot
+from kubelet_plugin.host.driver import DriverNotReadyError, DriverReplacedError, DriverRoot
 from kubelet_plugin.host.nvml import Nvml, NvmlError
 from kubelet_plugin.host.stale_limits import lift_inherited_limit
 
@@ -32,7 +32,7 @@ def wait_for_driver(
         try:
             root = DriverRoot.find(path, host_path, dev_root)
             if tried not in (None, root.library):  # pynvml would go on calling the first library.
-                raise GpufracError("the NVIDIA driver was replaced: exiting, to load the new one")
+                raise DriverReplacedError()
             tried = root.library
             return root, _open_driver(root)
         except (DriverNotReadyError, NvmlError) as error:

@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dra_driver.errors import GpufracError
-from kubelet_plugin.host.driver import DriverRoot
+from kubelet_plugin.host.driver import DriverReplacedError, DriverRoot
 from kubelet_plugin.host.files import try_to_lock, write_atomically
 from kubelet_plugin.host.mps_protocol import detect_protocol
 from kubelet_plugin.host.nvml import Nvml
@@ -72,7 +72,7 @@ def _keep_running(root: DriverRoot, layout: Layout, stop: threading.Event) -> No
             _run_daemon(root, control_for(detect_protocol(root), root, layout), layout, stop)
         except GpufracError as error:
             if not root.is_current():
-                raise GpufracError("the NVIDIA driver was replaced: exiting, to load the new one") from error
+                raise DriverReplacedError() from error
             if time.monotonic() - started > _STEADY_SECONDS:
                 pause = _FIRST_PAUSE
             log.error("%s; starting it again in %g s", error, pause)

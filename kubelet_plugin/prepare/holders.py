@@ -10,13 +10,14 @@ from pathlib import Path
 from dra_driver.names import Enforcement
 from kubelet_plugin.devices.discovery import Hardware
 from kubelet_plugin.host import cgroups
+from kubelet_plugin.host.driver import HOST_OF_PID_1
 from kubelet_plugin.host.nvml import NO_LIMIT, NvmlError
 from kubelet_plugin.prepare.cdi import marker_path
 from kubelet_plugin.records import Container, PodRef, Record, Share
 
 _CONTAINER_ID = re.compile(r"[0-9a-f]{64}")
 # The kubelet names a folder in here <namespace>_<name>_<uid> for each pod. The plugin may not read pods.
-_POD_LOGS = Path("/proc/1/root/var/log/pods")
+_POD_LOGS = HOST_OF_PID_1 / "var/log/pods"
 
 
 @dataclass(frozen=True)
