@@ -19,13 +19,14 @@ from dra_driver.shares import read_grants
 from dra_driver.sizes import MIB, ambiguity_of, parse_size, round_up_to_mib
 
 BUDGET_ANNOTATION = f"{DRIVER}/memory-budget"
+GUARANTEE_ANNOTATION = f"{DRIVER}/memory-guarantee"
 
 _MOST_CACHED = 4096
 
 
 @dataclass(frozen=True, slots=True)
 class Budget:
-    """One that cannot be read is zero, with the reason in `problem`."""
+    """A budget or a guarantee. One that cannot be read is zero, with the reason in `problem`."""
 
     memory: int
     problem: str | None = None
@@ -34,16 +35,25 @@ class Budget:
 
 def read_budget(namespace: Mapping[str, Any]) -> Budget | None:
     """The budget on a Namespace object, if it has one."""
+    return _read_amount(namespace, BUDGET_ANNOTATION, "budget")
+
+
+def read_guarantee(namespace: Mapping[str, Any]) -> Budget | None:
+    """The allocated memory that a Namespace is entitled to, if it says. What it holds above is borrowed."""
+    return _read_amount(namespace, GUARANTEE_ANNOTATION, "guarantee")
+
+
+def _read_amount(namespace: Mapping[str, Any], annotation: str, noun: str) -> Budget | None:
     metadata = namespace["metadata"]
-    text = (metadata.get("annotations") or {}).get(BUDGET_ANNOTATION)
+    text = (metadata.get("annotations") or {}).get(annotation)
     if text is None:
         return None
     try:
         return Budget(_parse_budget(text), warning=ambiguity_of(text))
     except GpufracError as error:
-        fix = f"kubectl annotate --overwrite namespace {metadata['name']} {BUDGET_ANNOTATION}=320Gi"
+        fix = f"kubectl annotate --overwrite namespace {metadata['name']} {annotation}=320Gi"
         return Budget(
-            0, f"the GPU memory budget of namespace {metadata['name']} {error}: correct it, as in `{fix}`"
+            0, f"the GPU memory {noun} of namespace {metadata['name']} {error}: correct it, as in `{fix}`"
         )
 
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from dra_driver.charges import Budget, Demand, Tariff, our_classes, read_budget, read_demand
+from dra_driver.charges import Budget, Demand, Tariff, our_classes, read_budget, read_demand, read_guarantee
 from dra_driver.devices import GpuKind, PublishedGpu
 from dra_driver.kube import Json
 from dra_driver.policy.classes import read_reservations, reservation_of
@@ -27,6 +27,8 @@ class Teams:
     kinds: frozenset[GpuKind] = frozenset()
     # The selectors of each class that reaches our GPUs.
     classes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # By namespace. Measured against allocated memory.
+    guarantees: Mapping[str, Budget] = field(default_factory=dict)
 
     def steered(self, spec: Json, namespace: str) -> Json:
         """The spec of a claim that is created with `spec` now."""
@@ -50,11 +52,15 @@ def assemble_teams(
     by_name = {each["metadata"]["name"]: each for each in classes}
     gpus, ours = list(gpus), our_classes({name: each["spec"] for name, each in by_name.items()})
     tariff, kinds = Tariff(gpus, ours), frozenset(map(GpuKind.of, gpus))
-    budgets = {each["metadata"]["name"]: read_budget(each) for each in namespaces or ()}
+    named = {each["metadata"]["name"]: each for each in namespaces or ()}
+    budgets = {name: read_budget(each) for name, each in named.items()}
+    guarantees = {name: found for name in sorted(named) if (found := read_guarantee(named[name]))}
     accounts = {
         name: Account(budget, tariff.total(demands.by_namespace[name]))
         for name, budget in sorted(budgets.items())
         if budget
     }
     notes = map(reservation_of, by_name.values())
-    return Teams(None if namespaces is None else accounts, read_reservations(notes), tariff, kinds, ours)
+    return Teams(
+        None if namespaces is None else accounts, read_reservations(notes), tariff, kinds, ours, guarantees
+    )
