@@ -16,6 +16,7 @@ from controller.advice.webhook import server_advice
 from controller.budget.webhook import budgets
 from controller.cluster.feature_gates import PROBE_SECONDS, CapacityGate
 from controller.cluster.gpus import Inventory
+from controller.cluster.leader import RENEW_SECONDS, Leader
 from controller.cluster.policy import PolicyKeeper
 from controller.cluster.staleness import Staleness
 from controller.component import Chore, Part, Settings, Shared
@@ -96,6 +97,8 @@ async def serve(kube: Kube, settings: Settings) -> None:
     parts = [Part(watchers=[shared.inventory.watcher]), *guarded_parts(shared)]
     parts.append(Part(watchers=[shared.policy.watcher], chores=[Chore(shared.policy.tick, every_seconds=1)]))
     parts.append(Part(watchers=[gate.watcher], chores=[Chore(gate.probe, PROBE_SECONDS, gate.wake)]))
+    leader = shared.leader
+    parts.append(Part(watchers=[leader.watcher], chores=[Chore(leader.tick, RENEW_SECONDS, leader.wake)]))
     webhooks = [webhook for part in parts for webhook in part.webhooks]
     doorway = Doorway(kube, settings, webhooks)
     parts.append(doorway.part)
@@ -135,7 +138,14 @@ async def serve(kube: Kube, settings: Settings) -> None:
             await stopping.wait()
             # Requests keep coming until the Service's endpoints have caught up.
             log.info("stopping in %g s", settings.drain_seconds)
-            await asyncio.sleep(settings.drain_seconds)
+            await asyncio.gather(asyncio.to_thread(_step_down, leader), asyncio.sleep(settings.drain_seconds))
+
+
+def _step_down(leader: Leader) -> None:
+    try:
+        leader.resign()
+    except GpufracError as error:
+        log.warning("the next leader has to wait for the Lease to run out: %s", error)
 
 
 @contextlib.asynccontextmanager

@@ -3,11 +3,13 @@
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from controller.cluster.feature_gates import CapacityGate
 from controller.cluster.gpus import Inventory
+from controller.cluster.leader import Leader
 from controller.cluster.policy import PolicyKeeper
 from controller.serving.review import Review, Verdict, Webhook
 from dra_driver.kube import Kube
@@ -44,6 +46,10 @@ class Shared:
     inventory: Inventory
     policy: PolicyKeeper
     gate: CapacityGate
+
+    @cached_property
+    def leader(self) -> Leader:
+        return Leader(self.kube, self.settings.namespace, {})
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ DRIVER = "fractions.dra.internal"
 CONFIG_API_VERSION = f"{DRIVER}/v1alpha1"
 CONFIG_KIND = "FractionConfig"
 DEFAULT_NAMESPACE = "gpufrac"
+# In the controller's namespace.
+LEADER_LEASE = "gpufrac-leader"
 
 MEMORY = "memory"
 SHARES = "shares"
