@@ -67,6 +67,17 @@ AllocationCheck = Callable[[Review], Verdict]
 
 
 @dataclass(frozen=True)
+class Recorded(Verdict):
+    """An AllocationCheck's approval that holds something. `undo` is called if a later check refuses."""
+
+    undo: Callable[[], None] = lambda: None
+
+
+class LastingRefusal(Verdict):
+    """An AllocationCheck's refusal that the scheduler cannot see the cause of, and so will meet again."""
+
+
+@dataclass(frozen=True)
 class Part:
     """One job of the controller. No webhook is called and no chore runs until every watcher has synced."""
 

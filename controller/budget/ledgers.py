@@ -49,10 +49,14 @@ class Ledgers:
 
     def tidy(self, namespace: str) -> None:
         """Drops the entries that are settled, and makes the Lease if there is none or it is damaged."""
+        self.amend(namespace, lambda draft: None)
+
+    def amend(self, namespace: str, change: Callable[[Draft], None]) -> None:
+        """Tidies, and stores what `change` does to the draft. It may be called more than once."""
         with self._lock:
             queue = self._queues[namespace]
         with queue.batcher.turn():
-            self._update(namespace, queue, [], 0)
+            self._update(namespace, queue, [], 0, change)
 
     def sweep(self) -> None:
         """Deletes the Leases of namespaces that have no budget any more."""
@@ -64,11 +68,17 @@ class Ledgers:
                 del self._queues[namespace]
 
     def _update(
-        self, namespace: str, queue: _Queue, requests: Sequence[Request], budget: int
+        self,
+        namespace: str,
+        queue: _Queue,
+        requests: Sequence[Request],
+        budget: int,
+        change: Callable[[Draft], None] = lambda draft: None,
     ) -> list[Excess | None]:
         def revise(lease: Json | None) -> tuple[Ledger | None, list[Excess | None]]:
             ledger = self._store.read(lease, Ledger)
             draft = self._draft(namespace, ledger)
+            change(draft)
             answers = [draft.admit(request, budget) for request in requests]
             stands = (
                 all(answers) and ledger is not None and (requests or draft.ledger.entries == ledger.entries)

@@ -5,6 +5,7 @@ Whoever drops an entry, having seen its claim, records that claim's resourceVers
 count from a view of the claims that is older than that.
 """
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -71,7 +72,9 @@ class Entry(ApiModel):
         if abs(self.time - asked_at) >= COMMIT_SECONDS:
             peak, asked_at, since = since, old.time, 0
         held = {"memory": peak, "earlier": (asked_at, max(since, self.memory))} if peak > self.memory else {}
-        return self.model_copy(update={**held, "allocates": max(old.allocates, self.allocates)})
+        # No two attempts have the same time, so that undoing one never undoes another.
+        time = math.nextafter(old.time, math.inf) if 0 <= old.time - self.time < 1 else self.time
+        return self.model_copy(update={**held, "time": time, "allocates": max(old.allocates, self.allocates)})
 
     def expired(self, now: float) -> bool:
         # abs(), so that a writer whose clock ran ahead cannot hold the memory for long.
@@ -126,11 +129,24 @@ class Creation:
     siblings: Mapping[str, Demand] = field(default_factory=dict)
 
 
+@dataclass
+class Receipt:
+    """What an approval did to the ledger."""
+
+    written: Entry | None = None
+    replaced: Entry | None = None
+
+
 @dataclass(frozen=True)
 class Allocation:
     """`claim` has the version on top of which it would commit."""
 
     claim: ClaimState
+    receipt: Receipt = field(default_factory=Receipt, compare=False)
+
+    @property
+    def key(self) -> str:
+        return f"@{self.claim.uid}"
 
 
 Request = Creation | Allocation
@@ -178,9 +194,7 @@ class Draft:
         claim = request.claim
         memory = self._tariff.charge(claim.demand)
         if isinstance(request, Allocation):
-            new = {
-                f"@{claim.uid}": Entry(memory=memory, time=self._now, uid=claim.uid, allocates=claim.version)
-            }
+            new = {request.key: Entry(memory=memory, time=self._now, uid=claim.uid, allocates=claim.version)}
             used = self._allocated + self._in_flight(allocations=True, but=[*new])
         else:
             new = {
@@ -196,8 +210,18 @@ class Draft:
             return Excess(needed, used, budget)
         if len(self._entries | new) > MOST_ENTRIES:
             raise GpufracError(f"over {MOST_ENTRIES} claims are being admitted in this namespace: try again")
+        if isinstance(request, Allocation):
+            request.receipt.written = new[request.key]
+            request.receipt.replaced = self._entries.get(request.key)
         self._entries |= new
         return None
+
+    def undo(self, refused: Allocation) -> None:
+        """An earlier attempt may still commit, so its entry is put back. A later attempt's is left alone."""
+        if refused.key in self._entries and self._entries[refused.key] == refused.receipt.written:
+            del self._entries[refused.key]
+            if refused.receipt.replaced:
+                self._entries[refused.key] = refused.receipt.replaced
 
     def _in_flight(self, *, allocations: bool, but: Sequence[str] = ()) -> int:
         entries = (entry for key, entry in self._entries.items() if key not in but)

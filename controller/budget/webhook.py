@@ -7,6 +7,7 @@ more than it was charged: its class was not seen to be ours, a larger GPU has jo
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 
 from prometheus_client import Counter, Gauge
 
@@ -17,7 +18,7 @@ from controller.budget.requeue import Steer, Waker, missing_claims, template_rea
 from controller.budget.rules import Allocation, Creation, Excess, Request, owner_of, read_claim
 from controller.cluster.match_conditions import LiveClasses, names_class
 from controller.cluster.steering import Steering
-from controller.component import Chore, Part, Shared
+from controller.component import Chore, LastingRefusal, Part, Recorded, Shared
 from controller.serving.review import Kind, Review, Rule, Verdict, Webhook
 from dra_driver.cel import cel_literal
 from dra_driver.charges import BUDGET_ANNOTATION, Budget, Demand
@@ -68,7 +69,9 @@ class Budgets:
             _REFUSALS.labels(namespace).inc()
             if not old and owner_of(review.object):
                 self._waker.note_refusal(namespace, excess.needed)
-        return Verdict(refusal(namespace, budget, request, excess) if excess else None)
+        elif isinstance(request, Allocation):
+            return Recorded(undo=partial(self._undo, namespace, request))
+        return LastingRefusal(refusal(namespace, budget, request, excess)) if excess else Verdict()
 
     def tick(self) -> None:
         """Raises GpufracError, after it has done all that it can."""
@@ -82,6 +85,14 @@ class Budgets:
         self._ledgers.sweep()
         if failure:
             raise failure
+
+    def _undo(self, namespace: str, refused: Allocation) -> None:
+        try:
+            self._ledgers.amend(namespace, lambda draft: draft.undo(refused))
+        except GpufracError as error:
+            log.warning(
+                "a refused allocation holds some of the budget of %s for a minute: %s", namespace, error
+            )
 
     def _look_after(self, namespace: str, budget: Budget | None) -> None:
         if budget is None:

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 
 from prometheus_client import Counter
 
 from controller.cluster.gpus import Inventory
 from controller.cluster.match_conditions import GAINS_OUR_ALLOCATION
-from controller.component import AllocationCheck, Chore, Part, Shared
+from controller.component import AllocationCheck, Chore, LastingRefusal, Part, Recorded, Shared
 from controller.guard.finalizer import protect
 from controller.guard.ledgers import Ledgers
 from controller.guard.requeue import Nudger
@@ -58,11 +59,15 @@ def mode_guard(shared: Shared, checks: Sequence[AllocationCheck]) -> Part:
 
 
 def first_refusal(checks: Sequence[AllocationCheck], nudger: Nudger, review: Review) -> Verdict:
-    for check in checks:
-        if (verdict := check(review)).refusal is not None:
-            if not review.dry_run:
-                nudger.note_refusal()
-            return verdict
+    with ExitStack() as approvals:  # A check that raises refuses too.
+        for check in checks:
+            if (verdict := check(review)).refusal is not None:
+                if not review.dry_run:
+                    nudger.note_refusal(lasting=isinstance(verdict, LastingRefusal))
+                return verdict
+            if isinstance(verdict, Recorded):
+                approvals.callback(verdict.undo)
+        approvals.pop_all()
     return Verdict()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from controller.cluster.match_conditions import claim_spec, names_class
 from controller.cluster.steering import Steering
-from controller.component import Part, Shared
+from controller.component import LastingRefusal, Part, Shared
 from controller.serving.json_patch import patch_between
 from controller.serving.review import Kind, Review, Rule, Verdict, Webhook
 from dra_driver.claims import Allocation
@@ -46,7 +46,7 @@ class Tiers(Steering):
         for result in Allocation.model_validate(review.object["status"]["allocation"]).our_results:
             gpu = self._inventory.in_pool(result.pool)
             if gpu and gpu.reserved and gpu.tier not in own and not result.admin_access:
-                return Verdict(f"{result.pool}: {reservations.keeps_out(review.namespace, gpu.tier)}")
+                return LastingRefusal(f"{result.pool}: {reservations.keeps_out(review.namespace, gpu.tier)}")
         return Verdict()
 
 

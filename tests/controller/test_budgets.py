@@ -316,6 +316,19 @@ def test_simultaneous_allocations_cannot_pass_the_budget_together():
     assert refused(1)
 
 
+@pytest.mark.parametrize(("undone", "held"), [([0], True), ([1], True), ([1, 0], False)])
+def test_undoing_one_attempt_to_allocate_keeps_the_room_of_another(undone, held):
+    world = World(budget=10)
+    claim = world.commit({"metadata": {"name": "a"}, "spec": spec(ask(device_class="odd"))})
+    claim["status"] = allocation(("gpu-0", "time-slicing"), consumedCapacity={"memory": "6Gi"})
+    attempts = [Allocation(read_claim(claim)) for _ in range(2)]
+    for attempt in attempts:
+        assert world.ledgers[0].approve("team", attempt, world.budget) is None
+    for number in undone:
+        world.ledgers[0].amend("team", lambda draft, refused=attempts[number]: draft.undo(refused))
+    assert [each["memory"] for each in world.entries().values()] == ([6 * GIB] if held else [])
+
+
 def test_a_claim_that_cannot_be_read_stops_its_own_namespace_until_it_goes():
     world = World(budget=10)
     world.commit(world.propose(0, 2))

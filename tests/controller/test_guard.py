@@ -12,6 +12,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from controller.component import LastingRefusal
 from controller.guard.ledgers import Ledgers
 from controller.guard.requeue import Nudger
 from controller.guard.rules import read_claim
@@ -242,6 +243,17 @@ def test_a_refusal_by_another_check_nudges_the_scheduler_too(world):
     world.nudger.tick()
     world.nudger.tick()
     assert (verdict.refusal, len(patched)) == ("over budget", 1)
+
+
+def test_refusals_that_will_come_again_share_one_nudge_a_minute(world):
+    now, nudged_at = 0, []
+    world.api.patch = lambda path, patch: nudged_at.append(now)
+    nudger = Nudger(world.api, lambda: now)
+    for now in range(200):
+        if now < 70:
+            first_refusal([lambda _: LastingRefusal("over budget")], nudger, Review(uid="1", object={}))
+        nudger.tick()
+    assert nudged_at == [1, 61, 121]
 
 
 def test_a_newer_format_is_not_overwritten(world):

@@ -78,9 +78,9 @@ class Controller:
         review = Review(uid="1", kind={"kind": "ResourceClaimTemplate"}, namespace="team", object=template)
         return self.webhooks["claims"].handler(review)
 
-    def allocate(self, gpu):
+    def allocate(self, gpu, name="claim"):
         """The refusals of every webhook that the API server would call."""
-        old = self.api.put(claim_path("claim"), {"status": {}})
+        old = self.api.put(claim_path(name), {"status": {}})
         new = old | {"status": allocation((gpu, "whole"))}
         review = Review(uid="1", namespace="team", operation="UPDATE", object=new, old_object=old)
         called = [
@@ -107,6 +107,15 @@ def test_an_allocation_that_a_budget_or_tier_refuses_holds_nothing_and_is_explai
     message = f'admission webhook "{name}.{DRIVER}" denied the request: {refusal}'
     pod = {"status": {"conditions": [{"message": message}]}}
     assert [finding.reason for finding in refused_allocation(pod)] == [reason]
+
+
+def test_an_allocation_that_the_guard_refuses_gives_its_budget_back(monkeypatch):
+    controller = Controller(monkeypatch, "100000Mi")
+    with monkeypatch.context() as patch:
+        patch.setattr("controller.guard.webhook._refusal", lambda *_, **__: "another mode")
+        assert controller.allocate("gpu-0") == {"guard": "another mode"}
+    assert controller.allocate("gpu-0", "second") == {"guard": None}
+    assert "80000Mi of 100000Mi is allocated" in controller.allocate("gpu-0")["guard"]
 
 
 def test_without_a_budget_an_allocation_costs_only_the_write_of_the_guard(monkeypatch):
