@@ -4,6 +4,7 @@ Claims are read without pydantic, into small values that are equal for like clai
 10,000 of them.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -20,8 +21,11 @@ from dra_driver.sizes import MIB, ambiguity_of, parse_size, round_up_to_mib
 
 BUDGET_ANNOTATION = f"{DRIVER}/memory-budget"
 GUARANTEE_ANNOTATION = f"{DRIVER}/memory-guarantee"
+# The controller puts it on a claim that waits, and that must keep no other out of the budget meanwhile.
+SET_ASIDE_ANNOTATION = f"{DRIVER}/budget-set-aside"
 
 _MOST_CACHED = 4096
+_NEARLY_A_SIZE = re.compile(r"([0-9]{1,7}(?:\.[0-9]{1,3})?)\s*(?:([gt])b?|(m)b|(g)ig\w*|)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,10 +55,19 @@ def _read_amount(namespace: Mapping[str, Any], annotation: str, noun: str) -> Bu
     try:
         return Budget(_parse_budget(text), warning=ambiguity_of(text))
     except GpufracError as error:
-        fix = f"kubectl annotate --overwrite namespace {metadata['name']} {annotation}=320Gi"
+        meant = _probably_meant(text) or "320Gi"
+        fix = f"kubectl annotate --overwrite namespace {metadata['name']} {annotation}={meant}"
         return Budget(
             0, f"the GPU memory {noun} of namespace {metadata['name']} {error}: correct it, as in `{fix}`"
         )
+
+
+def _probably_meant(text: str) -> str | None:
+    if not (match := _NEARLY_A_SIZE.fullmatch(text.strip())):
+        return None
+    number, *units = match.groups()
+    # A bare number as large as a GPU's MiB is in MiB, as the annotation gpu-memory has it.
+    return f"{number}{next(filter(None, units), 'G' if float(number) < 8000 else 'M').upper()}i"
 
 
 def _parse_budget(text: str) -> int:
@@ -83,6 +96,8 @@ class Wanted:
     """A claim that is not allocated: the options of each request."""
 
     requests: tuple[tuple[Option, ...], ...]
+    # Whether it has SET_ASIDE_ANNOTATION.
+    set_aside: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +115,9 @@ Demand = Wanted | Held
 def read_demand(claim: Mapping[str, Any]) -> Demand:
     allocation = (claim.get("status") or {}).get("allocation")
     if allocation is None:
-        return read_wanted(claim.get("spec") or {})
+        wanted = read_wanted(claim.get("spec") or {})
+        marked = SET_ASIDE_ANNOTATION in ((claim.get("metadata") or {}).get("annotations") or {})
+        return _shared(Wanted(wanted.requests, set_aside=True)) if marked else wanted
     memory, slots = 0, []
     for grant in read_grants(allocation):
         if amount := grant.memory:
@@ -148,14 +165,32 @@ def our_classes(specs: Mapping[str, Mapping[str, Any]]) -> dict[str, tuple[str, 
     return found
 
 
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What a namespace's claims are charged."""
+
+    allocated: int = 0
+    waiting: int = 0
+    # Those that wait and are not counted.
+    set_aside: int = 0
+
+    @property
+    def counted(self) -> int:
+        return self.allocated + self.waiting
+
+
 class Tariff:
     """Prices claims on one state of the cluster. `classes` is from `our_classes`."""
 
-    def __init__(self, gpus: Iterable[PublishedGpu], classes: Mapping[str, tuple[str, ...]]) -> None:
+    def __init__(
+        self, gpus: Iterable[PublishedGpu], classes: Mapping[str, tuple[str, ...]], sees_gpus: bool = True
+    ) -> None:
+        self._sees_gpus = sees_gpus
         self._gpus = {gpu.pool: gpu for gpu in gpus}
         self._classes = classes
         self._largest_slot = max((gpu.slot_memory for gpu in self._gpus.values() if gpu.slots), default=0)
         self._price = lru_cache(_MOST_CACHED)(self._work_out)
+        self._fits_a_node = lru_cache(_MOST_CACHED)(self._try_each_node)
 
     def charge(self, demand: Demand) -> int:
         if isinstance(demand, Wanted):
@@ -168,17 +203,62 @@ class Tariff:
     def total(self, demands: Counter[Demand]) -> int:
         return sum(self.charge(demand) * count for demand, count in demands.items())
 
-    def _work_out(self, option: Option) -> int:
+    def can_place(self, demand: Demand) -> bool:
+        """False only if no node that there is now could serve the claim, even with all its GPUs free."""
+        return isinstance(demand, Held) or not self._sees_gpus or self._fits_a_node(demand.requests)
+
+    def counts(self, demand: Demand) -> bool:
+        """Whether the claim keeps others out of the budget."""
+        return isinstance(demand, Held) or (not demand.set_aside and self.can_place(demand))
+
+    def usage(self, demands: Counter[Demand]) -> Usage:
+        allocated = self.total(Counter({d: n for d, n in demands.items() if isinstance(d, Held)}))
+        aside = self.total(Counter({d: n for d, n in demands.items() if not self.counts(d)}))
+        return Usage(allocated, self.total(demands) - allocated - aside, aside)
+
+    def _try_each_node(self, requests: tuple[tuple[Option, ...], ...]) -> bool:
+        """Each request must fit by itself, and the least that they take must fit the node together."""
+        free: Counter[str] | None = None
+        for options in requests:
+            reached = [(option, self._reach(option)) for option in options]
+            if not options or any(gpus is None for _, gpus in reached):
+                continue
+            least: dict[str, int] = {}
+            for option, gpus in reached:
+                places: Counter[str] = Counter()
+                for gpu in gpus or ():
+                    places[gpu.node] += gpu.slots or gpu.memory // (option.memory or gpu.memory or 1)
+                taken = (option.memory or 0) * (option.count or 1)
+                for node in (node for node, count in places.items() if count >= (option.count or 1)):
+                    least[node] = min(taken, least.get(node, taken))
+            free = self._memory_by_node() if free is None else free
+            free = Counter(
+                {n: free[n] - taken for n, taken in least.items() if n in free and free[n] >= taken}
+            )
+        return free is None or bool(free)
+
+    def _memory_by_node(self) -> Counter[str]:
+        memory: Counter[str] = Counter()
+        for gpu in self._gpus.values():
+            memory[gpu.node] += gpu.memory
+        return memory
+
+    def _reach(self, option: Option) -> list[PublishedGpu] | None:
+        """The GPUs that are large enough and that it may select. None if it is not seen to be ours."""
         if option.device_class not in self._classes:
-            return 0
+            return None
         terms = terms_of([*self._classes[option.device_class], *option.selectors])
         if any(map(means_another_driver, terms)):
-            return 0
-        gpus = [
+            return None
+        return [
             gpu
             for gpu in self._gpus.values()
             if gpu.slot_memory >= (option.memory or 0) and all(allows(term, gpu) for term in terms)
         ]
+
+    def _work_out(self, option: Option) -> int:
+        if (gpus := self._reach(option)) is None:
+            return 0
         if option.count is None:
             by_node: dict[str, int] = defaultdict(int)
             for gpu in gpus:

@@ -3,7 +3,7 @@ kind: ClusterRole
 metadata:
   name: gpufrac-budgets
 rules:
-# A budget is an annotation on its namespace.
+# A budget or a guarantee is an annotation on its namespace.
 - apiGroups: [""]
   resources: [namespaces]
   verbs: [list, watch]
@@ -14,7 +14,12 @@ rules:
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaimtemplates]
   verbs: [get]
-# An annotation, which has a waiting pod's claims tried again. This cannot change a pod's spec.
+# To withdraw a claim that was made from a template for a pod that still waits. Kubernetes makes it again.
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaims]
+  verbs: [delete]
+# An annotation, which has a waiting pod's claims tried again, and the names of those claims.
+# This cannot change a pod's spec.
 - apiGroups: [""]
   resources: [pods/status]
   verbs: [patch]

@@ -1,4 +1,4 @@
-"""What budgets are counted from: the namespaces that have one, their claims, and the prices."""
+"""What budgets are counted from: the namespaces with one or a guarantee, their claims, and the prices."""
 
 import threading
 import time
@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from controller.budget.rules import ClaimState, View, read_claim
 from controller.cluster.gpus import Inventory
-from dra_driver.charges import Tariff, read_budget
+from dra_driver.charges import Tariff, read_budget, read_guarantee
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLAIMS, NAMESPACES, Kube
 from dra_driver.leases import COMMIT_SECONDS
@@ -25,6 +25,7 @@ class Accounts:
 
     def __init__(self, kube: Kube, inventory: Inventory, classes: Callable[[], Classes]) -> None:
         self.budgets = Watcher(kube, NAMESPACES.path(), read_budget)
+        self.guarantees = Watcher(kube, NAMESPACES.path(), read_guarantee)
         self.claims = Watcher(kube, CLAIMS.path(), read_claim, self._claim_changed)
         self.classes = classes
         self._kube = kube
@@ -36,8 +37,8 @@ class Accounts:
         self._priced: tuple[tuple[int, Classes], Tariff] | None = None
 
     def follow_if_needed(self) -> None:
-        """A cluster with no budget is spared a copy of every claim."""
-        if not self._following and self.budgets.snapshot():
+        """A cluster with no budget or guarantee is spared a copy of every claim."""
+        if not self._following and (self.budgets.snapshot() or self.guarantees.snapshot()):
             self._following = True
             self.claims.start()
 
@@ -46,6 +47,11 @@ class Accounts:
         if priced is None or priced[0] != state:
             priced = self._priced = state, Tariff(self._inventory.watcher.snapshot().values(), state[1])
         return priced[1]
+
+    def allocated(self, namespace: str) -> int | None:
+        """As the watch shows it. None until that has begun."""
+        view = self.watched(namespace, 0)
+        return self.tariff().usage(view.demands).allocated if view else None
 
     def watched(self, namespace: str, since: int) -> View | None:
         """None if the watch does not reach the version `since` soon, or lacks a claim that it cannot read."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from controller.budget.accounts import Accounts
-from controller.budget.rules import Draft, Excess, Ledger, Request
+from controller.budget.rules import Draft, Excess, Ledger, Request, Turn
 from dra_driver.kube import LEASES, Json, Kube
 from dra_driver.leases import Batcher, LedgerLeases, trimmed
 from dra_driver.names import DRIVER
@@ -51,6 +51,10 @@ class Ledgers:
         """Drops the entries that are settled, and makes the Lease if there is none or it is damaged."""
         self.amend(namespace, lambda draft: None)
 
+    def announce(self, namespace: str, old: Turn | None, new: Turn | None) -> None:
+        if old or new:
+            self.amend(namespace, lambda draft: draft.put_first(new, instead_of=old))
+
     def amend(self, namespace: str, change: Callable[[Draft], None]) -> None:
         """Tidies, and stores what `change` does to the draft. It may be called more than once."""
         with self._lock:
@@ -81,7 +85,10 @@ class Ledgers:
             change(draft)
             answers = [draft.admit(request, budget) for request in requests]
             stands = (
-                all(answers) and ledger is not None and (requests or draft.ledger.entries == ledger.entries)
+                all(answers)
+                and ledger is not None
+                and draft.first == ledger.first
+                and (requests or draft.ledger.entries == ledger.entries)
             )
             return None if stands else draft.ledger, answers
 
@@ -99,7 +106,7 @@ class Ledgers:
         if ledger is None or view is None:
             view = self._accounts.listed(namespace)
             newest = max((claim.version for claim in view.claims.values()), default=0)
-            ledger = Ledger(seen=newest, entries=ledger.entries if ledger else {})
+            ledger = (ledger or Ledger()).model_copy(update={"seen": newest})
         return Draft(ledger, view, self._accounts.tariff(), now)
 
     def _newest(self, namespace: str) -> Json | None:

@@ -7,10 +7,11 @@ count from a view of the claims that is older than that.
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from dra_driver.charges import Demand, Held, Tariff, read_demand
+from controller.cluster.withdrawal import POD_CLAIM, owner_of
+from dra_driver.charges import Demand, Tariff, read_demand
 from dra_driver.claims import ApiModel
 from dra_driver.errors import GpufracError
 from dra_driver.kube import Json
@@ -19,8 +20,8 @@ from dra_driver.leases import COMMIT_SECONDS
 FORMAT = 1
 # An entry takes at most 500 bytes, of the 256 KiB that an object's annotations may have.
 MOST_ENTRIES = 500
-
-_POD_CLAIM = "resource.kubernetes.io/pod-claim-name"
+# The leader says again who is first well within this time. Without a leader, no pod stays first for good.
+TURN_SECONDS = 120.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,18 +31,15 @@ class ClaimState:
     key: str
     version: int
     demand: Demand
+    name: str = ""
+    created: str = ""
+    deleted: bool = False
+    # The UID of the pod for which it was made from a template.
+    pod: str = ""
 
 
 def pod_claim_key(pod_uid: str, name: str) -> str:
     return f"{pod_uid}/{name}"
-
-
-def owner_of(claim: Json, kinds: Sequence[str] = ("Pod", "PodGroup")) -> Json | None:
-    """The reference to the pod or PodGroup for which `claim` was made from a template."""
-    metadata = claim["metadata"]
-    if _POD_CLAIM not in (metadata.get("annotations") or {}):
-        return None
-    return next((each for each in metadata.get("ownerReferences") or () if each["kind"] in kinds), None)
 
 
 def owning_pod(claim: Json) -> Json | None:
@@ -52,8 +50,17 @@ def read_claim(claim: Json) -> ClaimState:
     metadata = claim["metadata"]
     key = metadata["name"]
     if owner := owner_of(claim):
-        key = pod_claim_key(owner["uid"][:36], metadata["annotations"][_POD_CLAIM][:63])
-    return ClaimState(metadata["uid"], key, int(metadata.get("resourceVersion") or 0), read_demand(claim))
+        key = pod_claim_key(owner["uid"][:36], metadata["annotations"][POD_CLAIM][:63])
+    return ClaimState(
+        uid=metadata["uid"],
+        key=key,
+        version=int(metadata.get("resourceVersion") or 0),
+        demand=read_demand(claim),
+        name=metadata["name"],
+        created=metadata.get("creationTimestamp") or "",
+        deleted="deletionTimestamp" in metadata,
+        pod=owner["uid"] if owner and owner["kind"] == "Pod" else "",
+    )
 
 
 class Entry(ApiModel):
@@ -81,10 +88,32 @@ class Entry(ApiModel):
         return abs(now - self.time) >= COMMIT_SECONDS
 
 
+class Turn(ApiModel):
+    """A pod's place among those that wait for the budget. By default, that of a claim which has no pod."""
+
+    priority: int = 0
+    created: str = "9999"
+    name: str = ""
+    # In the ledger: what it needs, and when that was last said.
+    memory: int = 0
+    time: float = 0
+
+    @property
+    def rank(self) -> tuple[int, str, str]:
+        return -self.priority, self.created, self.name
+
+    def keeps_out(self, other: "Turn", needed: int, room: int) -> bool:
+        """A pod of the same priority may pass, unless it would take the room that this one could have now."""
+        takes_its_room = self.rank < other.rank and room - needed < self.memory <= room
+        return self.priority > other.priority or takes_its_room
+
+
 class Ledger(ApiModel):
     format: int = FORMAT
     seen: int = 0
     entries: dict[str, Entry] = {}  # noqa: RUF012 - pydantic copies defaults
+    # Only for the order: a controller that does not know this field drops it, and no budget is passed.
+    first: Turn | None = None
 
 
 @dataclass
@@ -127,6 +156,11 @@ class Creation:
     # The pod's other claims, by key. Room is set aside for all at once, or pods that each got half of what
     # they need could wait for one another for ever.
     siblings: Mapping[str, Demand] = field(default_factory=dict)
+    turn: Turn = field(default_factory=Turn)
+    # Whether Kubernetes tries it again, so that there is a place to keep.
+    waits: bool = False
+    # Whether its pod cannot be placed at present, which has it count the claims that are set aside.
+    stuck: bool = False
 
 
 @dataclass
@@ -157,6 +191,10 @@ class Excess:
     needed: int
     used: int
     budget: int
+    # The part of `used` that is not allocated.
+    waiting: int = 0
+    # If there is room, the pod that it is kept for.
+    behind: Turn | None = None
 
 
 class Draft:
@@ -174,12 +212,13 @@ class Draft:
                 self._seen = max(self._seen, version)
             elif not entry.expired(now):
                 self._entries[key] = entry
-        held: Counter[Demand] = Counter({d: n for d, n in view.demands.items() if isinstance(d, Held)})
-        self._charged, self._allocated = tariff.total(view.demands), tariff.total(held)
+        usage = tariff.usage(view.demands)
+        self._charged, self.allocated, self.set_aside = usage.counted, usage.allocated, usage.set_aside
+        self.first = ledger.first if ledger.first and abs(now - ledger.first.time) < TURN_SECONDS else None
 
     @property
     def ledger(self) -> Ledger:
-        return Ledger(seen=self._seen, entries=self._entries)
+        return Ledger(seen=self._seen, entries=self._entries, first=self.first)
 
     @property
     def used(self) -> int:
@@ -189,13 +228,28 @@ class Draft:
         """Whether that claim is in `used` already."""
         return key in self._view.keys or key in self._entries
 
+    def claim(self, key: str) -> ClaimState | None:
+        return self._view.keys.get(key)
+
+    def claims(self) -> Iterable[ClaimState]:
+        return self._view.claims.values()
+
+    def put_first(self, turn: Turn | None, instead_of: Turn | None = None) -> None:
+        """A pod that has become first since `instead_of` was read stays so, unless `turn` is ahead of it."""
+        old = self.first
+        if old and old.rank != (instead_of and instead_of.rank) and not (turn and turn.rank < old.rank):
+            return
+        unchanged = old and turn and (old.rank, old.memory) == (turn.rank, turn.memory)
+        if not (old and unchanged and abs(self._now - old.time) < TURN_SECONDS / 2):
+            self.first = turn and turn.model_copy(update={"time": self._now})
+
     def admit(self, request: Request, budget: int) -> Excess | None:
         """Records `request`, or says why not. Raises GpufracError."""
         claim = request.claim
         memory = self._tariff.charge(claim.demand)
         if isinstance(request, Allocation):
             new = {request.key: Entry(memory=memory, time=self._now, uid=claim.uid, allocates=claim.version)}
-            used = self._allocated + self._in_flight(allocations=True, but=[*new])
+            used = self.allocated + self._in_flight(allocations=True, but=[*new])
         else:
             new = {
                 key: Entry(memory=self._tariff.charge(demand), time=self._now)
@@ -203,11 +257,15 @@ class Draft:
                 if not self.holds(key)
             } | {claim.key: Entry(memory=memory, time=self._now, uid=claim.uid)}
             used = self._charged + self._in_flight(allocations=False, but=[*new])
+            used += self.set_aside if request.stuck else 0
         for key in new.keys() & self._entries.keys():
             new[key] = new[key].after(self._entries[key])
         needed = sum(entry.memory for entry in new.values())
-        if used + needed > budget:
-            return Excess(needed, used, budget)
+        if isinstance(request, Allocation):
+            if used + needed > budget:
+                return Excess(needed, used, budget)
+        elif excess := self._take_turn(request, Excess(needed, used, budget, used - self.allocated)):
+            return excess
         if len(self._entries | new) > MOST_ENTRIES:
             raise GpufracError(f"over {MOST_ENTRIES} claims are being admitted in this namespace: try again")
         if isinstance(request, Allocation):
@@ -222,6 +280,19 @@ class Draft:
             del self._entries[refused.key]
             if refused.receipt.replaced:
                 self._entries[refused.key] = refused.receipt.replaced
+
+    def _take_turn(self, request: Creation, figures: Excess) -> Excess | None:
+        first, turn, room = self.first, request.turn, figures.budget - figures.used
+        if figures.needed > room:
+            if request.waits and not request.stuck and figures.needed <= figures.budget:
+                self.put_first(turn.model_copy(update={"memory": figures.needed}))
+            return figures
+        if first and first.rank == turn.rank:
+            self.first = first.model_copy(update={"memory": 0})
+        # A pod's later claims have had their room since its first.
+        elif first and request.claim.key not in self._entries and first.keeps_out(turn, figures.needed, room):
+            return replace(figures, behind=first)
+        return None
 
     def _in_flight(self, *, allocations: bool, but: Sequence[str] = ()) -> int:
         entries = (entry for key, entry in self._entries.items() if key not in but)

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 from controller.cluster.match_conditions import claim_spec, names_class
 from controller.cluster.steering import Steering
-from controller.component import LastingRefusal, Part, Shared
+from controller.component import Chore, LastingRefusal, Part, Shared
 from controller.serving.json_patch import patch_between
 from controller.serving.review import Kind, Review, Rule, Verdict, Webhook
+from controller.tiers.outdated import OutdatedClaims
 from dra_driver.claims import Allocation
 from dra_driver.reservations import as_stored, check
 
@@ -16,6 +17,7 @@ _GROUP = "resource.k8s.io"
 class Tiers(Steering):
     def __init__(self, shared: Shared) -> None:
         super().__init__(shared.policy, shared.inventory)
+        self.outdated = OutdatedClaims(shared.kube, shared.leader.leading)
 
     def claim_conditions(self) -> Mapping[str, str]:
         # An update is only ever a second apply of a claim that was steered, even under an earlier policy.
@@ -46,6 +48,8 @@ class Tiers(Steering):
         for result in Allocation.model_validate(review.object["status"]["allocation"]).our_results:
             gpu = self._inventory.in_pool(result.pool)
             if gpu and gpu.reserved and gpu.tier not in own and not result.admin_access:
+                if not review.dry_run:
+                    self.outdated.note(review.old_object or review.object, self._classes())
                 return LastingRefusal(f"{result.pool}: {reservations.keeps_out(review.namespace, gpu.tier)}")
         return Verdict()
 
@@ -57,4 +61,5 @@ def reserved_tiers(shared: Shared) -> Part:
         Rule(_GROUP, ["resourceclaimtemplates"]),
     ]
     webhook = Webhook("tier-claims", Kind.MUTATING, claims, tiers.claim_conditions, tiers.review_claim)
-    return Part([webhook], allocation_checks=[tiers.review_allocation])
+    chores = [Chore(tiers.outdated.tick, every_seconds=1)]
+    return Part([webhook], [tiers.outdated.watcher], chores, [tiers.review_allocation])

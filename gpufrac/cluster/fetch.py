@@ -85,11 +85,13 @@ def read_snapshot(kube: Kube, namespace: str, *, node: str | None = None) -> Sna
         unseen=forbidden(filter(None, unseen)),
         teams=Teams()
         if node or unseen_claims == "ResourceClaims"
-        else _teams(kube, namespace, gpus or (), demands, everywhere=not unseen_claims),
+        else _teams(kube, namespace, gpus, demands, everywhere=not unseen_claims),
     )
 
 
-def _teams(kube: Kube, namespace: str, gpus: Iterable[Gpu], demands: Demands, *, everywhere: bool) -> Teams:
+def _teams(
+    kube: Kube, namespace: str, gpus: list[Gpu] | None, demands: Demands, *, everywhere: bool
+) -> Teams:
     namespaces = listed(kube, NAMESPACES.path(), dict) if everywhere else None
     if namespaces is None:
         try:
@@ -97,8 +99,9 @@ def _teams(kube: Kube, namespace: str, gpus: Iterable[Gpu], demands: Demands, *,
         except ApiError as error:
             if error.status not in (FORBIDDEN, NOT_FOUND):
                 raise
-    published = (gpu.published for gpu in gpus if gpu.published)
-    return assemble_teams(namespaces, listed(kube, CLASSES.path(), dict) or (), published, demands)
+    published = (gpu.published for gpu in gpus or () if gpu.published)
+    classes = listed(kube, CLASSES.path(), dict) or ()
+    return assemble_teams(namespaces, classes, published, demands, sees_gpus=gpus is not None)
 
 
 def forbidden(kinds: Iterable[str]) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from dra_driver.kube import Json
 from dra_driver.names import CLASS_OF_MODE
 from dra_driver.sizes import format_size
 from gpufrac.explain.reasons import Finding, Reason
-from gpufrac.explain.team_limits import kept_off, over_budget, refused_allocation
+from gpufrac.explain.team_limits import awaits_its_turn, kept_off, over_budget, refused_allocation
 from gpufrac.explain.unschedulable import undecided, why_unplaced
 from gpufrac.output.wording import some
 
@@ -136,7 +136,9 @@ def _absent_claim(facts: PodFacts, entry: PodClaim) -> Iterator[Finding]:
     elif not entry.claim_name and entry.template_name:
         failure = facts.last_event("FailedResourceClaimCreation", f"PodResourceClaim {entry.name}:")
         # That the template was once missing is old news.
-        if failure and not (entry.devices and failure.endswith("not found")):
+        if turn := awaits_its_turn(failure or ""):
+            yield turn
+        elif failure and not (entry.devices and failure.endswith("not found")):
             fix = "Remove that cause. The claim is then created by itself."
             yield Finding(Reason.CLAIM_NOT_CREATED, f"Its claim cannot be created: {failure}", fix)
 

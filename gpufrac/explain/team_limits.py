@@ -12,6 +12,7 @@ from dra_driver.names import DRIVER
 from dra_driver.sizes import format_size
 from gpufrac.explain.reasons import Finding, Reason
 from gpufrac.explain.unschedulable import why_unplaced
+from gpufrac.output.teams import waiting_names
 from gpufrac.output.wording import some
 
 _RAISE = f"have the namespace's {BUDGET_ANNOTATION} raised"
@@ -34,15 +35,33 @@ def over_budget(pod: Json, claims: Sequence[PodClaim], teams: Teams) -> Finding 
     if problem := account.budget.problem:
         fix = "Ask an administrator to do that. The pod then starts by itself."
         return Finding(Reason.OVER_BUDGET, f"Its claim cannot be created, because {problem}.", fix)
-    budget = account.budget.memory
+    budget, waiting = account.budget.memory, account.used - account.allocated
     if account.used + needed <= budget:
         return None
-    message = (
-        f"It is {format_size(account.used + needed - budget)} over the GPU memory budget of {namespace}: it "
-        f"needs {format_size(needed)}, and {format_size(account.used)} of {format_size(budget)} is in use."
-    )
-    wait = "" if needed > budget else " It starts by itself when there is room."
+    needs, limit = f"it needs {format_size(needed)}", format_size(budget)
+    if waiting and account.used > budget:
+        message = (
+            f"It is over the GPU memory budget of {namespace}: {needs}, {format_size(account.allocated)} of "
+            f"{limit} is allocated, and more than the rest is asked by {waiting_names(account)}."
+        )
+    else:
+        message = (
+            f"It is {format_size(account.used + needed - budget)} over the GPU memory budget of {namespace}: "
+            f"{needs}, and {format_size(account.used)} of {limit} is in use."
+        )
+        if waiting:
+            message += f" Of that, {format_size(waiting)} is kept for what waits: {waiting_names(account)}."
+    wait = "" if needed > budget else " It starts by itself when there is room, in order of priority."
     return Finding(Reason.OVER_BUDGET, message, f"Ask for less, or {_RAISE}.{wait}")
+
+
+def awaits_its_turn(failure: str) -> Finding | None:
+    """Where `over_budget` finds nothing. `failure` is the last word on the creation of the claim."""
+    if "GPU memory budget" not in failure:
+        return None
+    why = failure.rpartition("denied the request: ")[2]
+    message = f"It waits for its turn with the namespace's GPU memory budget. Its last refusal: {why}"
+    return Finding(Reason.OVER_BUDGET, message, f"Wait for the pods ahead of it, or {_RAISE}.")
 
 
 def refused_allocation(pod: Json) -> Iterator[Finding]:

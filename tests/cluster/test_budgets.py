@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dra_driver.approvals import read_ledger
-from dra_driver.charges import BUDGET_ANNOTATION
+from dra_driver.charges import BUDGET_ANNOTATION, GUARANTEE_ANNOTATION
 from dra_driver.names import DRIVER
 from sandbox.api import ApiError
 from tests.cluster.harness import Cluster, claim_template, pod
@@ -74,6 +74,42 @@ def test_a_pod_over_the_budget_waits_with_the_reason_and_starts_when_there_is_ro
         lambda: not cluster.api.items("Lease", "gpufrac", fields=f"metadata.name={cluster.namespace}-budget"),
         "the ledger to go",
     )
+
+
+def test_waiting_claims_give_way_by_priority_and_a_stuck_one_keeps_nobody_out(cluster):
+    def annotate(*pairs):
+        return cluster.kubectl("annotate", "--overwrite", "namespace", cluster.namespace, *pairs, check=False)
+
+    def owners():
+        return sorted(
+            each["metadata"]["ownerReferences"][0]["name"] for each in cluster.items("ResourceClaim")
+        )
+
+    cluster.apply(*(claim_template(name, size) for name, size in (("a", "20Gi"), ("c", "30Gi"))))
+    # Its second claim has another driver's class, and stays: Kubernetes must not lose its name meanwhile.
+    cluster.apply(claim_template("nic", device_class="nic"), pod("low", templates=["a", "nic"], **ELSEWHERE))
+    cluster.apply(pod("stuck", templates=["c"], nodeSelector={"no": "such-node"}))
+    cluster.wait_for_event("stuck", "didn't match")
+    cluster.wait_for(lambda: owners() == ["low", "low", "stuck"], "the claims")
+
+    assert f"{GUARANTEE_ANNOTATION}=10Gi`" in annotate(f"{GUARANTEE_ANNOTATION}=10GB").stderr
+    done = annotate(f"{BUDGET_ANNOTATION}=30Gi", f"{GUARANTEE_ANNOTATION}=40Gi")
+    assert (done.returncode, "Warning: The guarantee of" in done.stderr) == (0, True)
+    wait_for_webhook(cluster, claim("probe", "15Ti"), "budget")
+    cluster.apply(pod("high", templates=["c"], priorityClassName="system-cluster-critical", **ELSEWHERE))
+    cluster.wait_for(lambda: owners() == ["high", "low", "stuck"], "the claim of low to give way")
+    status = cluster.run("gpufrac", "status").stdout
+    assert "kept for what waits: pod high. Waiting, but set aside and not counted: pod stuck." in " ".join(
+        status.split()
+    )
+
+    def named():
+        statuses = cluster.get("Pod", "low")["status"]["resourceClaimStatuses"]
+        existing = {each["metadata"]["name"] for each in cluster.items("ResourceClaim")}
+        return {each["name"] for each in statuses if each["resourceClaimName"] in existing}
+
+    cluster.delete("Pod", "high", wait=False)
+    cluster.wait_for(lambda: named() == {"a", "nic"}, "low to have both claims again")
 
 
 def test_it_holds_when_claims_arrive_together_at_two_replicas(cluster):

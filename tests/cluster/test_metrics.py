@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from dra_driver import assets
-from dra_driver.charges import BUDGET_ANNOTATION
+from dra_driver.charges import BUDGET_ANNOTATION, GUARANTEE_ANNOTATION
 from dra_driver.sizes import GIB
 from sandbox.settings import CONTROLLER_PORT, NODE_ADDRESS, PLUGIN_PORT
 from tests.cluster.harness import PLUGIN_URL, claim_template, pod
@@ -162,10 +162,12 @@ def check_readings(cluster, gpus):
 
 def check_the_reference(cluster):
     controller = next(iter(cluster.sandbox.settings.controllers.values()))
-    budget = {"metadata": {"annotations": {BUDGET_ANNOTATION: "1Ti"}}}
+    budget = {"metadata": {"annotations": {BUDGET_ANNOTATION: "1Ti", GUARANTEE_ANNOTATION: "0"}}}
     cluster.api.patch("Namespace", cluster.namespace, budget)
     page = f"http://{controller}:{CONTROLLER_PORT}/metrics"
     cluster.wait_for(lambda: "gpufrac_budget_refusals_total{" in cluster.http_get(page).text, "a budget")
+    for name in ("guarantee_valid", "namespace_memory_allocated_bytes"):
+        cluster.wait_for(lambda name=name: f"gpufrac_{name}{{" in cluster.http_get(page).text, name)
     served = {}
     for family in families(cluster) + families(cluster, f"http://{controller}:{CONTROLLER_PORT}"):
         labels = {label for sample in family.samples for label in sample.labels} - {"le"}

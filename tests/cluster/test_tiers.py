@@ -60,6 +60,8 @@ def test_a_reserved_tier_serves_its_namespace_and_no_other(cluster, reserve):
             claim_template("early", "4Gi", selector=on_gpus(1)), pod("early", HOLD, templates=["early"])
         )
         other.apply(claim("before", "4Gi", device_class=own, selector=on_gpus(0)))
+        other.apply(claim_template("old", "4Gi", device_class=own, selector=on_gpus(0)))
+        other.apply(pod("gated", templates=["old"], schedulingGates=[{"name": "test"}]))
         other.wait_for_phase("early")
         reserve()
         cluster.wait_for(lambda: getattr(published(cluster).get(0), "tier", "") == "production", "the tier")
@@ -117,7 +119,17 @@ def test_a_reserved_tier_serves_its_namespace_and_no_other(cluster, reserve):
         other.wait_for_event("late", "the tier production is reserved")
         assert "allocation" not in other.get("ResourceClaim", "before")["status"]
         assert [each["reason"] for each in explained(other, "late")] == ["TierReserved"]
-        other.delete("Pod", "late", "early")
+        # One from a template is made again, and then leaves the tier out.
+        other.api.patch("Pod", "gated", {"spec": {"schedulingGates": None}}, other.namespace)
+        other.wait_for_event("gated", "the tier production is reserved")
+        other.wait_for(
+            lambda: any(
+                each["metadata"]["name"].startswith("gated-") and "reserved" in json.dumps(each["spec"])
+                for each in other.items("ResourceClaim")
+            ),
+            "a new claim",
+        )
+        other.delete("Pod", "late", "early", "gated")
         cluster.wait_for(
             lambda: getattr(published(cluster).get(1), "tier", "") == "production", "GPU 1 to join"
         )

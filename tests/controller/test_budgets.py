@@ -186,7 +186,9 @@ class World:
 
     def __init__(self, budget):
         self.api, self.now, self.budget, self.count = FakeApi(), 1000.0, budget * GIB, 0
-        self.accounts = [Accounts(self.api, Inventory(self.api), lambda: CLASSES) for _ in range(2)]
+        inventory = Inventory(self.api)
+        inventory.watcher.snapshot = lambda: {H100.pool: replace(H100, memory=2000 * GIB)}
+        self.accounts = [Accounts(self.api, inventory, lambda: CLASSES) for _ in range(2)]
         self.ledgers = [Ledgers(self.api, "gpufrac", each, lambda: self.now) for each in self.accounts]
         for replica in range(2):
             self.catch_up(replica)

@@ -62,6 +62,8 @@ class Controller:
         monkeypatch.setattr(app, "PARTS", [each for each in app.PARTS if each in wanted])
         monkeypatch.setattr("controller.budget.accounts._LAG_SECONDS", 0)
         settings = SimpleNamespace(namespace="gpufrac")
+        monkeypatch.setattr("controller.cluster.leader.Leader.leading", lambda _: self.leading)
+        self.leading = True
         self.parts = app.guarded_parts(Shared(settings, self.api, inventory, keeper, None))
         catch_up(*(watcher for part in self.parts for watcher in part.watchers))
         self.webhooks = {each.name: each for part in self.parts for each in part.webhooks}
@@ -158,6 +160,17 @@ def test_a_pod_is_admitted_woken_and_explained_at_the_price_of_its_tier(monkeypa
     assert finding is None if fits else "needs 88800Mi" in finding.message
 
 
+def test_only_the_leader_wakes_pods(monkeypatch):
+    controller, woken = Controller(monkeypatch, "1Ti"), []
+    controller.waiting_pod()
+    controller.api.patch = lambda path, body: woken.append(path)
+    monkeypatch.setattr("controller.budget.accounts.Accounts.follow_if_needed", lambda self: None)
+    [part] = [each for each in controller.parts if controller.webhooks["budget-claims"] in each.webhooks]
+    for controller.leading, count in ((False, 0), (True, 1)):
+        part.chores[0].run()
+        assert len(woken) == count
+
+
 GROUP = "/apis/scheduling.k8s.io/v1beta1/namespaces/team/podgroups/gang"
 
 
@@ -240,7 +253,7 @@ def test_an_object_that_cannot_be_read_keeps_allocations_off_what_it_may_hold(mo
     controller.api.put(claim_path("odd"), {"status": allocation(("gpu-0", "sm-sharing"))})
     controller.api.put(SLICES.path(name="odd"), {"spec": {"pool": {"name": OPEN.pool}}})
     watchers = [controller.inventory.watcher, *(each for part in controller.parts for each in part.watchers)]
-    [watcher] = [each for each in watchers if each.path == path]
+    watcher = next(each for each in watchers if each.path == path)
     monkeypatch.setattr(watcher, "_reduce", lambda _: 1 / 0)
     catch_up(watcher)
     assert refusal in controller.allocate("gpu-0")["guard"]

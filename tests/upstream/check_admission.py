@@ -8,7 +8,7 @@ import pytest
 from controller.budget.webhook import MOST_NAMED
 from controller.translation import keys
 from controller.translation.live import match_conditions
-from dra_driver.charges import BUDGET_ANNOTATION
+from dra_driver.charges import BUDGET_ANNOTATION, GUARANTEE_ANNOTATION
 from dra_driver.names import CLASS_OF_MODE, DRIVER
 from dra_driver.policy import Policy
 from tests.controller.fake_api import allocation
@@ -169,6 +169,25 @@ def test_slips_and_model_servers_are_sent_for_a_warning(called):
     by_class = "deviceclass.resource.kubernetes.io/fraction-sm-sharing"
     assert called(as_pod(limiting(by_class, 1))) == {"annotation-slips"}
     assert called(as_pod(limiting(by_class, 0))) == set()
+
+
+def test_a_namespace_is_sent_only_when_its_budget_or_guarantee_is_set(called):
+    def namespace(annotations):
+        metadata = {"name": "team"} | ({"annotations": annotations} if annotations else {})
+        return {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}
+
+    for key in (BUDGET_ANNOTATION, GUARANTEE_ANNOTATION):
+        bad, plain = namespace({key: "80GB"}), namespace(None)
+        for old in (None, plain, namespace({key: "80Gi"})):
+            assert called(bad, old) == {"namespaces"}
+        for write in (
+            (relabelled(bad), bad),
+            (plain, bad),
+            (None, bad),
+            (namespace({"a": "b"}), None),
+            (plain, None),
+        ):
+            assert called(*write) == set()
 
 
 def test_a_claim_for_our_class_is_sent(called, setup):
