@@ -1,4 +1,7 @@
-"""The parts of an allocated ResourceClaim that the driver reads. Unknown fields are ignored."""
+"""`ApiModel`, and the typed view of an allocated ResourceClaim that was released.
+
+gpufrac itself reads allocations with `shares`.
+"""
 
 from typing import Any
 
@@ -6,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from dra_driver.fraction_config import RequestConfig
-from dra_driver.names import DRIVER, gpu_of_pool
+from dra_driver.names import DRIVER, MEMORY, gpu_of_pool
 from dra_driver.shares import config_of, covers, node_of
 
 
@@ -36,6 +39,10 @@ class Result(ApiModel):
     admin_access: bool | None = None
     share_id: str | None = Field(default=None, alias="shareID")
     consumed_capacity: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def amount(self) -> str | None:
+        return self.consumed_capacity.get(MEMORY)
 
     @property
     def gpu(self) -> str:

@@ -8,8 +8,8 @@ from controller.component import Chore, LastingRefusal, Part, Shared
 from controller.serving.json_patch import patch_between
 from controller.serving.review import Kind, Review, Rule, Verdict, Webhook
 from controller.tiers.outdated import OutdatedClaims
-from dra_driver.claims import Allocation
 from dra_driver.reservations import as_stored, check
+from dra_driver.shares import allocation_of, read_grants
 
 _GROUP = "resource.k8s.io"
 
@@ -45,12 +45,12 @@ class Tiers(Steering):
             return Verdict()
         reservations = self._reservations()
         own = reservations.of(review.namespace)
-        for result in Allocation.model_validate(review.object["status"]["allocation"]).our_results:
-            gpu = self._inventory.in_pool(result.pool)
-            if gpu and gpu.reserved and gpu.tier not in own and not result.admin_access:
+        for grant in read_grants(allocation_of(review.object)):
+            gpu = self._inventory.in_pool(grant.pool)
+            if gpu and gpu.reserved and gpu.tier not in own:
                 if not review.dry_run:
                     self.outdated.note(review.old_object or review.object, self._classes())
-                return LastingRefusal(f"{result.pool}: {reservations.keeps_out(review.namespace, gpu.tier)}")
+                return LastingRefusal(f"{grant.pool}: {reservations.keeps_out(review.namespace, gpu.tier)}")
         return Verdict()
 
 

@@ -9,10 +9,9 @@ from typing import TypeVar
 import yaml
 
 from dra_driver import assets
-from dra_driver.claims import Claim
 from dra_driver.devices import PublishedGpu, read_slice
 from dra_driver.errors import GpufracError
-from dra_driver.names import MEMORY
+from dra_driver.shares import allocation_of, read_grants
 from dra_driver.sizes import MIB, parse_quantity
 from gpufrac.demo.screen import Screen, Share
 from sandbox.api import ApiError, Object
@@ -159,17 +158,15 @@ class Stage:
 
         claim = self.wait(f"the node to report on the claim of {pod}", described)
         reports = {device["pool"]: device["data"] for device in claim["status"]["devices"]}
-        allocation = Claim.model_validate(claim).status.allocation
-        assert allocation is not None
         shares = [
             Share(
                 pod=pod,
-                gpu=gpus[result.pool],
-                mode=reports[result.pool]["computeMode"],
-                request=parse_quantity(result.consumed_capacity[MEMORY]),
-                limit=parse_quantity(reports[result.pool]["memoryLimit"]),
-                compute_percent=reports[result.pool].get("computePercent"),
+                gpu=gpus[grant.pool],
+                mode=reports[grant.pool]["computeMode"],
+                request=grant.memory or 0,
+                limit=parse_quantity(reports[grant.pool]["memoryLimit"]),
+                compute_percent=reports[grant.pool].get("computePercent"),
             )
-            for result in allocation.our_results
+            for grant in read_grants(allocation_of(claim))
         ]
         return sorted(shares, key=lambda share: share.gpu.index)

@@ -7,7 +7,7 @@ from controller.serving.registration import CONFIGURATION
 from dra_driver.cluster.snapshot import Gpu, read_gpu
 from dra_driver.devices import PublishedGpu
 from dra_driver.kube import Json
-from dra_driver.names import DRIVER, MEMORY, NO_GPU, Enforcement
+from dra_driver.names import DRIVER, NO_GPU, Enforcement
 from dra_driver.sizes import parse_quantity
 from dra_driver.versions import OLDEST_VERSION, parse_version
 from gpufrac.doctor import versions
@@ -104,10 +104,10 @@ def _check_allocations(facts: ClusterFacts) -> Finding:
             for device in each["spec"].get("devices") or []
             if device.get("allowMultipleAllocations")
         }
-        for claim, results in facts.allocations.items():
-            for result in results:
-                if (result.pool, result.device) in shareable and not result.admin_access:
-                    (recorded if MEMORY in result.consumed_capacity else unrecorded).append(claim)
+        for claim, grants in facts.allocations.items():
+            for grant in grants:
+                if (grant.pool, grant.device) in shareable and not grant.admin_access:
+                    (unrecorded if grant.amount is None else recorded).append(claim)
     if unrecorded:
         return Finding(
             "scheduler",

@@ -12,18 +12,9 @@ import yaml
 from dra_driver import assets
 from dra_driver.claims import Claim, Result
 from dra_driver.gate_probe import NO_CLASS, dry_run_request, probe_gates
-from dra_driver.kube import (
-    CLAIMS,
-    CLASSES,
-    NODES,
-    PODS,
-    SLICES,
-    ApiError,
-    Json,
-    Kube,
-    Resource,
-)
+from dra_driver.kube import CLAIMS, CLASSES, NODES, PODS, SLICES, ApiError, Json, Kube, Resource
 from dra_driver.names import CLASS_OF_MODE, Mode
+from dra_driver.shares import Grant, allocation_of, read_grants
 from gpufrac.doctor.findings import Unreadable
 from gpufrac.doctor.quotas import QuotaFacts, read_quotas
 from gpufrac.doctor.schedulers import GATE, Scheduler, find_schedulers
@@ -36,7 +27,6 @@ LISTS_GATE = "DRAPrioritizedList"
 _DEPLOYMENTS = Resource("apps/v1", "deployments")
 _MUTATING = Resource("admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations")
 _VALIDATING = Resource("admissionregistration.k8s.io/v1", "validatingwebhookconfigurations")
-# No webhook of ours is called for this class, so the gates can be read while the controller is down.
 
 
 @dataclass(frozen=True)
@@ -64,7 +54,7 @@ class ClusterFacts:
     # Of every driver.
     slices: Sequence[Json] | Unreadable
     nodes: Sequence[Node] | Unreadable
-    allocations: Mapping[str, Sequence[Result]] | Unreadable
+    allocations: Mapping[str, Sequence[Grant | Result]] | Unreadable
     # The names of the webhooks in each configuration.
     mutating: Mapping[str, Sequence[str]] | Unreadable
     validating: Mapping[str, Sequence[str]] | Unreadable
@@ -85,7 +75,7 @@ def read_cluster(kube: Kube, namespace: str) -> ClusterFacts:
         shipped_classes=shipped_classes(),
         slices=_attempt(lambda: list(kube.items(SLICES.path()))),
         nodes=_attempt(lambda: [_node(each) for each in kube.items(NODES.path())]),
-        allocations=_attempt(lambda: read_allocations(kube)),
+        allocations=_attempt(lambda: grants_by_claim(kube)),
         mutating=_attempt(lambda: _webhooks(kube, _MUTATING)),
         validating=_attempt(lambda: _webhooks(kube, _VALIDATING)),
         bad_claim=_send_bad_claim(kube, namespace),
@@ -101,8 +91,17 @@ def shipped_classes() -> dict[str, Json]:
     }
 
 
+def grants_by_claim(kube: Kube) -> dict[str, list[Grant]]:
+    """What each allocated claim has of gpufrac's, admin access included, by namespace/name."""
+    return {
+        "{namespace}/{name}".format_map(claim["metadata"]): read_grants(allocation, admin_access=True)
+        for claim in kube.items(CLAIMS.path())
+        if (allocation := allocation_of(claim))
+    }
+
+
 def read_allocations(kube: Kube) -> dict[str, list[Result]]:
-    """gpufrac's results in each allocated claim, by namespace/name."""
+    """`grants_by_claim` as it was released. Nothing in gpufrac calls it."""
     claims = map(Claim.model_validate, kube.items(CLAIMS.path()))
     return {
         f"{claim.metadata.namespace}/{claim.metadata.name}": claim.status.allocation.our_results

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dra_driver.errors import GpufracError
+from kubelet_plugin.host.driver import visible_host
 
 _LARGEST_FILE = 1 << 20
 _VERSION_SECONDS = 10
@@ -61,8 +62,7 @@ class Host:
 
     @classmethod
     def find(cls, root: Path | None = None) -> "Host":
-        first_process = Path("/proc/1/root")
-        return cls(root or (first_process if os.access(first_process, os.X_OK) else Path("/")))
+        return cls(root or visible_host() or Path("/"))
 
     def path(self, name: str | Path) -> Path:
         return self.root / str(name).lstrip("/")

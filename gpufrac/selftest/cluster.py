@@ -9,11 +9,11 @@ from dra_driver.cluster.snapshot import read_gpu, read_node
 from dra_driver.devices import GpuKind, PublishedGpu
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLASSES, NODES, PODS, SLICES, ApiError, Json, Kube
-from dra_driver.names import DRIVER, MEMORY, Mode
+from dra_driver.names import DRIVER, Mode
 from dra_driver.policy.classes import read_reservations, reservation_of
 from dra_driver.reservations import Reservations
-from dra_driver.sizes import format_size, parse_quantity
-from gpufrac.doctor.cluster_facts import read_allocations
+from dra_driver.sizes import format_size
+from gpufrac.doctor.cluster_facts import grants_by_claim
 from gpufrac.doctor.findings import Finding, Report, Status
 from gpufrac.kubectl import PLUGIN_LABELS
 from gpufrac.selftest.choosing import is_named
@@ -137,17 +137,16 @@ def _unless_forbidden(kube: Kube, path: str, **query: str) -> list[Json]:
 def _taken(kube: Kube, gpus: Sequence[PublishedGpu]) -> Mapping[str, Sequence[int]]:
     by_pool = {gpu.pool: gpu for gpu in gpus}
     try:
-        allocations = read_allocations(kube)
+        grants = [grant for each in grants_by_claim(kube).values() for grant in each]
     except ApiError as error:
         if error.status != 403:
             raise
         # Without seeing every claim, only an idle GPU is known to have room.
         return {gpu.pool: [gpu.memory] for gpu in gpus if gpu.mode}
     taken = defaultdict(list)
-    for result in (result for results in allocations.values() for result in results):
-        if result.pool in by_pool and not result.admin_access:
-            amount = result.consumed_capacity.get(MEMORY)
-            taken[result.pool].append(parse_quantity(amount) if amount else by_pool[result.pool].slot_memory)
+    for grant in grants:
+        if (gpu := by_pool.get(grant.pool)) and not grant.admin_access:
+            taken[gpu.pool].append(gpu.slot_memory if grant.amount is None else grant.memory or 0)
     return taken
 
 

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from dra_driver.claims import Claim
 from dra_driver.errors import GpufracError
 from dra_driver.fraction_config import RequestConfig
+from dra_driver.kube import Json
 from dra_driver.names import Burst, Enforcement, Mode
-from dra_driver.shares import Grant, read_grants
+from dra_driver.shares import Grant, allocation_of, read_grants
 from dra_driver.sharing import DEFAULT_TIER
 from dra_driver.sizes import format_size
 from kubelet_plugin.devices.discovery import Machine
@@ -37,12 +38,14 @@ class Conflict:
     reason: str
 
 
-def plan_claim(claim: Claim, machine: Machine, offers: Mapping[str, Offer]) -> Plan:
+def plan_claim(claim: Json | Claim, machine: Machine, offers: Mapping[str, Offer]) -> Plan:
     """Raises GpufracError for a claim that this node must not run."""
-    allocation = claim.status.allocation
-    if allocation is None:
+    if isinstance(claim, Claim):  # As it was released.
+        claim = claim.model_dump(by_alias=True)
+    if not (allocation := allocation_of(claim)):
         raise GpufracError("the claim is not allocated")
-    grants = read_grants(allocation.model_dump(by_alias=True), admin_access=True)
+    uid, namespace, name = (claim["metadata"][key] for key in ("uid", "namespace", "name"))
+    grants = read_grants(allocation, admin_access=True)
     if missing := [grant.gpu for grant in grants if grant.gpu not in offers]:
         raise GpufracError(f"this node no longer offers {missing[0]}: delete the pod to have it placed again")
 
@@ -58,18 +61,15 @@ def plan_claim(claim: Claim, machine: Machine, offers: Mapping[str, Offer]) -> P
         if limit > memory and not offer.burst.covers(config.mode):
             capped.append(_why_capped(grant, machine, offer, memory))
             limit = memory
-        mps = _mps_access(claim.metadata.uid, grants, machine, offers, grant, config)
+        mps = _mps_access(uid, grants, machine, offers, grant, config)
         shares.append(_share(grant, offer, config.mode, memory, limit, mps))
 
-    metadata = claim.metadata
     pods = tuple(
-        PodRef(namespace=metadata.namespace, name=consumer.name, uid=consumer.uid)
-        for consumer in claim.status.reserved_for
-        if consumer.resource == "pods"
+        PodRef(namespace=namespace, name=consumer["name"], uid=consumer["uid"])
+        for consumer in claim["status"].get("reservedFor") or ()
+        if consumer["resource"] == "pods"
     )
-    record = Record(
-        uid=metadata.uid, namespace=metadata.namespace, name=metadata.name, pods=pods, shares=tuple(shares)
-    )
+    record = Record(uid=uid, namespace=namespace, name=name, pods=pods, shares=tuple(shares))
     if conflict := find_conflict(record, offers, {}):
         raise GpufracError(f"the claim's own requests do not go together: {conflict.reason}")
     if len({share.mps for share in record.indivisible_shares}) > 1:

@@ -82,10 +82,8 @@ class DriverRoot:
 
     def host_lacks(self, path: str) -> bool:
         """Whether the host has nothing at that path. False if this process cannot tell."""
-        host = self.host_root
-        if host == Path("/") and os.access(HOST_OF_PID_1, os.X_OK):
-            host = HOST_OF_PID_1
-        elif host == Path("/") and self.host_path != self.path:  # This is a pod, and `/` is its own.
+        host = (visible_host() or self.host_root) if self.host_root == Path("/") else self.host_root
+        if host == Path("/") and self.host_path != self.path:  # This is a pod, and `/` is its own.
             return False
         seen = host / path.lstrip("/")
         return not seen.exists() and not _follow(host, seen).exists()
@@ -169,11 +167,15 @@ def _shown(command: Sequence[str | Path]) -> str:
     return " ".join([Path(words[0]).name, *map(str, words[1:3])])
 
 
+def visible_host() -> Path | None:
+    """The host's own `/`, if this process may look there."""
+    return HOST_OF_PID_1 if os.access(HOST_OF_PID_1, os.X_OK) else None
+
+
 def through_host_mounts(path: Path) -> Path:
     """The same file as the host reaches it, where this process can. A pod's mount has flags of its own."""
-    if os.access(HOST_OF_PID_1, os.X_OK):
-        return _file_within(HOST_OF_PID_1, HOST_OF_PID_1 / path.absolute().relative_to("/")) or path
-    return path
+    host = visible_host()
+    return (host and _file_within(host, host / path.absolute().relative_to("/"))) or path
 
 
 @cache

@@ -14,9 +14,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from dra_driver.claims import Claim
+from pydantic_core import from_json
+
 from dra_driver.errors import GpufracError
-from dra_driver.kube import CLAIMS, ApiError, Kube
+from dra_driver.kube import CLAIMS, ApiError, Json, Kube
 from dra_driver.tracing import TRANSLATION_ANNOTATION, add_link, claim_span, tracer
 from kubelet_plugin import metrics
 from kubelet_plugin.claims.locks import ClaimLocks
@@ -78,7 +79,7 @@ class Preparer:
         ):
             with tracer.start_span("fetch"):
                 claim, fetched = self._fetch(call)
-            add_link(span, claim.metadata.annotations.get(TRANSLATION_ANNOTATION))
+            add_link(span, claim["metadata"].get("annotations", {}).get(TRANSLATION_ANNOTATION))
 
             with tracer.start_span("checks"):
                 offers = self.inventory.current_offers(call.patience())
@@ -102,7 +103,7 @@ class Preparer:
                 span.set_attributes(_describe(record))
             return record
 
-    def _fetch(self, call: Call) -> tuple[Claim, bytes]:
+    def _fetch(self, call: Call) -> tuple[Json, bytes]:
         path = CLAIMS.path(call.namespace, call.name)
         while True:
             try:
@@ -114,8 +115,8 @@ class Preparer:
                     raise GpufracError(f"cannot read claim {call.namespace}/{call.name}: {error}") from error
                 # One more try before the kubelet gives up, even if the server asks for a longer pause.
                 time.sleep(max(0, min(error.retry_after or 0.5, call.patience() - _RECHECK_SECONDS / 2)))
-        claim = Claim.model_validate_json(fetched)
-        if claim.metadata.uid != call.uid:
+        claim = from_json(fetched, cache_strings=False)  # A cache would fill up with claims long gone.
+        if claim["metadata"]["uid"] != call.uid:
             raise GpufracError(
                 f"claim {call.namespace}/{call.name} was deleted and made again: delete the pod"
             )

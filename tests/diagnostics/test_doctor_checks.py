@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from dra_driver.claims import Result
 from dra_driver.names import DRIVER
+from dra_driver.shares import read_grants
 from gpufrac.cli import main
 from gpufrac.doctor import runtime, schedulers, versions
 from gpufrac.doctor.cluster_checks import check_cluster
@@ -48,8 +48,8 @@ def gpu_slice(enforcement="cgroup", **device):
 
 
 def allocation(**consumed):
-    result = Result(request="gpu", driver=DRIVER, pool="a/gpu-1", device="gpu-1", consumed_capacity=consumed)
-    return {"team/claim": [result]}
+    result = {"driver": DRIVER, "pool": "a/gpu-1", "device": "gpu-1", "consumedCapacity": consumed}
+    return {"team/claim": read_grants({"devices": {"results": [result]}})}
 
 
 def node(kubelet="v1.37.0", labels=None, allocatable=None):

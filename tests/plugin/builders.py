@@ -1,6 +1,5 @@
 """Machines, offers and allocated claims as plain data."""
 
-from dra_driver.claims import Claim
 from dra_driver.names import DRIVER, Burst
 from dra_driver.sharing import Sharing
 from dra_driver.sizes import MIB
@@ -40,7 +39,3 @@ def claim_json(*results, uid="uid", mode="time-slicing", configs=(), **fields):
         "metadata": {"namespace": "team", "name": uid, "uid": uid},
         "status": {"allocation": {"devices": {"results": list(results), "config": entries}}},
     }
-
-
-def claim(*results, **options):
-    return Claim.model_validate(claim_json(*results, **options))

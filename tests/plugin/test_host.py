@@ -20,7 +20,7 @@ from kubelet_plugin.host.startup import wait_for_driver
 from kubelet_plugin.host.toolkit import generate_spec
 from kubelet_plugin.prepare.cdi import DriverEdits, claim_spec, read_generated
 from kubelet_plugin.settings import Settings
-from tests.plugin.builders import claim, machine, offers, share
+from tests.plugin.builders import claim_json, machine, offers, share
 
 REPOSITORY = Path(__file__).parents[2]
 POD = "1a2b3c4d-0000-4000-8000-123456789abc"
@@ -103,7 +103,9 @@ def test_the_hook_is_tried_through_the_hosts_own_mount(tmp_path, monkeypatch):
 
 def test_legacy_mps_gets_its_compute_percent_also_where_limits_work():
     node = machine(mps=2)
-    record = plan_claim(claim(share("4Gi"), mode="sm-sharing", computePercent=30), node, offers(node)).record
+    record = plan_claim(
+        claim_json(share("4Gi"), mode="sm-sharing", computePercent=30), node, offers(node)
+    ).record
     (device,) = claim_spec(record, DriverEdits("0.5.0", {}, {"GPU-0": {}}), Settings("node"))["devices"]
     assert device["containerEdits"]["env"][1:] == ["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=30"]
 

@@ -14,7 +14,7 @@ from kubelet_plugin.host.driver import DriverRoot, ProgramRefusedError
 from kubelet_plugin.mps import availability, control, supervisor
 from kubelet_plugin.mps.layout import Layout
 from kubelet_plugin.mps.service import MpsService
-from tests.plugin.builders import claim, machine, offers, share
+from tests.plugin.builders import claim_json, machine, offers, share
 from tests.simulator.rig import Rig, needs_root, wait_until
 
 pytestmark = needs_root
@@ -55,7 +55,7 @@ class Node:
         return {gpu: set(why) for gpu in ALL if (why := self.mps.why_unusable(gpu))}
 
     def provide(self, uid, gpu):
-        allocated = claim(share("4Gi", gpu), uid=uid, mode="sm-sharing")
+        allocated = claim_json(share("4Gi", gpu), uid=uid, mode="sm-sharing")
         (planned,) = plan_claim(allocated, self.machine, self.offers).record.shares
         try:
             self.mps.provide(planned, lambda: 0)

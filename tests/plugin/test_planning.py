@@ -12,7 +12,7 @@ from kubelet_plugin.claims.plan import find_conflict, plan_claim
 from kubelet_plugin.devices.offers import make_offer
 from kubelet_plugin.publish.slices import describe_devices, slice_spec
 from tests.cluster.kubelet import config
-from tests.plugin.builders import claim, machine, offers, share
+from tests.plugin.builders import claim_json, machine, offers, share
 
 NODE = machine()
 OFFERS = offers(NODE)
@@ -49,21 +49,21 @@ def test_config_reaches_only_the_requests_that_it_names():
         config("FromClaim", ["b/big"], portionLimit="0.5"),
     ]
     results = [share("4Gi", request=name) for name in ("a/small", "b/big", "c")]
-    planned = shares(claim(*results, mode="sm-sharing", configs=limits))
+    planned = shares(claim_json(*results, mode="sm-sharing", configs=limits))
     assert [(each.request, each.limit // MIB) for each in planned] == [("a", 8192), ("b", 40000), ("c", 4096)]
 
 
 @pytest.mark.parametrize(
     ("planned", "message"),
     [
-        (claim(share(None)), "turn on the DRAConsumableCapacity gate"),
-        (claim(share("0")), "not between 1Mi and"),
-        (claim(share("8Ei")), "not between 1Mi and"),
-        (claim(share("4Gi"), memoryLimit="2Gi"), "is below its 4Gi"),
-        (claim(share("4Gi"), mode="whole"), "a whole device cannot be 4Gi"),
-        (claim(share("4Gi", gpu="gpu-9")), "no longer offers gpu-9"),
-        (claim(share(None, device="gpu-0-slot-1-of-2")), "no longer offered"),
-        (claim(share("50Gi", request="a"), share("50Gi", request="b")), "do not go together"),
+        (claim_json(share(None)), "turn on the DRAConsumableCapacity gate"),
+        (claim_json(share("0")), "not between 1Mi and"),
+        (claim_json(share("8Ei")), "not between 1Mi and"),
+        (claim_json(share("4Gi"), memoryLimit="2Gi"), "is below its 4Gi"),
+        (claim_json(share("4Gi"), mode="whole"), "a whole device cannot be 4Gi"),
+        (claim_json(share("4Gi", gpu="gpu-9")), "no longer offers gpu-9"),
+        (claim_json(share(None, device="gpu-0-slot-1-of-2")), "no longer offered"),
+        (claim_json(share("50Gi", request="a"), share("50Gi", request="b")), "do not go together"),
     ],
 )
 def test_allocations_that_must_not_run(planned, message):
@@ -74,19 +74,21 @@ def test_allocations_that_must_not_run(planned, message):
 def test_a_class_of_the_administrators_own_cannot_get_around_enforcement():
     old = machine(limits=False, mps=2)
     with pytest.raises(GpufracError, match="does not offer time-slicing"):
-        shares(claim(share("4Gi")), old, offers(old))
+        shares(claim_json(share("4Gi")), old, offers(old))
 
 
 def test_slots_give_their_own_size_and_their_part_of_the_sms():
     two = [share(None, device=f"gpu-0-slot-{number}-of-8") for number in (1, 2)]
-    fixed = shares(claim(*two, mode="sm-sharing", computePercent=90), offered=offers(NODE, replicas=8))
+    fixed = shares(claim_json(*two, mode="sm-sharing", computePercent=90), offered=offers(NODE, replicas=8))
     assert [(each.limit // MIB, each.mps.compute_percent) for each in fixed] == [(10000, 25)] * 2
-    standing_in = shares(claim(*two, mode="sm-sharing", memoryLimit="60Gi"), offered=offers(NODE, fallback=8))
+    standing_in = shares(
+        claim_json(*two, mode="sm-sharing", memoryLimit="60Gi"), offered=offers(NODE, fallback=8)
+    )
     assert [(each.limit // MIB, each.mps.compute_percent) for each in standing_in] == [(10000, None)] * 2
 
 
 def test_each_tier_has_its_own_mps_server():
-    planned = claim(share("4Gi"), mode="sm-sharing")
+    planned = claim_json(share("4Gi"), mode="sm-sharing")
     servers = {
         shares(planned, offered=offers(NODE, tier=tier))[0].mps.directory.split("/")[0] for tier in "ab"
     }
@@ -101,7 +103,7 @@ def test_a_gpu_is_never_overbooked_or_mixed_and_takes_all_that_fits(wanted):
     limited, prepared = offers(NODE, max_shares=4), {"gpu-0": [], "gpu-1": []}
     for mode, gibibytes, gpu in wanted:
         memory = 80000 * MIB if mode is WHOLE else gibibytes * GIB
-        record = plan_claim(claim(share(str(memory), gpu), mode=mode), NODE, limited).record
+        record = plan_claim(claim_json(share(str(memory), gpu), mode=mode), NODE, limited).record
         after = [*prepared[gpu], *record.shares]
         fits = len(after) <= 4 and sum(each.memory for each in after) <= 80000 * MIB
         assert (find_conflict(record, limited, prepared) is None) == (fits and after[0].mode is mode)

@@ -14,7 +14,7 @@ from kubelet_plugin.host import cgroups
 from kubelet_plugin.limits import reclaim
 from kubelet_plugin.mps.service import MpsState
 from kubelet_plugin.records import Container, PodRef
-from tests.plugin.builders import claim, machine, offers, share
+from tests.plugin.builders import claim_json, machine, offers, share
 
 PID = 100
 
@@ -35,7 +35,7 @@ class World:
     def start(self, name, **config):
         offered = offers(node := machine(1), burst=Burst.ALL)
         self.bookings.book(
-            plan_claim(claim(share("10Gi"), uid=name, **config), node, offered).record, offered
+            plan_claim(claim_json(share("10Gi"), uid=name, **config), node, offered).record, offered
         )
         pod = PodRef(namespace="team", name=name, uid=name)
         self.bookings.hold(

@@ -27,7 +27,9 @@ def allocated(memory="10Gi", **parameters):
 
 
 def prepare(claim):
-    (share,) = plan_claim(Claim.model_validate(claim), NODE, offers(NODE)).record.shares
+    plan = plan_claim(claim, NODE, offers(NODE))
+    assert plan == plan_claim(Claim.model_validate(claim), NODE, offers(NODE))  # The released call.
+    (share,) = plan.record.shares
     return share
 
 

@@ -18,7 +18,6 @@ from controller.serving.review import Kind, Review
 from controller.translation.workloads import sites_of
 from dra_driver import assets
 from dra_driver.claim_specs import all_options, selectors_of
-from dra_driver.claims import Claim
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLAIM_TEMPLATES, CLAIMS, CLASSES, NAMESPACES, NODES, SLICES
 from dra_driver.names import DRIVER
@@ -204,7 +203,7 @@ class Cluster:
         self.api.put(CLAIMS.path(namespace, name), allocated)
         self.results += allocation["devices"]["results"]
         offers = {gpu: offer for gpu, offer in self._offers[node.name].items() if offer}
-        for share in plan_claim(Claim.model_validate(allocated), node.machine(), offers).record.shares:
+        for share in plan_claim(allocated, node.machine(), offers).record.shares:
             node.modes[share.gpu] = share.mode
             yield Grant(share.pool, share.memory // MIB, share.mode.value)
 
