@@ -134,6 +134,7 @@ class Node:
 
     def _tidy(self) -> None:
         self.repairs.rewrite_specs(only_missing=True)
+        self.hardware.remove_stale_scratch_cgroups()
         # What follows would harm a claim that runs without a record, so it needs the API server.
         self.repairs.adopt_running_claims()
         self.repairs.release_abandoned()

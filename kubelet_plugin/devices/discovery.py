@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from pathlib import Path
 from dra_driver.devices import Withheld, WithheldReason
 from dra_driver.errors import GpufracError
 from dra_driver.sizes import MIB
-from kubelet_plugin.host.cgroups import Hierarchy
+from kubelet_plugin.host.cgroups import Hierarchy, is_populated
 from kubelet_plugin.host.driver import DriverRoot
 from kubelet_plugin.host.mps_protocol import detect_protocol
 from kubelet_plugin.host.nvml import NOT_SUPPORTED, UNLIMITED, Description, Device, Limits, Nvml, NvmlError
@@ -19,6 +20,9 @@ from kubelet_plugin.host.stale_limits import lift_inherited_limit
 log = logging.getLogger(__name__)
 
 _PROBE_LIMITS = Limits(soft=0, hard=256 * MIB)
+_SCRATCH = "gpufrac-probe-"
+# Far longer than a probe, or a trial of the selftest, keeps one.
+_STALE_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -132,6 +136,17 @@ class Hardware:
         self.machine = replace(self.machine, gpus=gpus, left_out=messages)
         return found
 
+    def remove_stale_scratch_cgroups(self) -> None:
+        """Those of a process that was killed. Their limits go first, or new cgroups would inherit them."""
+        for cgroup in self.hierarchy.mount.glob(f"{_SCRATCH}*"):
+            with suppress(GpufracError, OSError):  # It is tried again at the next call.
+                if time.time() - cgroup.stat().st_mtime > _STALE_SECONDS and not is_populated(cgroup):
+                    for gpu in self.machine.gpus.values():
+                        if not gpu.limits_problem:
+                            lift_inherited_limit(self.device(gpu.name), self.hierarchy, cgroup)
+                    cgroup.rmdir()
+                    log.info("removed %s, which a killed process left", cgroup)
+
     def _examine(self, name: str, device: Device) -> Gpu:
         description = device.describe()
         if description.mig_enabled:
@@ -198,7 +213,7 @@ def probe_limits(device: Device, hierarchy: Hierarchy) -> str | None:
 
 @contextmanager
 def scratch_cgroup(hierarchy: Hierarchy) -> Iterator[Path]:
-    cgroup = hierarchy.mount / f"gpufrac-probe-{os.getpid()}-{os.urandom(3).hex()}"
+    cgroup = hierarchy.mount / f"{_SCRATCH}{os.getpid()}-{os.urandom(3).hex()}"
     cgroup.mkdir()
     try:
         yield cgroup

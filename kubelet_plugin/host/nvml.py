@@ -1,16 +1,17 @@
 """The one door to NVML: typed results, errors of ours, and no call that can hang its caller.
 
 A call into a sick GPU may never return. Each GPU therefore has a thread of its own, and callers wait for
-it with a deadline, so that the other GPUs carry on.
+it with a deadline, so that the other GPUs carry on. Calls to the driver as a whole have the same deadline.
 """
 
 import ctypes
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -129,6 +130,32 @@ def _call(name: str, *arguments: object) -> Any:
         return getattr(pynvml, name)(*arguments)
     except pynvml.NVMLError as error:
         raise NvmlError(error.value, f"{name}: {error} (NVML error {error.value})") from None
+
+
+def _settle(answer: Future[T], work: Callable[[], T]) -> None:
+    if answer.set_running_or_notify_cancel():
+        try:
+            answer.set_result(work())
+        except BaseException as error:
+            answer.set_exception(error)
+
+
+_under_way: dict[str, Future[Any]] = {}
+
+
+def _ask_driver(name: str) -> Any:
+    """A call that is overdue is waited for again, not repeated: a driver may be slow rather than hung."""
+    if name not in _under_way:
+        _under_way[name] = Future()
+        arguments = _under_way[name], partial(_call, name)
+        threading.Thread(target=_settle, args=arguments, name="nvml", daemon=True).start()
+    if not wait([_under_way[name]], _CALL_SECONDS).done:
+        raise NvmlError(
+            TIMEOUT,
+            f"{name}: the driver has not answered for {_CALL_SECONDS} s: "
+            "see `dmesg` on the node, and reboot it if this lasts",
+        )
+    return _under_way.pop(name).result()
 
 
 class Device:
@@ -278,12 +305,7 @@ class Device:
 
     def _serve(self) -> None:
         while True:
-            answer, work = self._calls.get()
-            if answer.set_running_or_notify_cancel():
-                try:
-                    answer.set_result(work())
-                except BaseException as error:
-                    answer.set_exception(error)
+            _settle(*self._calls.get())
 
 
 class Events:
@@ -309,26 +331,26 @@ class Events:
 
 
 class Nvml:
-    """The library stays loaded for the life of the process, so a new driver needs a new process."""
+    """For one thread at a time. The library stays loaded for good, so a new driver needs a new process."""
 
     def __init__(self, library: Path) -> None:
         try:
             pynvml.nvmlLib = ctypes.CDLL(str(library))
         except OSError as error:
             raise NvmlError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, f"cannot load NVML: {error}") from error
-        _call("nvmlInit")
+        _ask_driver("nvmlInit")
         self._devices: dict[int, Device] = {}
 
     def driver_version(self) -> str:
-        return str(_call("nvmlSystemGetDriverVersion"))
+        return str(_ask_driver("nvmlSystemGetDriverVersion"))
 
     def cuda_version(self) -> tuple[int, int]:
         # The _v2 call asks libcuda.so.1, which this process's loader cannot find by name.
-        number = _call("nvmlSystemGetCudaDriverVersion")
+        number = _ask_driver("nvmlSystemGetCudaDriverVersion")
         return number // 1000, number % 1000 // 10
 
     def count(self) -> int:
-        return int(_call("nvmlDeviceGetCount"))
+        return int(_ask_driver("nvmlDeviceGetCount"))
 
     def device(self, index: int) -> Device:
         if index not in self._devices:
@@ -346,7 +368,7 @@ class Nvml:
 
     def close(self) -> None:
         """Lets go of the driver. Its Devices are useless from then on."""
-        _call("nvmlShutdown")
+        _ask_driver("nvmlShutdown")
 
 
 def _if_supported(call: Callable[[], T]) -> T | None:

@@ -48,6 +48,10 @@ class Control:
         """Blocks NVML calls on a GPU's handle, until this is called with False."""
         self._ask("hang", gpu, hung)
 
+    def hang_start(self, hung: bool = True) -> None:
+        """Blocks nvmlInit, until this is called with False."""
+        self._ask("hang-start", hung)
+
     def fail_limits(self, gpu: int | str, code: int = Nvml.UNKNOWN.value) -> None:
         """Makes both limit calls on a GPU return an NVML code, until this is called with 0."""
         self._ask("fail-limits", gpu, code)
@@ -106,6 +110,7 @@ _command("lose", Control.lose, _GPU)
 _command("recover", Control.recover, _GPU)
 _command("fault-server", Control.fault_server, click.Argument(["server"]), click.Option(["--gpu"]))
 _command("hang", Control.hang, _GPU, click.Argument(["hung"], type=bool, default=True))
+_command("hang-start", Control.hang_start, click.Argument(["hung"], type=bool, default=True))
 _command("fail-limits", Control.fail_limits, _GPU, click.Argument(["code"], default=Nvml.UNKNOWN.value))
 _command(
     "fail-call",

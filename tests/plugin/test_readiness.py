@@ -62,6 +62,17 @@ def test_without_a_driver(node):
     assert_all_is_well(node)
 
 
+def test_while_the_drivers_start_hangs(node):
+    node.rig.control.hang_start()
+    node.start_plugin()
+    words = "nvmlInit: the driver has not answered"
+    assert_told(node, ["none"], "driver", "GpuWithheld", words)
+    assert words in node.log()
+    assert node.rig.control.state()["blocked_calls"] == ["nvmlInitWithFlags"]
+    node.rig.control.hang_start(False)
+    assert_all_is_well(node)
+
+
 def test_a_driver_that_is_replaced_before_it_ever_worked_gets_a_new_process(node):
     node.rig.halt()
     node.start_plugin()

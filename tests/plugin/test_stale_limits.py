@@ -1,10 +1,17 @@
 """On misc a limit outlives its cgroup, and the kernel gives that cgroup's address to the next one."""
 
+import os
+
+import pynvml
 import pytest
 
+from kubelet_plugin.devices.discovery import Hardware
+from kubelet_plugin.host.cgroups import Hierarchy
+from kubelet_plugin.host.driver import DriverRoot
+from kubelet_plugin.host.nvml import Nvml
 from tests.plugin.builders import share
 from tests.plugin.live import LiveNode
-from tests.simulator.rig import Rig, needs_root, wait_until
+from tests.simulator.rig import CGROUP_MOUNT, Rig, needs_root, wait_until
 
 pytestmark = needs_root
 
@@ -45,6 +52,37 @@ def test_the_plugin_publishes_the_whole_gpu_from_under_an_inherited_limit(node):
     assert "total=2048" in seen(node, parent)
     node.start_plugin(cgroup=node.rig.cgroup(parent))
     assert node.offered()[0]["capacity"]["memory"]["value"] == "80000Mi"
+
+
+def test_only_an_old_probes_cgroup_is_removed_and_its_limit_goes_first(monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlLib", None)
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    with Rig("h100=1") as rig:
+        # A top of its own, out of reach of other tests' plugins.
+        top, root = rig.cgroup(), DriverRoot.find(rig.root)
+        hardware = Hardware(root, Nvml(root.library), Hierarchy(top, "misc", trusted=True))
+        old, young, foreign = cgroups = [
+            top / each for each in ("gpufrac-probe-1", "gpufrac-probe-2", "else")
+        ]
+        try:
+            for cgroup in cgroups:
+                cgroup.mkdir()
+            rig.output("nvidia-smi", "memory-limits", "--set", "-i", 0, "-n", old, "--hard-limit", 256)
+            for cgroup in (old, foreign):
+                os.utime(cgroup, (0, 0))
+            hardware.remove_stale_scratch_cgroups()
+            assert (old.exists(), young.exists(), foreign.exists()) == (False, True, True)
+            assert rig.control.state()["limits"] == []
+        finally:
+            for cgroup in filter(os.path.exists, cgroups):
+                cgroup.rmdir()
+
+
+def test_the_plugin_removes_the_cgroup_of_a_probe_that_was_killed(node):
+    (stale := CGROUP_MOUNT / f"gpufrac-probe-{os.getpid()}-stale").mkdir()
+    os.utime(stale, (0, 0))
+    node.start_plugin()
+    node.wait(lambda: not stale.exists())
 
 
 def test_the_mps_server_inherits_no_limit(node):

@@ -24,6 +24,8 @@ def answer(driver: Driver, request: Request) -> bytes:
             return json.dumps(_describe(driver)).encode()
         case ["enforce", bool(enforce)]:
             driver.enforce = enforce
+        case ["hang-start", bool(hung)]:
+            driver.start_hangs = hung
         case ["fault-server", str(server), gpu]:
             _fault_server(driver, server, None if gpu is None else _gpu(driver, gpu))
         case ["fail-call", str(function), int(code), gpu]:

@@ -66,7 +66,9 @@ def _check_supported(supported: bool) -> None:
         raise Refused(Nvml.NOT_SUPPORTED)
 
 
-def _initialise(_: Driver, request: Request) -> bytes:
+def _initialise(driver: Driver, request: Request) -> bytes:
+    if driver.start_hangs:
+        raise NotYet
     if request.devices is not None and "nvidiactl" not in request.devices:
         raise Refused(Nvml.DRIVER_NOT_LOADED)
     return b""

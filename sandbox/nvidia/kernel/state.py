@@ -186,6 +186,7 @@ class Driver:
         self.spec = spec
         self.loop = loop
         self.enforce = spec.enforce
+        self.start_hangs = False
         self.cgroups = Hierarchy()
         addresses = Addresses(self.cgroups)
         self.gpus = [
