@@ -35,7 +35,7 @@ MODULES = {
     "controller.translation.fleet": "controller.translation.claims.fleet",
     "controller.translation.hami": "controller.translation.requests.hami",
     "controller.translation.label_selectors": "controller.translation.live.label_selectors",
-    "controller.translation.live_fleet": "controller.translation.live.fleet",
+    "controller.translation.live_fleet": "controller.translation.live.gpu_nodes",
     "controller.translation.manifests": "controller.translation.files.manifests",
     "controller.translation.matching": "controller.translation.live.match_conditions",
     "controller.translation.offline": "controller.translation.files.translate",
@@ -97,11 +97,13 @@ MODULES = {
     "kubelet_plugin.usage": "kubelet_plugin.monitoring.usage",
 }
 
-# A name that has left a module, by that module's present path, and where it is now.
+# A name that has changed or has left a module, by that module's present path, and where it is now.
+# A place that names no module is in the same one.
 NAMES = {
     "controller.cluster.gpus:GpuKind": "dra_driver.devices:GpuKind",
     "controller.guard.rules:COMMIT_SECONDS": "dra_driver.leases:COMMIT_SECONDS",
     "controller.serving.review:cel_literal": "dra_driver.cel:cel_literal",
+    "controller.translation.live.webhooks:Translator": ":TranslationWebhook",
     "controller.translation.pods:Requirement": "dra_driver.cluster.node_selectors:Requirement",
     "controller.translation.pods:Term": "dra_driver.cluster.node_selectors:Term",
     "controller.validation.rules:OLDEST_VERSION": "dra_driver.versions:OLDEST_VERSION",
@@ -116,9 +118,13 @@ NAMES = {
     "gpufrac.output.teams:Demands": "dra_driver.cluster.teams:Demands",
     "gpufrac.output.teams:Teams": "dra_driver.cluster.teams:Teams",
     "gpufrac.output.teams:assemble_teams": "dra_driver.cluster.teams:assemble_teams",
+    "kubelet_plugin.claims.store:Bookings": ":ClaimStore",
     "kubelet_plugin.devices.discovery:wait_for_driver": "kubelet_plugin.host.startup:wait_for_driver",
+    "kubelet_plugin.limits.reclaim:Evictions": ":ReclaimMonitor",
     "kubelet_plugin.mps.control:PROGRAM": "kubelet_plugin.host.mps_protocol:PROGRAM",
     "kubelet_plugin.mps.control:detect_protocol": "kubelet_plugin.host.mps_protocol:detect_protocol",
+    "kubelet_plugin.prepare.recovery:Repairs": ":Recovery",
+    "kubelet_plugin.publish.reconciler:Inventory": ":SliceReconciler",
 }
 
 _EMPTIED_PACKAGES = ("gpufrac.insight",)
@@ -153,7 +159,7 @@ class _WithOldNames(ModuleType):
         if (place := NAMES.get(f"{self.__name__}:{name}")) is None:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
         module, _, new_name = place.partition(":")
-        return getattr(importlib.import_module(module), new_name)
+        return getattr(importlib.import_module(module or self.__name__), new_name)
 
 
 def install() -> None:

@@ -9,7 +9,7 @@ from dra_driver.kube import Kube
 from dra_driver.names import Mode, pool_name
 from dra_driver.repeating import repeat
 from kubelet_plugin.claims.locks import ClaimLocks
-from kubelet_plugin.claims.store import Bookings
+from kubelet_plugin.claims.store import ClaimStore
 from kubelet_plugin.devices.discovery import Hardware
 from kubelet_plugin.events import Reporter
 from kubelet_plugin.hook.server import HookRequest, HookServer
@@ -17,7 +17,7 @@ from kubelet_plugin.host import malloc
 from kubelet_plugin.host.driver import DriverReplacedError
 from kubelet_plugin.host.files import remove_leftovers
 from kubelet_plugin.limits.enforcer import Enforcer
-from kubelet_plugin.limits.reclaim import Evictions
+from kubelet_plugin.limits.reclaim import ReclaimMonitor
 from kubelet_plugin.monitoring.usage import Usage
 from kubelet_plugin.mps.control import control_for, server_of
 from kubelet_plugin.mps.layout import Layout
@@ -26,9 +26,9 @@ from kubelet_plugin.prepare.cdi import CdiStore
 from kubelet_plugin.prepare.gpu_settings import GpuSettings
 from kubelet_plugin.prepare.preparer import Preparer
 from kubelet_plugin.prepare.readiness import Readiness
-from kubelet_plugin.prepare.recovery import Repairs
+from kubelet_plugin.prepare.recovery import Recovery
 from kubelet_plugin.publish.health import Health
-from kubelet_plugin.publish.reconciler import Inventory
+from kubelet_plugin.publish.reconciler import SliceReconciler
 from kubelet_plugin.settings import Settings
 
 _EVICTION_SECONDS = 1.0
@@ -47,7 +47,7 @@ class Node:
         self.settings = settings
         self.hardware = hardware
         self.reporter = reporter = Reporter(kube, settings.node_name)
-        self.bookings = bookings = Bookings(state / "claims", changed.set)
+        self.bookings = bookings = ClaimStore(state / "claims", changed.set)
         self.cdi = CdiStore(settings, hardware.root)
 
         def health_changed() -> None:
@@ -65,7 +65,7 @@ class Node:
         )
         self.readiness = readiness = Readiness(settings, hardware, self.cdi, health.silent_gpus, changed.set)
         self.mps = mps = MpsService(layout, control_for(hardware.machine.mps_protocol, hardware.root, layout))
-        self.inventory = inventory = Inventory(
+        self.inventory = inventory = SliceReconciler(
             settings,
             kube,
             hardware,
@@ -79,7 +79,7 @@ class Node:
         self.gpu_settings = GpuSettings(state / "settings", hardware, inventory, bookings)
         self.enforcer = enforcer = Enforcer(hardware, inventory, bookings, mps, reporter)
         readiness.more_checks += [enforcer.check_limits, self.gpu_settings.check_settable]
-        self.evictions = Evictions(
+        self.evictions = ReclaimMonitor(
             hardware, bookings, mps, health, reporter, restart=settings.restart_evicted
         )
         self.usage = Usage(settings.node_name, hardware, inventory, bookings, enforcer, health)
@@ -95,7 +95,7 @@ class Node:
             reporter,
             ClaimLocks(),
         )
-        self.repairs = Repairs(self.preparer)
+        self.repairs = Recovery(self.preparer)
         self._changed = changed
         self._tended: set[str] = set()
 
@@ -105,12 +105,12 @@ class Node:
         HookServer(self.settings.hook_socket, self.admit).start()
         self.reporter.start()
         self.readiness.check()  # Before anything is published. Calls are held until this method returns.
-        self._spawn("inventory", self.inventory.run)
+        self._spawn("slices", self.inventory.run)
         self.repairs.rewrite_specs()
         self._spawn("readiness", self.readiness.run)
         self._spawn("exits", self.enforcer.exits.run)
         self._spawn("health", self.health.run)
-        self._spawn("evictions", partial(repeat, self.evictions.check, _EVICTION_SECONDS))
+        self._spawn("reclaim", partial(repeat, self.evictions.check, _EVICTION_SECONDS))
         self._spawn("mps", partial(repeat, self._check_mps, _SAMPLE_SECONDS))
         self._spawn("tidy", partial(repeat, self._tidy, _TIDY_SECONDS, self.inventory.ledger_read))
         self._spawn("driver", self._follow_driver)
@@ -158,7 +158,8 @@ class Node:
             self._changed.set()
 
     def _tend(self, gpu: str) -> None:
-        self.usage.sample(gpu)  # Reads each container's limit with `Enforcer.verify`, which restores it.
+        charged = self.enforcer.verify_all(gpu)
+        self.usage.sample(gpu, charged)
         self.gpu_settings.settle(gpu)
 
     def _stop_unused_servers(self) -> None:

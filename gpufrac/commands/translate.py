@@ -47,7 +47,7 @@ def command(
     """
     from controller.translation.claims.fleet import Fleet, parse_declared_size
     from controller.translation.files import manifests, translate
-    from controller.translation.live.fleet import read_fleet
+    from controller.translation.live.gpu_nodes import read_fleet
     from controller.translation.packing import Placement
     from controller.translation.requests.resources import ResourceNames
     from controller.translation.rewriting import parse_taints

@@ -61,7 +61,7 @@ def check_uid(uid: str) -> None:
         raise GpufracError(f"{uid[:80]!r} is not a claim UID")
 
 
-class Bookings:
+class ClaimStore:
     """The one place for the state of claims and containers.
 
     Each change is made under its lock, and is on disk before anyone can see it. `mode_changed` runs when a

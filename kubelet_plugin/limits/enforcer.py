@@ -14,7 +14,7 @@ from dra_driver.names import Enforcement, Mode
 from dra_driver.sizes import format_size
 from dra_driver.tracing import claim_span
 from kubelet_plugin import metrics
-from kubelet_plugin.claims.store import Bookings, Holding
+from kubelet_plugin.claims.store import ClaimStore, Holding
 from kubelet_plugin.devices.discovery import Gpu, Hardware, probe_limits
 from kubelet_plugin.events import Reporter
 from kubelet_plugin.hook.server import HookRequest
@@ -22,7 +22,7 @@ from kubelet_plugin.host import cgroups
 from kubelet_plugin.host.nvml import NOT_FOUND, NOT_SUPPORTED, UNLIMITED, Limits, NvmlError
 from kubelet_plugin.host.stale_limits import Exits, lift_inherited_limit
 from kubelet_plugin.mps.service import MpsService
-from kubelet_plugin.publish.reconciler import Inventory
+from kubelet_plugin.publish.reconciler import SliceReconciler
 from kubelet_plugin.records import Container, PodRef, Record, Share
 
 log = logging.getLogger(__name__)
@@ -50,8 +50,8 @@ class Enforcer:
     def __init__(
         self,
         hardware: Hardware,
-        inventory: Inventory,
-        bookings: Bookings,
+        inventory: SliceReconciler,
+        bookings: ClaimStore,
         mps: MpsService,
         reporter: Reporter,
     ) -> None:
@@ -88,6 +88,17 @@ class Enforcer:
                 )
                 raise
         return share
+
+    def verify_all(self, gpu: str) -> dict[str, int | None]:
+        """`verify` for each running container that has a limit on the GPU, by its ID."""
+        used = {}
+        for holding in self._bookings.holdings(gpu):
+            if holding.on(gpu)[0].enforcement is Enforcement.CGROUP and holding.is_running():
+                try:
+                    used[holding.container.id] = self.verify(holding.container.id, gpu)
+                except GpufracError as error:
+                    log.debug("cannot check the limit of container %s: %s", holding.container.name, error)
+        return used
 
     def verify(self, container_id: str, gpu: str) -> int | None:
         """Sets the limit again if it has changed. Returns the memory in use, where the driver tells."""

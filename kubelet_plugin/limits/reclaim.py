@@ -14,7 +14,7 @@ from dra_driver.errors import GpufracError
 from dra_driver.names import Mode
 from dra_driver.sizes import format_size
 from kubelet_plugin import metrics
-from kubelet_plugin.claims.store import Bookings, Holding
+from kubelet_plugin.claims.store import ClaimStore, Holding
 from kubelet_plugin.devices.discovery import Hardware
 from kubelet_plugin.events import Reporter
 from kubelet_plugin.host import cgroups
@@ -35,11 +35,11 @@ _UNUSED_MPS_SECONDS = 5.0
 _QUIET_SERVERS_SECONDS = 10.0
 
 
-class Evictions:
+class ReclaimMonitor:
     def __init__(
         self,
         hardware: Hardware,
-        bookings: Bookings,
+        bookings: ClaimStore,
         mps: MpsService,
         health: Health,
         reporter: Reporter,

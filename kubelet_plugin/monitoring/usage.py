@@ -11,12 +11,12 @@ from prometheus_client.registry import Collector
 
 from dra_driver.errors import GpufracError
 from dra_driver.names import IDLE, Enforcement, Mode
-from kubelet_plugin.claims.store import Bookings, Holding
+from kubelet_plugin.claims.store import ClaimStore, Holding
 from kubelet_plugin.devices.discovery import Gpu, Hardware
 from kubelet_plugin.host import cgroups
 from kubelet_plugin.limits.enforcer import Enforcer
 from kubelet_plugin.publish.health import Health
-from kubelet_plugin.publish.reconciler import Inventory
+from kubelet_plugin.publish.reconciler import SliceReconciler
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +54,8 @@ class _Sample:
 class Usage(Collector):
     node: str
     hardware: Hardware
-    inventory: Inventory
-    bookings: Bookings
+    inventory: SliceReconciler
+    bookings: ClaimStore
     enforcer: Enforcer
     health: Health
 
@@ -64,8 +64,9 @@ class Usage(Collector):
         self._used: dict[str, int] = {}
         self._sampled_at: dict[str, int] = {}
 
-    def sample(self, gpu: str) -> None:
-        """Reads one GPU, and in passing checks each limit on it. What cannot be read becomes unknown."""
+    def sample(self, gpu: str, charged: Mapping[str, int | None] | None = None) -> None:
+        """Reads one GPU. What cannot be read becomes unknown. `charged` is what `verify_all` returns."""
+        charged = self.enforcer.verify_all(gpu) if charged is None else charged
         device = self.hardware.device(gpu)
         holdings = [each for each in self.bookings.holdings(gpu) if each.is_running()]
         since, self._sampled_at[gpu] = self._sampled_at.get(gpu, 0), time.time_ns() // 1000
@@ -74,7 +75,9 @@ class Usage(Collector):
             self._used[gpu] = memory.used
         else:
             self._used.pop(gpu, None)
-        by_process = any(each.on(gpu)[0].enforcement is not Enforcement.CGROUP for each in holdings)
+        by_process = {
+            each.container.id for each in holdings if each.on(gpu)[0].enforcement is not Enforcement.CGROUP
+        }
         processes = _known(device.processes) if by_process else None
         busy = _known(lambda: device.sm_percent_by_process(since)) if holdings else None
 
@@ -82,7 +85,7 @@ class Usage(Collector):
         for holding in holdings:
             container = holding.container
             pids = cgroups.processes(container.cgroup) if busy or processes else set()
-            used = self._memory_of(holding, gpu, pids, processes)
+            used = _memory_of(pids, processes) if container.id in by_process else charged.get(container.id)
             peaks = (used, earlier[container.id].peak if container.id in earlier else None)
             samples[container.id] = _Sample(
                 used=used,
@@ -127,16 +130,6 @@ class Usage(Collector):
                     _add(of_containers, [*labels, *owner], self._values(holding, offer.gpu, offer.capacity))
         yield from (*of_containers.values(), *of_gpus.values(), modes, info)
 
-    def _memory_of(
-        self, holding: Holding, gpu: str, pids: set[int], processes: dict[int, int | None] | None
-    ) -> int | None:
-        if holding.on(gpu)[0].enforcement is Enforcement.CGROUP:
-            return _known(lambda: self.enforcer.verify(holding.container.id, gpu))
-        if processes is None:
-            return None
-        amounts = [processes[pid] for pid in pids & processes.keys()]
-        return None if None in amounts else sum(filter(None, amounts))
-
     def _values(self, holding: Holding, gpu: Gpu, capacity: int) -> dict[str, float | None]:
         shares = holding.on(gpu.name)
         request = holding.request_on(gpu.name)
@@ -153,6 +146,13 @@ class Usage(Collector):
             "sm_utilization_ratio": sm_ratio,
             "sm_fraction_utilization_ratio": None if sm_ratio is None else sm_ratio / entitled,
         }
+
+
+def _memory_of(pids: set[int], processes: dict[int, int | None] | None) -> int | None:
+    if processes is None:
+        return None
+    amounts = [processes[pid] for pid in pids & processes.keys()]
+    return None if None in amounts else sum(filter(None, amounts))
 
 
 def _known(read: Callable[[], T]) -> T | None:

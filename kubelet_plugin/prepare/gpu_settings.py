@@ -14,12 +14,12 @@ from dra_driver.devices import Withheld, WithheldReason
 from dra_driver.errors import GpufracError
 from dra_driver.names import Enforcement, Mode
 from dra_driver.sharing import TIME_SLICES
-from kubelet_plugin.claims.store import Bookings
+from kubelet_plugin.claims.store import ClaimStore
 from kubelet_plugin.devices.discovery import Gpu, Hardware
 from kubelet_plugin.devices.offers import Offer
 from kubelet_plugin.host.files import Stored
 from kubelet_plugin.host.nvml import EXCLUSIVE_PROCESS
-from kubelet_plugin.publish.reconciler import Inventory
+from kubelet_plugin.publish.reconciler import SliceReconciler
 
 
 class Originals(Stored):
@@ -27,7 +27,9 @@ class Originals(Stored):
 
 
 class GpuSettings:
-    def __init__(self, directory: Path, hardware: Hardware, inventory: Inventory, bookings: Bookings) -> None:
+    def __init__(
+        self, directory: Path, hardware: Hardware, inventory: SliceReconciler, bookings: ClaimStore
+    ) -> None:
         self._directory = directory
         self._hardware = hardware
         self._inventory = inventory

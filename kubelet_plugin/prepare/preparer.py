@@ -22,7 +22,7 @@ from dra_driver.tracing import TRANSLATION_ANNOTATION, add_link, claim_span, tra
 from kubelet_plugin import metrics
 from kubelet_plugin.claims.locks import ClaimLocks
 from kubelet_plugin.claims.plan import Plan, plan_claim
-from kubelet_plugin.claims.store import Bookings, check_uid
+from kubelet_plugin.claims.store import ClaimStore, check_uid
 from kubelet_plugin.devices.discovery import Hardware
 from kubelet_plugin.devices.offers import Offer
 from kubelet_plugin.events import Reporter
@@ -31,7 +31,7 @@ from kubelet_plugin.limits.enforcer import Enforcer
 from kubelet_plugin.mps.service import MpsService
 from kubelet_plugin.prepare.cdi import CdiStore
 from kubelet_plugin.prepare.gpu_settings import GpuSettings
-from kubelet_plugin.publish.reconciler import Inventory
+from kubelet_plugin.publish.reconciler import SliceReconciler
 from kubelet_plugin.records import Container, Record
 
 log = logging.getLogger(__name__)
@@ -60,8 +60,8 @@ class Call:
 class Preparer:
     kube: Kube
     hardware: Hardware
-    inventory: Inventory
-    bookings: Bookings
+    inventory: SliceReconciler
+    bookings: ClaimStore
     cdi: CdiStore
     mps: MpsService
     gpu_settings: GpuSettings

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _ADOPTION_SECONDS = 10
 
 
-class Repairs:
+class Recovery:
     def __init__(self, preparer: Preparer) -> None:
         # Set after the first search for claims in use that have no record.
         self.adopted = threading.Event()

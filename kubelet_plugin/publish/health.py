@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from dra_driver.errors import GpufracError
-from kubelet_plugin.claims.store import Bookings
+from kubelet_plugin.claims.store import ClaimStore
 from kubelet_plugin.devices.discovery import Hardware
 from kubelet_plugin.events import Reporter
 from kubelet_plugin.host import nvml
@@ -71,7 +71,7 @@ class Health:
         self,
         path: Path,
         hardware: Hardware,
-        bookings: Bookings,
+        bookings: ClaimStore,
         reporter: Reporter,
         recovery_seconds: float,
         wake: Callable[[], None],

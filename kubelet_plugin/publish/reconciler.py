@@ -12,7 +12,7 @@ from dra_driver.errors import GpufracError
 from dra_driver.kube import LEASES, NODES, ApiError, Json, Kube
 from dra_driver.names import Mode
 from dra_driver.watching import Watcher
-from kubelet_plugin.claims.store import Bookings
+from kubelet_plugin.claims.store import ClaimStore
 from kubelet_plugin.devices.discovery import Gpu, Hardware, gpu_name
 from kubelet_plugin.devices.offers import Offer, Shape, make_offer
 from kubelet_plugin.events import YIELD_SECONDS, Reporter
@@ -36,13 +36,13 @@ class _Node:
     labels: Mapping[str, str]
 
 
-class Inventory:
+class SliceReconciler:
     def __init__(
         self,
         settings: Settings,
         kube: Kube,
         hardware: Hardware,
-        bookings: Bookings,
+        bookings: ClaimStore,
         reporter: Reporter,
         faults: Callable[[], Mapping[str, str]],
         wake: threading.Event,

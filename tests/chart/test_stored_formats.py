@@ -11,7 +11,7 @@ import pytest
 
 from dra_driver.names import Mode
 from dra_driver.sizes import MIB
-from kubelet_plugin.claims.store import Bookings
+from kubelet_plugin.claims.store import ClaimStore
 from kubelet_plugin.host.files import NewerFormatError
 from kubelet_plugin.mps.layout import Layout
 from kubelet_plugin.prepare.gpu_settings import Originals
@@ -65,7 +65,7 @@ def test_every_field_is_read_and_unknown_ones_are_ignored(tmp_path, path, kind):
 def test_a_newer_format_is_refused_by_name_and_left_alone(tmp_path, path, kind):
     newer, content = tmp_path / path.name, json.dumps({"format": kind.FORMAT + 1, "shares": "anything"})
     newer.write_text(content)
-    owners = {Record: lambda: Bookings(tmp_path), StoredShapes: lambda: Shapes(newer)}
+    owners = {Record: lambda: ClaimStore(tmp_path), StoredShapes: lambda: Shapes(newer)}
     with pytest.raises(
         NewerFormatError, match=f"{newer} has format {kind.FORMAT + 1}.*run the newer release"
     ):
@@ -75,7 +75,9 @@ def test_a_newer_format_is_refused_by_name_and_left_alone(tmp_path, path, kind):
 
 def test_a_plugin_and_a_supervisor_take_up_the_claims(tmp_path):
     state = shutil.copytree(FORMAT_1, tmp_path / "state")
-    shares = {share.mode: share for record in Bookings(state / "claims").records() for share in record.shares}
+    shares = {
+        share.mode: share for record in ClaimStore(state / "claims").records() for share in record.shares
+    }
     assert {mode: (share.memory // MIB, share.limit // MIB) for mode, share in shares.items()} == {
         Mode.TIME_SLICING: (4096, 8192),
         Mode.SM_SHARING: (6144, 6144),

@@ -8,7 +8,7 @@ from prometheus_client import REGISTRY
 
 from dra_driver.names import Enforcement, Mode
 from dra_driver.sizes import GIB
-from kubelet_plugin.claims.store import Bookings
+from kubelet_plugin.claims.store import ClaimStore
 from kubelet_plugin.host import nvml
 from kubelet_plugin.metrics import Flag
 from kubelet_plugin.monitoring.usage import Usage
@@ -62,7 +62,7 @@ def test_without_cgroup_limits_use_is_summed_over_processes_or_else_absent(tmp_p
         "node",
         Mock(device=lambda _: device),
         inventory,
-        Bookings(tmp_path / "claims"),
+        ClaimStore(tmp_path / "claims"),
         Mock(),
         Mock(faults={}),
     )
@@ -118,7 +118,9 @@ def test_each_pod_is_told_once_also_one_that_arrives_after_the_fault(tmp_path):
     no_gpus = Mock(devices={}, machine=SimpleNamespace(gpus={}))
     for name in ("early", "late"):
         store_claim(tmp_path / "claims", name, tmp_path)
-        health = Health(tmp_path / "health.json", no_gpus, Bookings(tmp_path / "claims"), reporter, 1, Mock())
+        health = Health(
+            tmp_path / "health.json", no_gpus, ClaimStore(tmp_path / "claims"), reporter, 1, Mock()
+        )
         health._poll()
         health._poll()
     assert health.codes() == {GPU: "lost"}

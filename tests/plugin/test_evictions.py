@@ -22,7 +22,7 @@ def test_mps_is_asked_less_often_only_while_it_is_up_and_unused(monkeypatch, sta
     mps, bookings, clock = MagicMock(), MagicMock(holdings=lambda: holdings), MagicMock()
     mps.state.return_value = state
     monkeypatch.setattr(reclaim, "time", clock)
-    watcher = reclaim.Evictions(MagicMock(), bookings, mps, MagicMock(), MagicMock(), restart=True)
+    watcher = reclaim.ReclaimMonitor(MagicMock(), bookings, mps, MagicMock(), MagicMock(), restart=True)
     for second in range(10):
         clock.monotonic.return_value = second
         watcher.check()
@@ -55,7 +55,7 @@ def test_the_daemon_is_seldom_asked_about_servers_unless_in_doubt(
     monkeypatch.setattr(reclaim, "time", clock)
     monkeypatch.setattr(reclaim.cgroups, "processes", lambda _: set())
     bookings, health = MagicMock(holdings=lambda: [holding]), MagicMock(application_faults=xids)
-    watcher = reclaim.Evictions(MagicMock(), bookings, mps, health, MagicMock(), restart=True)
+    watcher = reclaim.ReclaimMonitor(MagicMock(), bookings, mps, health, MagicMock(), restart=True)
     for second in range(20):
         clock.monotonic.return_value = second
         watcher.check()

@@ -4,7 +4,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from kubelet_plugin.claims.store import Bookings
+from kubelet_plugin.claims.store import ClaimStore
 from kubelet_plugin.host import nvml
 from kubelet_plugin.publish.health import Health
 from kubelet_plugin.rpc.service import DraService
@@ -12,7 +12,7 @@ from tests.plugin.builders import machine
 
 
 def health_in(directory, reporter):
-    hardware, bookings = MagicMock(machine=machine()), Bookings(directory / "claims")
+    hardware, bookings = MagicMock(machine=machine()), ClaimStore(directory / "claims")
     return Health(directory / "health.json", hardware, bookings, reporter, 1, lambda: None)
 
 

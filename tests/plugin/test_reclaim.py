@@ -9,7 +9,7 @@ import pytest
 from dra_driver.names import Burst
 from dra_driver.sizes import GIB
 from kubelet_plugin.claims.plan import plan_claim
-from kubelet_plugin.claims.store import Bookings
+from kubelet_plugin.claims.store import ClaimStore
 from kubelet_plugin.host import cgroups
 from kubelet_plugin.limits import reclaim
 from kubelet_plugin.mps.service import MpsState
@@ -25,7 +25,7 @@ class World:
     def __init__(self, directory, monkeypatch):
         self.alive, self.listed, self.used = {PID}, {PID}, 0
         self.now, self.killed, self.reporter = 0, [], MagicMock()
-        self.bookings = Bookings(directory)
+        self.bookings = ClaimStore(directory)
         self.start("borrower", memoryLimit="30Gi")
         monkeypatch.setattr(reclaim, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(cgroups, "is_populated", lambda _: True)
@@ -48,7 +48,7 @@ class World:
             processes=lambda: dict.fromkeys(self.listed),
         )
         hardware, mps = MagicMock(device=lambda _: gpu), MagicMock(state=lambda **_: MpsState("1", {}))
-        self.watcher = reclaim.Evictions(
+        self.watcher = reclaim.ReclaimMonitor(
             hardware, self.bookings, mps, MagicMock(), self.reporter, restart=restart
         )
 
@@ -104,7 +104,7 @@ def test_an_eviction_sooner_than_the_next_check_is_seen_also_by_the_next_plugin(
     world.used = 20 * GIB
     world.start("owner")
     world.watcher.note_borrowers("gpu-0", besides="owner")
-    world.bookings = Bookings(tmp_path)
+    world.bookings = ClaimStore(tmp_path)
     world.watch()
     world.passes(5, used=0, listed=set())
     assert world.killed == ["borrower"]

@@ -12,7 +12,7 @@ from controller.translation.claims.fleet import Fleet, parse_declared_size
 from controller.translation.claims.near_misses import misplaced_in, nominal_sizes
 from controller.translation.live import match_conditions
 from controller.translation.live.cache import Replicas
-from controller.translation.live.fleet import LiveFleet
+from controller.translation.live.gpu_nodes import LiveFleet
 from controller.translation.live.label_selectors import parse_selector
 from controller.translation.live.placement import Placer
 from controller.translation.live.template_gc import TICK_SECONDS, Collector
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _MOST_WARNINGS = 8
 
 
-class Translator:
+class TranslationWebhook:
     def __init__(
         self, fleet: LiveFleet, store: TemplateStore, placer: Placer, settings: Callable[[], Settings]
     ) -> None:
@@ -87,7 +87,7 @@ def translation(shared: Shared) -> Part:
         return ResourceNames(shared.policy.resources(), options.translate_hami, options.translate_whole_gpus)
 
     placer = Placer(shared.kube, Packing(Placement(options.placement), options.plain_claims))
-    translator = Translator(fleet, store, placer, lambda: Settings(taints, names()))
+    translator = TranslationWebhook(fleet, store, placer, lambda: Settings(taints, names()))
     collector = Collector(shared.kube, store, timedelta(seconds=options.template_grace_seconds))
     scope = {"namespaceSelector": parse_selector(options.translate_namespaces)}
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from controller.serving.review import Review
 from controller.translation.live.cache import Replicas
 from controller.translation.live.placement import Placer
-from controller.translation.live.webhooks import Translator
+from controller.translation.live.webhooks import TranslationWebhook
 from controller.translation.model import TranslationError
 from controller.translation.packing import Packing, Placement, place
 from controller.translation.rewriting import Taint
@@ -55,7 +55,7 @@ class Cluster:
     def __init__(self):
         self.fleet, self.settings, self.templates, self.ensured = UNIFORM, Settings(), set(), 0
         fleet = SimpleNamespace(current=lambda: self.fleet)
-        self._translator = Translator(fleet, self, Placer(None, PACK), lambda: self.settings)
+        self._translator = TranslationWebhook(fleet, self, Placer(None, PACK), lambda: self.settings)
 
     def is_in_use(self, namespace, name):
         return (namespace, name) in self.templates

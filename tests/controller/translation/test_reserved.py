@@ -9,7 +9,7 @@ import pytest
 from controller.translation.claims.fleet import DeclaredSize, Fleet
 from controller.translation.files.manifests import read_manifests
 from controller.translation.files.translate import translate_documents
-from controller.translation.live.fleet import LiveFleet
+from controller.translation.live.gpu_nodes import LiveFleet
 from controller.translation.model import UnknownSizeError
 from controller.translation.translator import Settings
 from dra_driver.names import Mode
