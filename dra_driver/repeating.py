@@ -1,13 +1,16 @@
-"""The loop behind all periodic work, in the plugin and in the controller."""
+"""The loop behind all periodic work, and the one behind a wait that has to poll."""
 
 import logging
 import threading
+import time
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from dra_driver.errors import GpufracError
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 def repeat(
@@ -37,3 +40,13 @@ def repeat(
                 log.warning("%s", error, exc_info=is_bug)
             said = str(error)
         wake.wait(seconds)
+
+
+def poll(
+    ask: Callable[[], T], seconds: float, every: float, sleep: Callable[[float], None] = time.sleep
+) -> T:
+    """The first answer that is true, or else the last one after `seconds`."""
+    deadline = time.monotonic() + seconds
+    while not (answer := ask()) and time.monotonic() <= deadline:
+        sleep(every)
+    return answer

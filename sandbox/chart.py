@@ -2,13 +2,13 @@
 
 import dataclasses
 import json
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dra_driver import assets
 from dra_driver.errors import GpufracError
 from dra_driver.policy.files import read_policy_text
+from dra_driver.repeating import poll
 from sandbox import image, nvidia, readiness
 from sandbox.control import Progress
 from sandbox.settings import CONFIG, DRIVER_ROOT, NAMESPACE, NODE_NAME, Settings
@@ -84,11 +84,8 @@ def install(sandbox: "Sandbox", archive: Path, chosen: dict[str, Any], progress:
     _run(sandbox, "helm", "install", RELEASE, folder(), *options)
     progress("Waiting for the plugin to publish the GPUs")
     published = readiness.Slices(sandbox.api, len(nvidia.parse_gpus(sandbox.settings.gpus)), frozenset())
-    deadline = time.monotonic() + _PUBLISH_SECONDS
-    while not published():
-        if time.monotonic() > deadline:
-            raise _failure(sandbox, f"The plugin published no GPU within {_PUBLISH_SECONDS} s.")
-        time.sleep(0.2)
+    if not poll(published, _PUBLISH_SECONDS, 0.2):
+        raise _failure(sandbox, f"The plugin published no GPU within {_PUBLISH_SECONDS} s.")
 
 
 def _run(sandbox: "Sandbox", *command: str | Path) -> None:

@@ -11,21 +11,22 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from dra_driver.errors import GpufracError
+from dra_driver.repeating import poll
 from gpufrac.selftest import probe
 from gpufrac.selftest.interruption import pause
 from kubelet_plugin.devices.discovery import Gpu, Hardware, scratch_cgroup
 from kubelet_plugin.host import cgroups
 from kubelet_plugin.host.driver import DriverRoot
 from kubelet_plugin.host.mps_protocol import PROGRAM
-from kubelet_plugin.host.nvml import NO_LIMIT, Limits, NvmlError
+from kubelet_plugin.host.nvml import UNLIMITED, Limits, NvmlError
 from kubelet_plugin.host.stale_limits import lift_inherited_limit
 from kubelet_plugin.mps.control import Control, control_for
 from kubelet_plugin.mps.layout import Layout
@@ -81,11 +82,11 @@ class Probe:
         assert self.process.stdout is not None
         with suppress(BrokenPipeError):
             self.process.stdin.write(json.dumps([method, *arguments]).encode() + b"\n")
-        deadline = time.monotonic() + seconds
-        while not select.select([self.process.stdout], [], [], _POLL_SECONDS)[0]:
-            pause(self._stop)
-            if time.monotonic() > deadline:
-                raise NoAnswerError(f"no answer in {seconds:g} s")
+        output = [self.process.stdout]
+        if not poll(
+            lambda: select.select(output, [], [], _POLL_SECONDS)[0], seconds, 0, partial(pause, self._stop)
+        ):
+            raise NoAnswerError(f"no answer in {seconds:g} s")
         pause(self._stop)
         if not (line := self.process.stdout.readline()):
             said = self._errors.read_text(errors="replace").strip().rpartition("\n")[2]
@@ -159,9 +160,7 @@ class Bench:
 
     def start_mps(self) -> Daemon:
         """A daemon like the supervisor's, that knows only this GPU. Returns once it answers."""
-        for path in list(self.mps.pipe.rglob("*")):
-            if path.is_socket() or path.suffix == ".pid":
-                path.unlink(missing_ok=True)
+        self.mps.remove_stale_sockets()
         return self.launch_mps(self.control)
 
     def launch_mps(self, control: Control, *, every_gpu: bool = False) -> Daemon:
@@ -199,12 +198,7 @@ class Bench:
         return answer.status, (answer.output + answer.errors).strip()[:1000]
 
     def wait(self, condition: Callable[[], object], seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while not condition():
-            if time.monotonic() > deadline:
-                return False
-            pause(self.stop, _POLL_SECONDS)
-        return True
+        return bool(poll(condition, seconds, _POLL_SECONDS, partial(pause, self.stop)))
 
     def _start(
         self, command: Sequence[str | Path], environment: Mapping[str, str], stdout: int | None
@@ -226,12 +220,10 @@ class Bench:
 
     def _empty(self, cgroup: Path) -> None:
         cgroups.kill(cgroup)
-        deadline = time.monotonic() + _ANSWER_SECONDS
-        while cgroups.is_populated(cgroup) and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
+        poll(lambda: not cgroups.is_populated(cgroup), _ANSWER_SECONDS, _POLL_SECONDS)
         # A limit may outlive its cgroup.
         with suppress(NvmlError):
-            self.device.set_limits(cgroup, Limits(0, NO_LIMIT))
+            self.device.set_limits(cgroup, UNLIMITED)
 
 
 def ask(

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from dra_driver.errors import GpufracError
 from dra_driver.sizes import GIB, MIB
 from gpufrac.selftest.bench import Bench, Probe
-from kubelet_plugin.host.nvml import NO_LIMIT, Limits, Nvml, NvmlError
+from kubelet_plugin.host.nvml import UNLIMITED, Limits, Nvml, NvmlError
 
 T = TypeVar("T")
 
@@ -157,7 +157,7 @@ def try_calls(bench: Bench) -> CallsTrial:
         odd_bytes_set=odd,
         odd_bytes_read=set_(cgroup, odd) or read(),
         set_above_total=set_(cgroup, Limits(0, bench.device.memory().total + GIB)),
-        get_after_clearing=set_(cgroup, Limits(0, NO_LIMIT)) or read(),
+        get_after_clearing=set_(cgroup, UNLIMITED) or read(),
         set_below_use=set_(busy, Limits(0, STEP)),
         # A new cgroup hands no controller down to its children.
         set_without_controller=set_(bench.cgroup(parent=bench.cgroup()), _CAPPED),

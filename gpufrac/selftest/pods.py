@@ -6,14 +6,15 @@ They need only a shell, `gpu-alloc` and the injected `nvidia-smi`, and pass `res
 import re
 import secrets
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLAIM_TEMPLATES, CLAIMS, EVENTS, PODS, ApiError, Json, Kube, Resource
 from dra_driver.names import CLASS_OF_MODE, CONFIG_API_VERSION, CONFIG_KIND, DRIVER, MEMORY, Mode
+from dra_driver.repeating import poll
 from dra_driver.sizes import format_size
 from gpufrac.selftest.interruption import pause
 
@@ -141,7 +142,7 @@ class Pods:
     """Leaving a `with` deletes the pods and their templates, and waits until their claims are gone."""
 
     def __init__(self, kube: Kube, site: Site, place: Placement, stop: threading.Event) -> None:
-        self._kube, self._site, self._place, self._stop = kube, site, place, stop
+        self._kube, self._site, self._place, self._pause = kube, site, place, partial(pause, stop)
         self._run = secrets.token_hex(4)
         self._made: list[str] = []
 
@@ -150,17 +151,16 @@ class Pods:
 
     def __exit__(self, *_: object) -> None:
         namespace, selector = self._site.namespace, f"{RUN_LABEL}={self._run}"
-        deadline = time.monotonic() + self._site.timeout
+
+        def are_gone() -> bool:
+            lists = (self._kube.get(each.path(namespace), labelSelector=selector) for each in (PODS, CLAIMS))
+            return not any(each["items"] for each in lists)
+
         try:
             for path in reversed(self._made):
                 self._kube.delete(path)
-            while self._made and any(
-                self._kube.get(resource.path(namespace), labelSelector=selector)["items"]
-                for resource in (PODS, CLAIMS)
-            ):
-                if time.monotonic() > deadline:
-                    raise ApiError(0, f"they were still there after {self._site.timeout:g} s")
-                time.sleep(_POLL_SECONDS)
+            if self._made and not poll(are_gone, self._site.timeout, _POLL_SECONDS):
+                raise ApiError(0, f"they were still there after {self._site.timeout:g} s")
         except ApiError as error:
             command = f"`kubectl -n {namespace} delete pods,resourceclaimtemplates -l {selector}`"
             raise LeftBehindError(str(error), command) from error
@@ -168,16 +168,13 @@ class Pods:
     def run(self, tenant: Tenant) -> dict[str, Step]:
         """Returns once it holds its memory or has ended. Raises GpufracError if it does not get that far."""
         name, labels = self._name(tenant.role), {RUN_LABEL: self._run}
-        pause(self._stop)
+        self._pause()
         self._create(CLAIM_TEMPLATES, claim_template(name, labels, tenant, self._place))
         self._create(PODS, pod(name, labels, tenant, self._place, self._site))
-        deadline = time.monotonic() + self._site.timeout
-        while (steps := self._progress(name)) is None:
-            if time.monotonic() > deadline:
-                said = "; ".join(self.warnings(tenant.role).values()) or "no event says why"
-                raise GpufracError(f"the {tenant.role} pod was not done in {self._site.timeout:g} s: {said}")
-            pause(self._stop, _POLL_SECONDS)
-        return steps
+        if steps := poll(partial(self._progress, name), self._site.timeout, _POLL_SECONDS, self._pause):
+            return steps
+        said = "; ".join(self.warnings(tenant.role).values()) or "no event says why"
+        raise GpufracError(f"the {tenant.role} pod was not done in {self._site.timeout:g} s: {said}")
 
     def is_running(self, role: str) -> bool:
         found = self._kube.find(PODS.path(self._site.namespace, self._name(role)))
@@ -190,12 +187,7 @@ class Pods:
         return {event["reason"]: event.get("message", "") for event in events}
 
     def wait_for_warning(self, role: str, reason: str, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while reason not in self.warnings(role):
-            if time.monotonic() > deadline:
-                return False
-            pause(self._stop, _POLL_SECONDS)
-        return True
+        return poll(lambda: reason in self.warnings(role), seconds, _POLL_SECONDS, self._pause)
 
     def _name(self, role: str) -> str:
         return f"gpufrac-selftest-{self._run}-{role}"

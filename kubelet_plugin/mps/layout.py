@@ -5,7 +5,6 @@ The two are upgraded separately, so everything here must stay readable by every 
 
 import json
 import socket
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from dra_driver.errors import GpufracError
+from dra_driver.repeating import poll
 from kubelet_plugin.host.files import try_to_lock, write_if_changed
 from kubelet_plugin.records import MpsAccess
 
@@ -95,11 +95,8 @@ class Layout:
         """Held around any change to servers or namespaces, by whichever process makes it."""
         self.directory.mkdir(parents=True, exist_ok=True)
         with (self.directory / "lock").open("a") as lock:
-            deadline = time.monotonic() + _LOCK_SECONDS
-            while not try_to_lock(lock.fileno()):
-                if time.monotonic() > deadline:
-                    raise MpsSilentError(f"MPS is not ready: another change has taken over {_LOCK_SECONDS} s")
-                time.sleep(0.002)
+            if not poll(lambda: try_to_lock(lock.fileno()), _LOCK_SECONDS, 0.002):
+                raise MpsSilentError(f"MPS is not ready: another change has taken over {_LOCK_SECONDS} s")
             yield
 
     def make_pipe_directory(self, directory: str = "") -> None:
@@ -110,6 +107,12 @@ class Layout:
             if not path.is_dir():
                 path.mkdir(parents=True, exist_ok=True)
                 path.chmod(0o755)
+
+    def remove_stale_sockets(self) -> None:
+        """The directories stay: a container would never see one that was deleted and made again."""
+        for path in list(self.pipe.rglob("*")):
+            if path.is_socket() or path.suffix == ".pid":
+                path.unlink(missing_ok=True)
 
     def offer_gpus(self, uuids: Iterable[str]) -> None:
         """Notes the GPUs that a new server gets, whichever process starts it."""

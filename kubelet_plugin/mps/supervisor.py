@@ -89,7 +89,7 @@ def _run_daemon(root: DriverRoot, control: Control, layout: Layout, stop: thread
     if (layout.pipe / "control").exists():
         with suppress(GpufracError):  # A legacy daemon outlives a supervisor that is killed.
             control.quit()
-    _remove_stale_sockets(layout.pipe)
+    layout.remove_stale_sockets()
     _open_to_containers(layout, with_shared_memory=isinstance(control, LegacyControl))
     with _Daemon(root, control) as daemon:
         _wait_until_it_answers(daemon, control, stop)
@@ -184,13 +184,6 @@ class _Daemon:
                 else:
                     self._last_line = text
                     log.info("daemon: %s", text)
-
-
-def _remove_stale_sockets(pipe: Path) -> None:
-    """The directories stay: a container would never see one that was deleted and made again."""
-    for path in list(pipe.rglob("*")):
-        if path.is_socket() or path.suffix == ".pid":
-            path.unlink(missing_ok=True)
 
 
 def _wait_until_it_answers(daemon: _Daemon, control: Control, stop: threading.Event) -> None:
