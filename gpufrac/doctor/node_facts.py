@@ -68,38 +68,51 @@ def node_settings(
     )
 
 
-def examine(root: DriverRoot, nvml: Nvml, hierarchy: Hierarchy) -> Hardware:
+def find_hierarchy(settings: Settings, kind: type[Hierarchy] = Hierarchy) -> Hierarchy | Unreadable:
+    """Call it once the GPUs are open, since only then do they show in dmem.capacity."""
+    try:
+        return kind.find(settings.cgroup_backend, read_only=True)
+    except GpufracError as error:
+        return Unreadable(str(error))
+
+
+def examine(root: DriverRoot, nvml: Nvml, hierarchy: Hierarchy | Unreadable) -> Hardware:
     # What discovery would log is in the findings.
     logging.getLogger(Hardware.__module__).setLevel(logging.ERROR)
+    if isinstance(hierarchy, Unreadable):
+        hierarchy = Hierarchy(Path("/sys/fs/cgroup"), None, trusted=False)
     return Hardware(root, nvml, hierarchy)
 
 
 def read_node(settings: Settings, host: Host) -> NodeFacts:
-    hierarchy: Hierarchy | Unreadable
-    machine: Machine | Unreadable
-    toolkit_problem, unready = None, {}
-    try:
-        hierarchy = usable = Hierarchy.find(settings.cgroup_backend, read_only=True)
-    except GpufracError as error:
-        hierarchy, usable = Unreadable(str(error)), Hierarchy(Path("/sys/fs/cgroup"), None, trusted=False)
+    hook = _try_hook(settings.hook_program)
     try:
         root = DriverRoot.find(settings.driver_root, settings.host_driver_root, settings.dev_root)
         nvml = Nvml(root.library)
-        if nvml.answering_devices() and not isinstance(hierarchy, Unreadable):
-            # A GPU shows in dmem.capacity only once it has been opened.
-            hierarchy = usable = Hierarchy.find(settings.cgroup_backend, read_only=True)
-        hardware = examine(root, nvml, usable)
-        machine = hardware.machine
+        nvml.answering_devices()
+        hardware = examine(root, nvml, find_hierarchy(settings))
     except GpufracError as error:
-        machine = Unreadable(str(error))
-    else:
-        toolkit_problem = _try_toolkit(settings, root, machine)
-        for name, gpu in machine.gpus.items():
-            if why := check_cuda(settings, hardware, gpu):
-                unready[name] = why
+        return facts_around(settings, host, Unreadable(str(error)), None, {}, hook)
+    machine = hardware.machine
+    toolkit = _try_toolkit(settings, root, machine)
+    unready = {
+        name: why for name, gpu in machine.gpus.items() if (why := check_cuda(settings, hardware, gpu))
+    }
+    return facts_around(settings, host, machine, toolkit, unready, hook)
+
+
+def facts_around(
+    settings: Settings,
+    host: Host,
+    machine: Machine | Unreadable,
+    toolkit_problem: str | None,
+    unready: Mapping[str, Withheld],
+    hook_problem: str | Unreadable | None,
+) -> NodeFacts:
+    """Adds what can be read without the driver to what was found with it."""
     return NodeFacts(
         is_root=os.geteuid() == 0,
-        hierarchy=hierarchy,
+        hierarchy=find_hierarchy(settings),
         unified=Path("/sys/fs/cgroup/cgroup.controllers").exists(),
         machine=machine,
         toolkit_problem=toolkit_problem,
@@ -108,7 +121,7 @@ def read_node(settings: Settings, host: Host) -> NodeFacts:
         runtimes=runtime.read_runtimes(host),
         toolkit_configs=runtime.read_toolkit_configs(host),
         unready=unready,
-        hook_problem=_try_hook(settings.hook_program),
+        hook_problem=hook_problem,
     )
 
 

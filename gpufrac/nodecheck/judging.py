@@ -1,17 +1,14 @@
 """Whether gpufrac would work on the machine. The guesses have no say in that."""
 
-import os
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from pathlib import Path
 
 from dra_driver.devices import Withheld, WithheldReason
-from gpufrac.doctor import runtime
 from gpufrac.doctor.findings import Finding, Status, Unreadable
 from gpufrac.doctor.host import Host
 from gpufrac.doctor.node_checks import check_node, has_limits
-from gpufrac.doctor.node_facts import NodeFacts, mps_problem
-from gpufrac.nodecheck.startup import Reach, Startup, find_hierarchy
+from gpufrac.doctor.node_facts import NodeFacts, facts_around
+from gpufrac.nodecheck.startup import Reach, Startup
 from gpufrac.output.wording import counted, some
 from kubelet_plugin.settings import Settings
 
@@ -44,20 +41,14 @@ def diagnose(
     """The findings of `doctor --node`, for a machine on which gpufrac need not be installed."""
     withheld = {} if isinstance(startup, Unreadable) else startup.withheld
     of_toolkit = [why.message for why in withheld.values() if why.reason is WithheldReason.TOOLKIT]
-    unready = {name: why for name, why in withheld.items() if why.reason is not WithheldReason.TOOLKIT}
-    facts = NodeFacts(
-        is_root=os.geteuid() == 0,
-        hierarchy=find_hierarchy(settings),
-        unified=Path("/sys/fs/cgroup/cgroup.controllers").exists(),
-        machine=startup if isinstance(startup, Unreadable) else startup.hardware.machine,
-        toolkit_problem=next(iter(of_toolkit), None),
-        mps_problem=mps_problem(settings),
-        cdi_dir=settings.cdi_dir,
-        runtimes=runtime.read_runtimes(host),
-        toolkit_configs=runtime.read_toolkit_configs(host),
-        unready={name: why for name, why in unready.items() if not _plugin_would_mend(why)},
-        hook_problem=Unreadable("it comes with the plugin, in whose pod `gpufrac doctor --node` checks it"),
-    )
+    unready = {
+        name: why
+        for name, why in withheld.items()
+        if why.reason is not WithheldReason.TOOLKIT and not _plugin_would_mend(why)
+    }
+    machine = startup if isinstance(startup, Unreadable) else startup.hardware.machine
+    hook = Unreadable("it comes with the plugin, in whose pod `gpufrac doctor --node` checks it")
+    facts = facts_around(settings, host, machine, next(iter(of_toolkit), None), unready, hook)
     findings = {} if isinstance(startup, Unreadable) else _in_place_of_doctors(facts, startup, reach)
     if reach.in_container:
         findings["cgroups"] = Finding("cgroups", Status.SKIP, f"Cannot tell: {reach.no_cgroups}.")

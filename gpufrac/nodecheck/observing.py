@@ -29,10 +29,9 @@ from kubelet_plugin.devices.discovery import Gpu, Hardware
 from kubelet_plugin.devices.offers import why_no_reclaim
 from kubelet_plugin.host.mps_protocol import PROGRAM
 from kubelet_plugin.prepare.cdi import missing_device_file
+from kubelet_plugin.prepare.readiness import NO_CUDA
 
 _NOT_IDLE = Occupancy(room=0, in_use=True, shareable=False)
-# Those of readiness under which CUDA would make device files, or would not start.
-_NO_CUDA = (WithheldReason.DEVICE_FILES, WithheldReason.FABRIC)
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,9 @@ def observe(
 def _why_unfit(startup: Startup, gpu: Gpu) -> str | None:
     if gpu.name in startup.faults:
         return f"the GPU is unhealthy: {startup.faults[gpu.name][1]}"
-    if (why := startup.withheld.get(gpu.name)) and why.reason in _NO_CUDA:
+    if (
+        why := startup.withheld.get(gpu.name)
+    ) and why.reason in NO_CUDA:  # CUDA would make device files, or fail.
         return why.message
     if has_own_limit(startup.hardware, startup.hardware.device(gpu.name)):
         return "this process has a GPU memory limit, and so cannot see whether others use the GPU"
@@ -144,7 +145,7 @@ def _looks(startup: Startup, reach: Reach) -> Iterator[tuple[str, str | None, Ca
 
 def _guess_trials(hardware: Hardware, gpu: Gpu, all_are_idle: Callable[[], bool]) -> Iterator[Trial]:
     machine = hardware.machine
-    no_v3 = why_no_mps(machine, v3=True)
+    no_v3, no_reclaim = why_no_mps(machine, v3=True), why_no_reclaim(machine, gpu)
 
     def trial(name: str, run: Callable[[Bench], object], obstacle: str | None, *, cgroups: bool) -> Trial:
         return Trial(
@@ -156,18 +157,12 @@ def _guess_trials(hardware: Hardware, gpu: Gpu, all_are_idle: Callable[[], bool]
             return guess_trials.try_every_gpu(bench, hardware)
         return Unreadable("it takes several GPUs, all of them idle, and no --gpu")
 
-    def stale_socket(protocol: int) -> Callable[[Bench], object]:
-        return partial(guess_trials.try_stale_socket, protocol=protocol)
-
+    stale_socket = guess_trials.try_stale_socket
     yield trial("entries", guess_trials.try_entries, why_no_limits(gpu), cgroups=True)
     yield trial("pids", guess_trials.try_pids, None, cgroups=False)
-    yield trial("mps-stale-socket", stale_socket(2), why_no_mps(machine), cgroups=False)
-    yield trial("mps-stale-socket-v3", stale_socket(3), no_v3, cgroups=False)
+    yield trial("mps-stale-socket", partial(stale_socket, protocol=2), why_no_mps(machine), cgroups=False)
+    yield trial("mps-stale-socket-v3", partial(stale_socket, protocol=3), no_v3, cgroups=False)
     yield trial("mps-protocol", guess_trials.try_protocol, no_v3, cgroups=False)
     yield trial("mps-every-gpu", every_gpu, no_v3, cgroups=False)
-    yield trial(
-        "reclaim/no-limit", guess_trials.try_unlimited_borrowers, why_no_reclaim(machine, gpu), cgroups=True
-    )
-    yield trial(
-        "reclaim/orphans", guess_trials.try_orphaned_borrowers, why_no_reclaim(machine, gpu), cgroups=True
-    )
+    yield trial("reclaim/no-limit", guess_trials.try_unlimited_borrowers, no_reclaim, cgroups=True)
+    yield trial("reclaim/orphans", guess_trials.try_orphaned_borrowers, no_reclaim, cgroups=True)

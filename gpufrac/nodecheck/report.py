@@ -15,10 +15,11 @@ from rich.console import Console
 
 from gpufrac.doctor.findings import Finding, Report, Status, Unreadable, as_json, print_report
 from gpufrac.doctor.host import Host
+from gpufrac.doctor.node_facts import find_hierarchy
 from gpufrac.nodecheck.guesses import GUESSES, Outcome, Result, settle
 from gpufrac.nodecheck.judging import Verdict, diagnose, verdict_of
 from gpufrac.nodecheck.observing import nothing_observed, observe
-from gpufrac.nodecheck.startup import Startup, find_hierarchy, find_reach, start_up
+from gpufrac.nodecheck.startup import Startup, find_reach, start_up
 from gpufrac.selftest.node import Occupancy, cause_of, choose_gpu
 from kubelet_plugin.settings import Settings
 

@@ -3,7 +3,6 @@
 import logging
 import os
 import tempfile
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,16 +13,16 @@ from dra_driver.errors import GpufracError
 from dra_driver.kube import Json
 from dra_driver.sharing import Sharing
 from gpufrac.doctor.findings import Unreadable
-from gpufrac.doctor.node_facts import examine
+from gpufrac.doctor.node_facts import examine, find_hierarchy
 from kubelet_plugin.devices.discovery import Hardware, scratch_cgroup
 from kubelet_plugin.devices.offers import Shape, make_offer
 from kubelet_plugin.host.cgroups import Hierarchy
 from kubelet_plugin.host.driver import DriverRoot
 from kubelet_plugin.host.nvml import NO_LIMIT, Device, Events, Nvml, NvmlError
-from kubelet_plugin.host.startup import wait_for_driver
+from kubelet_plugin.host.startup import open_driver
 from kubelet_plugin.prepare.cdi import CdiStore
 from kubelet_plugin.prepare.readiness import Readiness
-from kubelet_plugin.publish.health import fault_in_state
+from kubelet_plugin.publish.health import SILENT_FAULTS, fault_in_state
 from kubelet_plugin.publish.slices import describe_devices, slice_spec
 from kubelet_plugin.settings import Settings
 
@@ -56,7 +55,7 @@ class Startup:
     held_back: Mapping[str, Sequence[Json]]
 
 
-class _UntouchedHierarchy(Hierarchy):
+class UntouchedHierarchy(Hierarchy):
     """The plugin enables the controller in the machine's own cgroups. Without it, a limit proves nothing."""
 
     def require_controller(self, cgroup: Path) -> None:
@@ -65,24 +64,18 @@ class _UntouchedHierarchy(Hierarchy):
         super().require_controller(cgroup)
 
 
-def find_hierarchy(settings: Settings) -> Hierarchy | Unreadable:
-    try:
-        return _UntouchedHierarchy.find(settings.cgroup_backend, read_only=True)
-    except GpufracError as error:
-        return Unreadable(str(error))
-
-
 def start_up(settings: Settings) -> Startup:
     """Raises GpufracError where the plugin would wait for the driver."""
     logging.getLogger("kubelet_plugin").setLevel(logging.CRITICAL)  # All that it says is in the findings.
-    root, nvml = _open_driver(settings)
-    hierarchy = find_hierarchy(settings)
-    if isinstance(hierarchy, Unreadable):
-        hierarchy = Hierarchy(Path("/sys/fs/cgroup"), None, trusted=False)
-    hardware = examine(root, nvml, hierarchy)
+    root = DriverRoot.find(settings.driver_root, settings.host_driver_root, settings.dev_root)
+    if not (control := root.dev_root / "dev/nvidiactl").exists():
+        # NVML would load the kernel module and make the file.
+        raise GpufracError(f"there is no {control}: run `sudo nvidia-smi` once, and then this check again")
+    nvml = open_driver(root)
+    hardware = examine(root, nvml, find_hierarchy(settings, UntouchedHierarchy))
     machine, devices = hardware.machine, hardware.devices
     faults = {name: fault for name, device in devices.items() if (fault := fault_in_state(device))}
-    silent = {name for name, (code, _) in faults.items() if code in ("lost", "unresponsive")}
+    silent = {name for name, (code, _) in faults.items() if code in SILENT_FAULTS}
     with tempfile.TemporaryDirectory(prefix="gpufrac-") as scratch:
         cdi = CdiStore(replace(settings, cdi_dir=Path(scratch), state_dir=Path(scratch)), root)
         readiness = Readiness(settings, hardware, cdi, lambda: silent, lambda: None)
@@ -129,20 +122,6 @@ def has_own_limit(hardware: Hardware, device: Device) -> bool:
     with suppress(GpufracError):
         return device.read_limits(hardware.hierarchy.of_process(os.getpid())).limits.hard != NO_LIMIT
     return False
-
-
-def _open_driver(settings: Settings) -> tuple[DriverRoot, Nvml]:
-    found = DriverRoot.find(settings.driver_root, settings.host_driver_root, settings.dev_root)
-    if not (control := found.dev_root / "dev/nvidiactl").exists():
-        # NVML would load the kernel module and make the file.
-        raise GpufracError(f"there is no {control}: run `sudo nvidia-smi` once, and then this check again")
-    reasons: list[str] = []
-    once = threading.Event()
-    # Without a dev root, from which it would copy device files.
-    driver = wait_for_driver(found.path, found.host_path, once, once.set, explain=reasons.append)
-    if driver is None:
-        raise GpufracError(reasons[0])
-    return found, driver[1]
 
 
 def _listen(device: Device) -> str | None:

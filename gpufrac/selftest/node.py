@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from dra_driver.errors import GpufracError
 from dra_driver.names import Mode
@@ -26,6 +27,8 @@ from kubelet_plugin.host.driver import DriverRoot
 from kubelet_plugin.host.nvml import Nvml
 from kubelet_plugin.records import Record
 from kubelet_plugin.settings import Settings
+
+T = TypeVar("T")
 
 # An idle GPU shows a few MiB in use, and even an MPS server takes more than this.
 _IDLE_USE = 16 * MIB
@@ -170,50 +173,32 @@ def plan_trials(machine: Machine, gpu: Gpu, nvml: Nvml) -> Iterator[Trial]:
     """The last closes `nvml`."""
     no_limits, no_mps, no_v3 = why_no_limits(gpu), why_no_mps(machine), why_no_mps(machine, v3=True)
     no_reclaim = why_no_reclaim(machine, gpu)
+    outsiders = partial(mps_trials.try_reclaim, mode=Mode.TIME_SLICING, borrowers_use_mps=False)
 
-    def reclaim(mode: Mode) -> Trial:
-        check = f"reclaim/{mode}"
-        return Trial(
-            [check],
-            lambda on: verdicts.judge_reclaim(check, mps_trials.try_reclaim(on, mode)),
-            no_reclaim,
-            True,
-        )
+    yield _trial("limit isolation", limit_trials.try_limit, verdicts.judge_limit, no_limits)
+    yield _trial("view", limit_trials.try_view, verdicts.judge_view, no_limits)
+    yield _trial("limit-calls", limit_trials.try_calls, verdicts.judge_calls, no_limits)
+    yield _trial("managed-memory", limit_trials.try_managed, verdicts.judge_managed, no_limits)
+    of_mps = partial(_trial, needs_idle_gpu=True)
+    yield of_mps("mps", mps_trials.try_sharing, verdicts.judge_sharing, no_mps, needs_cgroups=False)
+    yield of_mps("mps-commands", mps_trials.try_commands, verdicts.judge_commands, no_v3, needs_cgroups=False)
+    yield of_mps("mps-loss", mps_trials.try_losses, verdicts.judge_losses, no_v3)
+    for mode in (Mode.SM_SHARING, Mode.TIME_SLICING):
+        check, reclaim = f"reclaim/{mode}", partial(mps_trials.try_reclaim, mode=mode)
+        yield of_mps(check, reclaim, partial(verdicts.judge_reclaim, check), no_reclaim)
+    yield of_mps("reclaim/no-mps", outsiders, verdicts.judge_outsiders, no_reclaim)
+    survive = partial(limit_trials.try_survival, nvml=nvml)
+    yield _trial("survival", survive, verdicts.judge_survival, no_limits)
 
-    def outsiders(bench: Bench) -> Iterable[Finding]:
-        return verdicts.judge_outsiders(
-            mps_trials.try_reclaim(bench, Mode.TIME_SLICING, borrowers_use_mps=False)
-        )
 
-    yield Trial(
-        ["limit", "isolation"], lambda on: verdicts.judge_limit(limit_trials.try_limit(on)), no_limits
-    )
-    yield Trial(["view"], lambda on: verdicts.judge_view(limit_trials.try_view(on)), no_limits)
-    yield Trial(["limit-calls"], lambda on: verdicts.judge_calls(limit_trials.try_calls(on)), no_limits)
-    yield Trial(
-        ["managed-memory"], lambda on: verdicts.judge_managed(limit_trials.try_managed(on)), no_limits
-    )
-    yield Trial(
-        ["mps"],
-        lambda on: verdicts.judge_sharing(mps_trials.try_sharing(on)),
-        no_mps,
-        True,
-        needs_cgroups=False,
-    )
-    yield Trial(
-        ["mps-commands"],
-        lambda on: verdicts.judge_commands(mps_trials.try_commands(on)),
-        no_v3,
-        True,
-        needs_cgroups=False,
-    )
-    yield Trial(["mps-loss"], lambda on: verdicts.judge_losses(mps_trials.try_losses(on)), no_v3, True)
-    yield reclaim(Mode.SM_SHARING)
-    yield reclaim(Mode.TIME_SLICING)
-    yield Trial(["reclaim/no-mps"], outsiders, no_reclaim, True)
-    yield Trial(
-        ["survival"], lambda on: verdicts.judge_survival(limit_trials.try_survival(on, nvml)), no_limits
-    )
+def _trial(
+    checks: str,
+    observe: Callable[[Bench], T],
+    judge: Callable[[T], Iterable[Finding]],
+    obstacle: str | None,
+    **needs: bool,
+) -> Trial:
+    return Trial(checks.split(), lambda bench: judge(observe(bench)), obstacle, **needs)
 
 
 def read_occupancy(hardware: Hardware, state_dir: Path, gpu: Gpu) -> Occupancy:

@@ -34,7 +34,8 @@ def wait_for_driver(
             if tried not in (None, root.library):  # pynvml would go on calling the first library.
                 raise DriverReplacedError()
             tried = root.library
-            return root, _open_driver(root)
+            root.copy_device_files()
+            return root, open_driver(root)
         except (DriverNotReadyError, NvmlError) as error:
             if str(error) != said:
                 log.warning("waiting for the NVIDIA driver: %s", said := str(error))
@@ -44,8 +45,8 @@ def wait_for_driver(
     return None
 
 
-def _open_driver(root: DriverRoot) -> Nvml:
-    root.copy_device_files()
+def open_driver(root: DriverRoot) -> Nvml:
+    """One try. Raises DriverNotReadyError or NvmlError."""
     nvml = Nvml(root.library)
     try:
         if not nvml.count():

@@ -25,6 +25,8 @@ from kubelet_plugin.settings import Settings
 
 log = logging.getLogger(__name__)
 
+# The reasons that `check_cuda` gives.
+NO_CUDA = (WithheldReason.DEVICE_FILES, WithheldReason.FABRIC)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 15.0
 
 Check = Callable[[Gpu], Withheld | None]
@@ -98,8 +100,7 @@ class Readiness:
 
     def without_cuda(self) -> set[str]:
         """The GPUs on which no CUDA program would start, in a container or out of one."""
-        reasons = (WithheldReason.DEVICE_FILES, WithheldReason.FABRIC)
-        return {gpu for gpu, why in self._verdicts.items() if why and why.reason in reasons}
+        return {gpu for gpu, why in self._verdicts.items() if why and why.reason in NO_CUDA}
 
     def check_soon(self) -> None:
         self._due.set()

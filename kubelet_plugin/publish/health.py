@@ -18,6 +18,8 @@ from kubelet_plugin.settings import APPLICATION_XIDS
 
 log = logging.getLogger(__name__)
 
+# Those of a GPU that does not answer.
+SILENT_FAULTS = ("lost", "unresponsive")
 _POLL_SECONDS = 5.0
 # While all is well, polling only backs up the driver's events, which arrive at once.
 _QUIET_POLL_SECONDS = 15.0
@@ -96,7 +98,7 @@ class Health:
         return {gpu: fault.code for gpu, fault in self.faults.items()}
 
     def silent_gpus(self) -> set[str]:
-        return {gpu for gpu, fault in self.faults.items() if fault.code in ("lost", "unresponsive")}
+        return {gpu for gpu, fault in self.faults.items() if fault.code in SILENT_FAULTS}
 
     def wait_for_change(self, known: dict[str, str], seconds: float) -> None:
         with self._changed:

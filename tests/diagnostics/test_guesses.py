@@ -128,7 +128,7 @@ def test_a_controller_that_is_not_enabled_stays_so_and_no_limit_is_tried_without
     (switch := tmp_path / "cgroup.subtree_control").write_text("cpu")
     monkeypatch.setattr("kubelet_plugin.host.cgroups.cgroup2_mount", lambda _: tmp_path)
     monkeypatch.setattr("os.geteuid", lambda: 0)
-    hierarchy = startup.find_hierarchy(Settings("node"))
+    hierarchy = startup.find_hierarchy(Settings("node"), startup.UntouchedHierarchy)
     assert probe_limits(None, hierarchy) == "the misc controller is not enabled"
     reach = startup.find_reach(hierarchy)
     assert (reach.no_cgroups, switch.read_text()) == (None, "cpu")
