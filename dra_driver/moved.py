@@ -110,6 +110,7 @@ NAMES = {
     "controller.validation.rules:Version": "dra_driver.versions:Version",
     "controller.validation.rules:parse_version": "dra_driver.versions:parse_version",
     "dra_driver.approvals:NewerLedgerError": "dra_driver.leases:NewerLedgerError",
+    "dra_driver.selector_terms:Selectable": "dra_driver.devices:GpuKind",
     "dra_driver.tracing:claim_trace_id": "dra_driver.claim_context:claim_trace_id",
     "dra_driver.tracing:current_claim": "dra_driver.claim_context:current_claim",
     "gpufrac.cluster.fetch:read_pod": "gpufrac.explain.fetch:read_pod",

@@ -6,34 +6,14 @@ validation may count too many GPUs, but never too few.
 
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any
 
 from dra_driver.cel import may_select
+from dra_driver.devices import GpuKind, PublishedGpu
 from dra_driver.names import MEMORY, OFFER_ATTRIBUTE, Mode
 
 # Only fixed slots have these attributes.
 _NO_SLOTS: dict[str, Any] = dict.fromkeys(("slots", "fallback", "resourceName"))
-
-
-class Selectable(Protocol):
-    """A PublishedGpu or a GpuKind."""
-
-    @property
-    def offers(self) -> frozenset[Mode]: ...
-    @property
-    def slots(self) -> int | None: ...
-    @property
-    def memory(self) -> int: ...
-    @property
-    def tier(self) -> str: ...
-    @property
-    def reserved(self) -> bool: ...
-    @property
-    def product(self) -> str: ...
-    @property
-    def fallback(self) -> bool: ...
-    @property
-    def resource_name(self) -> str | None: ...
 
 
 def terms_of(selectors: Iterable[str]) -> list[str]:
@@ -41,10 +21,10 @@ def terms_of(selectors: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(selectors))
 
 
-def allows(term: str, gpu: Selectable) -> bool:
+def allows(term: str, gpu: GpuKind | PublishedGpu) -> bool:
     return _may_select(
         term,
-        gpu.memory // (gpu.slots or 1),
+        gpu.slot_memory,
         not gpu.slots,
         gpu.offers,
         tier=gpu.tier,

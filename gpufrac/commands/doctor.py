@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from gpufrac.doctor.options import finish, node_options, refuse_misplaced_options
+from gpufrac.doctor.options import finish, host_root_option, node_options, refuse_misplaced_options
 from gpufrac.kubectl import cluster_options, namespace_option, output_option
 
 
@@ -10,11 +10,7 @@ from gpufrac.kubectl import cluster_options, namespace_option, output_option
 @cluster_options
 @namespace_option
 @node_options
-@click.option(
-    "--host-root",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="Where this process sees the machine's files.  [default: those of process 1]",
-)
+@host_root_option
 @output_option
 def command(
     kubeconfig: str | None,

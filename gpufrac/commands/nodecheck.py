@@ -4,10 +4,8 @@ from pathlib import Path
 import click
 
 from dra_driver.errors import GpufracError
-from gpufrac.daemon import PATH, driver_root_option
+from gpufrac.doctor.options import host_root_option, machine_options
 from gpufrac.kubectl import INTERRUPTED, make_console
-from kubelet_plugin.host.cgroups import BACKENDS
-from kubelet_plugin.settings import STATE_DIR
 
 
 @click.command(
@@ -20,18 +18,8 @@ from kubelet_plugin.settings import STATE_DIR
     help="Where to write it.  [default: gpufrac-node-check-TIME.txt]",
 )
 @click.option("--gpu", help="The index or UUID of the GPU to try.  [default: an idle one]")
-@driver_root_option
-@click.option(
-    "--cgroup-backend",
-    type=click.Choice(BACKENDS, case_sensitive=False),
-    help="As for the plugin.  [default: detected and checked]",
-)
-@click.option("--state-dir", type=PATH, help=f"The plugin's, if one runs here.  [default: {STATE_DIR}]")
-@click.option(
-    "--host-root",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="Where this process sees the machine's files.  [default: those of process 1]",
-)
+@machine_options
+@host_root_option
 def command(
     report: Path | None,
     gpu: str | None,

@@ -1,6 +1,7 @@
-"""The command line that `doctor` and `selftest` share."""
+"""The command line that `doctor`, `selftest` and `nodecheck` share."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import click
@@ -20,16 +21,28 @@ _NODE_ONLY = ("driver_root", "cgroup_backend", "state_dir", "host_root")
 _CLUSTER_ONLY = ("kubeconfig", "context", "namespace", "image", "timeout")
 
 
+host_root_option = click.option(
+    "--host-root",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Where this process sees the machine's files.  [default: those of process 1]",
+)
+
+
 def node_options(command: _Command) -> _Command:
-    """Passes `node: bool`, and `driver_root`, `cgroup_backend` and `state_dir`, which may be None."""
+    """Passes `node: bool`, and those of `machine_options`."""
     node = click.option("--node", is_flag=True, help="This machine, without Kubernetes. Needs root.")
+    return node(machine_options(command))
+
+
+def machine_options(command: _Command) -> _Command:
+    """Passes `driver_root`, `cgroup_backend` and `state_dir`, which may be None."""
     backend = click.option(
         "--cgroup-backend",
         type=click.Choice(BACKENDS, case_sensitive=False),
         help="As for the plugin.  [default: detected and checked]",
     )
     state_dir = click.option("--state-dir", type=PATH, help=f"The plugin's.  [default: {STATE_DIR}]")
-    return node(driver_root_option(backend(state_dir(command))))
+    return driver_root_option(backend(state_dir(command)))
 
 
 def refuse_misplaced_options(node: bool) -> None:

@@ -95,9 +95,8 @@ def observe(
 def _why_unfit(startup: Startup, gpu: Gpu) -> str | None:
     if gpu.name in startup.faults:
         return f"the GPU is unhealthy: {startup.faults[gpu.name][1]}"
-    if (
-        why := startup.withheld.get(gpu.name)
-    ) and why.reason in NO_CUDA:  # CUDA would make device files, or fail.
+    # CUDA would make device files, or would not start.
+    if (why := startup.withheld.get(gpu.name)) and why.reason in NO_CUDA:
         return why.message
     if has_own_limit(startup.hardware, startup.hardware.device(gpu.name)):
         return "this process has a GPU memory limit, and so cannot see whether others use the GPU"

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from controller.cluster.device_classes import StoredClass
 from controller.cluster.feature_gates import CapacityGate
 from controller.cluster.gpus import Inventory
 from controller.cluster.policy import PolicyKeeper
@@ -14,7 +13,7 @@ from dra_driver.devices import GpuKind, read_slice
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLASSES, NODES, SLICES, Json, Kube
 from dra_driver.names import DRIVER
-from dra_driver.policy.classes import read_reservations
+from dra_driver.policy.classes import read_reservations, reservation_of
 from dra_driver.watching import Watcher
 
 
@@ -91,5 +90,4 @@ def read_fleet(kube: Kube) -> Fleet:
     fleet = _fleet([GpuNode(name, labels.get(name, {}), kinds) for name, kinds in gpus.items()])
     if not any(gpu.reserved for kinds in gpus.values() for gpu in kinds):
         return fleet
-    classes = map(StoredClass.of, kube.items(CLASSES.path()))
-    return replace(fleet, reservations=read_reservations(each.reservation for each in classes))
+    return replace(fleet, reservations=read_reservations(map(reservation_of, kube.items(CLASSES.path()))))
