@@ -51,6 +51,10 @@ class FleetNode:
     gpus: str = "h100=8"
     sharing: Sharing = field(default_factory=Sharing)
     labels: Mapping[str, str] = field(default_factory=dict)
+    # In place of the usual amounts.
+    allocatable: Mapping[str, str] = field(default_factory=dict)
+    # Only in a sandbox with no other pods may it do without the taint.
+    tainted: bool = True
 
     def machine(self) -> Machine:
         gpus = {}
@@ -121,7 +125,11 @@ def wait_until(condition: Callable[[], object], what: str, timeout: float = 180)
 class Fleet:
     """The nodes exist, and take pods, inside a `with`. Delete their pods before leaving it."""
 
-    def __init__(self, kube: Kube, nodes: Sequence[FleetNode], namespace: str = DEFAULT_NAMESPACE) -> None:
+    def __init__(
+        self, kube: Kube, nodes: Sequence[FleetNode], namespace: str = DEFAULT_NAMESPACE, *, tidy: bool = True
+    ) -> None:
+        """Without `tidy` the nodes stay, which saves time in a sandbox that is about to go down."""
+        self._tidy = tidy
         self.nodes = {node.name: node for node in nodes}
         self.offers = {node.name: node.offers() for node in nodes}
         self._kube = kube
@@ -154,7 +162,7 @@ class Fleet:
         self._changed.put(None)
         for thread in self._threads:
             thread.join()
-        in_parallel(self._leave, self.nodes)
+        in_parallel(self._leave, self.nodes if self._tidy else ())
 
     def modes(self) -> dict[tuple[str, str], Mode]:
         """What the slices say, by node and GPU. Idle GPUs are left out."""
@@ -163,10 +171,11 @@ class Fleet:
     def _join(self, node: FleetNode) -> None:
         labels = {LABEL: "true", "kubernetes.io/hostname": node.name, **node.labels}
         ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": _now(), "lastTransitionTime": _now()}
+        amounts = {**_ALLOCATABLE, **node.allocatable}
         manifest = {
             "metadata": {"name": node.name, "labels": labels},
-            "spec": {"taints": [{"key": LABEL, "effect": "NoSchedule"}]},
-            "status": {"capacity": _ALLOCATABLE, "allocatable": _ALLOCATABLE, "conditions": [ready]},
+            "spec": {"taints": [{"key": LABEL, "effect": "NoSchedule"}] if node.tainted else []},
+            "status": {"capacity": amounts, "allocatable": amounts, "conditions": [ready]},
         }
         self._kube.create(NODES.path(), manifest)
         self._renew(node.name)
@@ -182,7 +191,7 @@ class Fleet:
     def _are_ready(self) -> bool:
         """The API server taints a new node as not ready, and the controller manager takes that off."""
         nodes = self._kube.items(NODES.path(), labelSelector=LABEL)
-        return all(len(node["spec"]["taints"]) == 1 for node in nodes)
+        return all(taint["key"] == LABEL for node in nodes for taint in node["spec"].get("taints", ()))
 
     def _slice(self, node: str, gpu: str, mode: Mode | None) -> Json:
         devices = describe_devices(self._machines[node], self.offers[node][gpu], mode, None)

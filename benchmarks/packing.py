@@ -6,12 +6,10 @@ leave at random while others arrive, and at last, under packing, arrive until on
 
 import itertools
 import json
-import logging
 import math
 import os
 import random
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -21,28 +19,17 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.connection import SandboxKube
 from benchmarks.demand import MIX, Demand, arrivals, baselines
 from benchmarks.fleet import Fleet, fleet_pod, in_parallel, like_nodes
+from benchmarks.settings import SETTINGS, control_plane
 from benchmarks.tenants import Tenants
 from controller.translation import keys
 from dra_driver.errors import GpufracError
 from dra_driver.kube import Json, Kube, Resource
 from dra_driver.sizes import format_size
-from sandbox.client import Sandbox
-from sandbox.settings import Settings
 
 # At half load, the GPUs in use over the least that their memory needs.
 TARGET = 1.15
-# The controller's arguments.
-SETTINGS = {
-    "pack": ["--placement=pack"],
-    "pack-plain": ["--placement=pack", "--plain-claims"],
-    "spread": ["--placement=spread"],
-    "none": ["--placement=none"],
-}
-# Memory for time: nothing here is timed, and collecting garbage is much of what the control plane does.
-_LESS_CPU = {name: {"GOGC": "400"} for name in ("etcd", "apiserver", "controller-manager", "scheduler")}
 _SERVICES = Resource("v1", "services")
 
 
@@ -172,21 +159,21 @@ def _service(name: str) -> Json:
 
 def _measure(setting: str, nodes: int, plan: Plan, log: Console) -> Json:
     started = time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="gpufrac-bench-") as state, Sandbox(Path(state)) as sandbox:
-        sandbox.up(Settings(gpus="h100=1", args={"controller": SETTINGS[setting]}, env=_LESS_CPU))
-        sandbox.stop("node")
-        kube = SandboxKube(sandbox)
-        with Fleet(kube, like_nodes(nodes)) as fleet, Tenants(kube, fleet, "packing", tidy=False) as tenants:
-            run = Run(kube, fleet, tenants, plan)
-            samples = run.half_load(
-                lambda now: log.log(
-                    f"{setting}: {now.gpus_in_use} GPUs for {now.gpus_needed}, {now.nodes_free} nodes free"
-                )
+    with (
+        control_plane(SETTINGS[setting]) as kube,
+        Fleet(kube, like_nodes(nodes), tidy=False) as fleet,
+        Tenants(kube, fleet, "packing", tidy=False) as tenants,
+    ):
+        run = Run(kube, fleet, tenants, plan)
+        samples = run.half_load(
+            lambda now: log.log(
+                f"{setting}: {now.gpus_in_use} GPUs for {now.gpus_needed}, {now.nodes_free} nodes free"
             )
-            result = {"kubernetes": kube.get("/version")["gitVersion"], "half_load": summarise(samples)}
-            if setting == "pack":
-                log.log(f"{setting}: filling the fleet")
-                result["full_load"] = run.full_load()
+        )
+        result = {"kubernetes": kube.get("/version")["gitVersion"], "half_load": summarise(samples)}
+        if setting == "pack":
+            log.log(f"{setting}: filling the fleet")
+            result["full_load"] = run.full_load()
     return result | {"seconds": round(time.monotonic() - started)}
 
 
@@ -219,8 +206,6 @@ def _show(results: Json, console: Console) -> None:
 @click.option("--output", type=click.Path(dir_okay=False, path_type=Path), default="build/packing.json")
 def main(nodes: int, seed: int, wave: int, turnover: float, settings: Sequence[str], output: Path) -> None:
     """Measure packing through the real scheduler. Fails if packing misses its target."""
-    # Every watch breaks when a sandbox goes down.
-    logging.getLogger("dra_driver.watching").setLevel(logging.ERROR)
     plan = Plan(seed, wave, turnover)
     results: Json = {}
     report = {"nodes": nodes, **asdict(plan), "cores": os.cpu_count(), "target": TARGET, "settings": results}

@@ -1,5 +1,6 @@
 """One namespace of pods on a fleet: brings them, takes them away, and reads where the scheduler put them."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -7,13 +8,12 @@ from dataclasses import dataclass
 from typing import Self
 
 from benchmarks.fleet import Fleet, in_parallel, wait_until
-from dra_driver.claims import Allocation
 from dra_driver.kube import CLAIMS, NAMESPACES, PODS, ApiError, Json, Kube, Resource
-from dra_driver.names import MEMORY
-from dra_driver.sizes import parse_quantity
+from dra_driver.shares import allocation_of, read_grants
 from dra_driver.watching import Watcher
 
 _ATTEMPTS = 5
+_NO_ROOM = re.compile("cannot allocate all claims|Insufficient |Too many pods|didn't match Pod's node")
 _ACCOUNTS = Resource("v1", "serviceaccounts")
 
 
@@ -30,6 +30,7 @@ class _Pod:
     bound: bool
     # The scheduler looked at every node and found no room, which a refusal by the mode guard is not.
     unschedulable: bool
+    has_claims: bool
 
 
 class Tenants:
@@ -90,7 +91,8 @@ class Tenants:
 
         def agree() -> bool:
             shares = self._shares()
-            bound = {key.partition("/")[2] for key, pod in self._pods.snapshot().items() if pod.bound}
+            pods = self._pods.snapshot().items()
+            bound = {key.partition("/")[2] for key, pod in pods if pod.bound and pod.has_claims}
             gpus = {(share.node, share.gpu) for share in shares}
             return {share.pod for share in shares} == bound and gpus == self._fleet.modes().keys()
 
@@ -131,15 +133,13 @@ class Tenants:
 
 def _read_pod(pod: Json) -> _Pod:
     conditions = pod["status"].get("conditions", ())
-    no_room = any("cannot allocate all claims" in each.get("message", "") for each in conditions)
-    return _Pod(bool(pod["spec"].get("nodeName")), no_room)
+    no_room = any(_NO_ROOM.search(each.get("message", "")) for each in conditions)
+    return _Pod(bool(pod["spec"].get("nodeName")), no_room, bool(pod["spec"].get("resourceClaims")))
 
 
 def _read_shares(claim: Json) -> tuple[Share, ...] | None:
-    if not (found := claim["status"].get("allocation")):
+    if not (grants := read_grants(allocation_of(claim))):
         return None
-    allocation, pod = Allocation.model_validate(found), claim["metadata"]["ownerReferences"][0]["name"]
-    return tuple(
-        Share(pod, str(allocation.node), each.gpu, parse_quantity(each.consumed_capacity.get(MEMORY, "0")))
-        for each in allocation.our_results
-    )
+    # A claim that holds room for somebody has no owner.
+    owner = (claim["metadata"].get("ownerReferences") or [claim["metadata"]])[0]["name"]
+    return tuple(Share(owner, each.node, each.gpu, each.memory or 0) for each in grants)
