@@ -13,6 +13,8 @@ from dra_driver.names import DRIVER, Mode, object_name
 
 ANNOTATION = f"{DRIVER}/approvals"
 FORMAT = 1
+# Ends each refusal that is only about who else is on the GPU. The guard makes those checks last.
+CONFLICT_ENDING = "the scheduler will look for another GPU"
 
 
 class Attempt(ApiModel):

@@ -11,6 +11,9 @@ DEFAULT_NAMESPACE = "gpufrac"
 # In the controller's namespace.
 LEADER_LEASE = "gpufrac-leader"
 
+# Kubernetes releases a claim after its last pod only if it has this.
+FINALIZER = "resource.kubernetes.io/delete-protection"
+
 MEMORY = "memory"
 SHARES = "shares"
 IDLE = "idle"

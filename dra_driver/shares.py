@@ -15,6 +15,9 @@ from dra_driver.sizes import parse_quantity
 
 _Json = Mapping[str, Any]
 
+# In a hold's allocation. The scheduler marks whatever a tenant writes as FromClaim.
+HOLD_MARK = {"source": "FromClass", "opaque": {"driver": DRIVER, "parameters": {"kind": "Hold"}}}
+
 
 class Grant:
     """One of an allocation's results that is a device of this driver, or a share of one."""
@@ -65,12 +68,19 @@ class Grant:
 
 
 def read_grants(allocation: _Json, *, admin_access: bool = False) -> list[Grant]:
-    """Admin access holds nothing, so it is left out unless it is asked for."""
+    """Admin access holds nothing, so it is left out unless it is asked for. A hold is nobody's share."""
+    if is_hold(allocation):
+        return []
     return [
         Grant(result, allocation)
         for result in (allocation.get("devices") or {}).get("results") or ()
         if result["driver"] == DRIVER and (admin_access or not result.get("adminAccess"))
     ]
+
+
+def is_hold(allocation: _Json) -> bool:
+    """See `cluster.holds`."""
+    return HOLD_MARK in ((allocation.get("devices") or {}).get("config") or ())
 
 
 def allocation_of(claim: _Json) -> _Json:

@@ -9,8 +9,9 @@ import os
 import time
 from pathlib import Path
 
-from dra_driver.kube import NODES, PODS, ApiError, Json, Kube
+from dra_driver.kube import NODES, ApiError, Json, Kube
 from dra_driver.logs import configure_logs
+from dra_driver.pod_actions import evict
 from kubelet_plugin.records import PodRef, Record
 from kubelet_plugin.settings import STATE_DIR
 
@@ -37,15 +38,8 @@ def drain(kube: Kube, node: str, claims: Path) -> None:
 
 
 def _evict(kube: Kube, pod: PodRef) -> None:
-    eviction = {
-        "apiVersion": "policy/v1",
-        "kind": "Eviction",
-        "metadata": {"namespace": pod.namespace, "name": pod.name},
-        # A StatefulSet's next pod has the same name, on another node.
-        "deleteOptions": {"preconditions": {"uid": pod.uid}},
-    }
     try:
-        kube.create(PODS.path(pod.namespace, pod.name, "eviction"), eviction)
+        evict(kube, pod.namespace, pod.name, pod.uid)
     except ApiError as error:  # A disruption budget may allow it on the next pass.
         log.warning("cannot evict %s/%s: %s", pod.namespace, pod.name, error)
 

@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
-from datetime import UTC, datetime
 from functools import partial
 
 from dra_driver.kube import CLAIMS, EVENTS, ApiError, Json, Kube
-from dra_driver.names import DRIVER, shorten
+from dra_driver.names import DRIVER
+from dra_driver.pod_actions import new_event, timestamp
 from dra_driver.sizes import format_size
 from kubelet_plugin.records import PodRef, Record, Share
 
@@ -73,18 +73,7 @@ class Reporter:
     def _event(self, subject: Json, kind: str, reason: str, message: str) -> None:
         level = logging.WARNING if kind == "Warning" else logging.INFO
         log.log(level, message, extra={"reason": reason, subject["kind"].lower(): subject["name"]})
-        now = _now()
-        event = {
-            "metadata": {"name": f"{shorten(subject['name'], 230)}.{time.time_ns():x}"},
-            "involvedObject": {"apiVersion": "v1", **subject},
-            "type": kind,
-            "reason": reason,
-            "message": message[:1024],
-            "source": {"component": "gpufrac", "host": self._node},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        }
+        event = new_event(subject, kind, reason, message, {"component": "gpufrac", "host": self._node})
         self._submit(partial(self._create_event, subject.get("namespace") or "default", event))
 
     def _is_repeat(self, event: tuple[str, str, str]) -> bool:
@@ -160,7 +149,7 @@ def _device_status(share: Share) -> Json:
         "status": "True",
         "reason": "Prepared",
         "message": "",
-        "lastTransitionTime": _now(),
+        "lastTransitionTime": timestamp(),
     }
     status = {
         "driver": DRIVER,
@@ -170,7 +159,3 @@ def _device_status(share: Share) -> Json:
         "data": data,
     }
     return status | {"shareID": share.share_id} if share.share_id else status
-
-
-def _now() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

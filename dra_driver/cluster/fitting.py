@@ -1,9 +1,10 @@
-"""Repeats the scheduler's search for GPUs with some of its checks left out, to learn which one is in the way.
+"""Repeats the scheduler's search for GPUs, which itself only ever says "cannot allocate all claims".
 
-The scheduler itself only ever says "cannot allocate all claims".
+With some checks left out it shows which one is in the way. On a node with some pods left out, it shows where
+a pod would go if they were evicted.
 """
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -51,10 +52,15 @@ class BrokenSelectorError(Exception):
 
 
 @dataclass(frozen=True)
-class _Placed:
+class Placed:
+    """One device of a request."""
+
     need: Need
     ask: Ask
     gpu: Gpu
+
+
+Placement = tuple[Placed, ...]
 
 
 def amount_on(ask: Ask, gpu: Gpu) -> int:
@@ -69,8 +75,7 @@ class Fitter:
     def __init__(self, pod: Json, needs: Sequence[Need], nodes: Sequence[Node], *, sees_nodes: bool) -> None:
         self.needs, self.nodes = needs, nodes
         self._tolerations = pod["spec"].get("tolerations", ())
-        wanted = NodeConstraints.of_pod(pod["spec"])
-        self._allowed = {node.name for node in nodes if not sees_nodes or wanted.fit(node.name, node.labels)}
+        self._wanted = NodeConstraints.of_pod(pod["spec"]) if sees_nodes else None
         self._obstacles: dict[tuple[Ask, str], frozenset[Check]] = {}
         self._selections: dict[tuple[Ask, str], Check | None] = {}
         self._steps = 0
@@ -94,10 +99,27 @@ class Fitter:
         ]
 
     def open_nodes(self, checks: Set[Check]) -> Iterator[Node]:
-        for node in self.nodes:
-            barred = Check.NODE in checks and node.name not in self._allowed
-            if not barred and not (Check.NODE_TAINT in checks and self.untolerated(node)):
-                yield node
+        return (node for node in self.nodes if self.is_open(node, checks))
+
+    def is_open(self, node: Node, checks: Set[Check] = ALL) -> bool:
+        barred = Check.NODE in checks and self._wanted and not self._wanted.fit(node.name, node.labels)
+        return not barred and not (Check.NODE_TAINT in checks and self.untolerated(node))
+
+    def placements(
+        self, node: Node, viable: Callable[[Placement], bool] = lambda placed: True
+    ) -> Iterator[Placement]:
+        """Each way to fit the GPUs of `node`, which may be another state of a node that it has seen.
+
+        `viable` is asked about the first request, then the first two and so on, and cuts the search short.
+        """
+        self._obstacles.clear()
+        return self._search(node, ALL, viable)
+
+    def apart(self) -> Iterator[list[Need]]:
+        """Groups of needs that must each have a GPU of their own."""
+        for claim, constraint in {(need.claim, each) for need in self.needs for each in need.constraints}:
+            if constraint.distinct and constraint.attribute == f"{DRIVER}/uuid":
+                yield [n for n in self.needs if n.claim == claim and all(map(constraint.covers, n.options))]
 
     def _passes(self, ask: Ask, gpu: Gpu, checks: Set[Check]) -> bool:
         if not gpu.published:
@@ -131,37 +153,43 @@ class Fitter:
             yield Check.MEMORY
 
     def _fits(self, node: Node, checks: Set[Check]) -> bool:
+        return next(self._search(node, checks, lambda placed: True), None) is not None
+
+    def _search(
+        self, node: Node, checks: Set[Check], viable: Callable[[Placement], bool]
+    ) -> Iterator[Placement]:
         if not all(self.candidates(need, checks, [node]) for need in self.needs):
-            return False
+            return
         self._steps = 0
-        return Check.TOGETHER not in checks or (
-            self._has_enough(node, checks) and self._place(node, checks, 0, ())
-        )
+        if Check.TOGETHER not in checks:
+            yield ()
+        # Counting finds at once what the search would be slowest to: more distinct GPUs than there are.
+        elif all(
+            len({gpu.pool for need in group for gpu in self.candidates(need, checks, [node])}) >= len(group)
+            for group in self.apart()
+        ):
+            yield from self._place(node, checks, 0, (), viable)
 
-    def _has_enough(self, node: Node, checks: Set[Check]) -> bool:
-        """Counting finds at once what the search would be slowest to: more distinct GPUs than there are."""
-        for claim, constraint in {(need.claim, each) for need in self.needs for each in need.constraints}:
-            if constraint.distinct and constraint.attribute == f"{DRIVER}/uuid":
-                apart = [n for n in self.needs if n.claim == claim and all(map(constraint.covers, n.options))]
-                if len({gpu.pool for need in apart for gpu in self.candidates(need, checks, [node])}) < len(
-                    apart
-                ):
-                    return False
-        return True
-
-    def _place(self, node: Node, checks: Set[Check], index: int, placed: tuple[_Placed, ...]) -> bool:
-        """Whether the needs from `index` on can join those that are `placed`."""
+    def _place(
+        self,
+        node: Node,
+        checks: Set[Check],
+        index: int,
+        placed: Placement,
+        viable: Callable[[Placement], bool],
+    ) -> Iterator[Placement]:
+        """The ways in which the needs from `index` on can join those that are `placed`."""
         if index == len(self.needs):
-            return True
-        need = self.needs[index]
+            yield placed
+            return
+        need, among = self.needs[index], node.gpus
+        if index and _interchangeable(self.needs[index - 1], need):
+            # Their other orders would come out alike.
+            among = among[next(at for at, gpu in enumerate(among) if gpu is placed[-1].gpu) :]
         for ask in need.options:
-            gpus = [gpu for gpu in node.gpus if self._passes(ask, gpu, checks)]
-            if index and ask.count == 1 and _interchangeable(self.needs[index - 1], need):
-                gpus = gpus[gpus.index(placed[-1].gpu) :]  # Their other orders would fail alike.
-            for extended in self._choices(need, ask, gpus, ask.count, placed, checks):
-                if self._place(node, checks, index + 1, extended):
-                    return True
-        return False
+            gpus = [gpu for gpu in among if self._passes(ask, gpu, checks)]
+            for extended in filter(viable, self._choices(need, ask, gpus, ask.count, placed, checks)):
+                yield from self._place(node, checks, index + 1, extended, viable)
 
     def _choices(
         self,
@@ -169,9 +197,9 @@ class Fitter:
         ask: Ask,
         gpus: list[Gpu],
         count: int,
-        placed: tuple[_Placed, ...],
+        placed: Placement,
         checks: Set[Check],
-    ) -> Iterator[tuple[_Placed, ...]]:
+    ) -> Iterator[Placement]:
         if count == 0:
             yield placed
             return
@@ -179,7 +207,7 @@ class Fitter:
             self._steps += 1
             if self._steps > MOST_STEPS:
                 raise UndecidedError("its requests can be placed in too many ways")
-            new = _Placed(need, ask, gpu)
+            new = Placed(need, ask, gpu)
             if _has_room(new, placed, checks) and _meets_constraints(new, placed):
                 # A request's devices differ, but two slots of one GPU are two devices.
                 rest = gpus[at:] if gpu.published and gpu.published.slots else gpus[at + 1 :]
@@ -215,14 +243,16 @@ def _why_not_selected(ask: Ask, gpu: Gpu) -> Check | None:
 
 def _interchangeable(first: Need, second: Need) -> bool:
     def essence(need: Need) -> object:
-        (ask,) = need.options
-        covered = [constraint.covers(ask) for constraint in need.constraints]
-        return need.claim, ask.mode, ask.memory, ask.count, ask.selectors, ask.tolerations, covered
+        return need.claim, [
+            (ask.mode, ask.memory, ask.selectors, ask.tolerations, [c.covers(ask) for c in need.constraints])
+            for ask in need.options
+        ]
 
-    return len(first.options) == len(second.options) == 1 and essence(first) == essence(second)
+    single = all(ask.count == 1 for ask in (*first.options, *second.options))
+    return single and essence(first) == essence(second)
 
 
-def _has_room(new: _Placed, placed: Sequence[_Placed], checks: Set[Check]) -> bool:
+def _has_room(new: Placed, placed: Sequence[Placed], checks: Set[Check]) -> bool:
     gpu, published = new.gpu, new.gpu.published
     assert published
     together = [each.ask for each in (*placed, new) if each.gpu is gpu]
@@ -235,7 +265,7 @@ def _has_room(new: _Placed, placed: Sequence[_Placed], checks: Set[Check]) -> bo
     )
 
 
-def _meets_constraints(new: _Placed, placed: Sequence[_Placed]) -> bool:
+def _meets_constraints(new: Placed, placed: Sequence[Placed]) -> bool:
     for constraint in new.need.constraints:
         if not constraint.covers(new.ask):
             continue

@@ -1,7 +1,7 @@
 """What a pod asks of gpufrac: its claims' requests, joined with their classes."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dra_driver.claim_specs import memory_of, selectors_of
 from dra_driver.fraction_config import ConfigError, FractionConfig, RequestConfig, combine, parse_config
@@ -78,13 +78,18 @@ def containers_of(pod: Json) -> list[Json]:
 
 def read_needs(pod: Json, entry: PodClaim, classes: Mapping[str, Json] | None) -> Iterator[Need]:
     """Requests for other drivers' classes are left out. `classes` is None if they cannot be seen."""
-    devices = entry.devices or {}
+    for need in needs_of(entry.name, entry.devices or {}, classes):
+        yield replace(need, containers=_users(pod, entry.name, need.request))
+
+
+def needs_of(claim: str, devices: Json, classes: Mapping[str, Json] | None) -> Iterator[Need]:
+    """As `read_needs`, from a claim's `spec.devices` alone, and so without the containers."""
     constraints = tuple(
         Constraint(attribute, "distinctAttribute" in each, tuple(each.get("requests", ())))
         for each in devices.get("constraints", ())
         if (attribute := each.get("distinctAttribute") or each.get("matchAttribute"))
     )
-    for request in devices.get("requests", ()):
+    for request in devices.get("requests") or ():
         name = request["name"]
         written = {f"{name}/{each['name']}": each for each in request.get("firstAvailable", ())}
         options = tuple(
@@ -93,7 +98,7 @@ def read_needs(pod: Json, entry: PodClaim, classes: Mapping[str, Json] | None) -
             if _may_be_ours(each.get("deviceClassName", ""), classes or {})
         )
         if options:
-            yield Need(entry.name, name, _users(pod, entry.name, name), options, constraints)
+            yield Need(claim, name, (), options, constraints)
 
 
 def extended_resource_claim(pod: Json, classes: Mapping[str, Json]) -> PodClaim | None:

@@ -1,4 +1,4 @@
-"""Which nodes a pod may run on, going by its node name, node selector and required node affinity."""
+"""Label selectors, and which nodes a pod may run on by its node name, node selector and node affinity."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -25,6 +25,16 @@ class Requirement(View):
     key: str
     operator: str
     values: tuple[str, ...] = ()
+
+
+class LabelSelector(View):
+    match_labels: dict[str, str] = {}  # noqa: RUF012 - pydantic copies defaults
+    match_expressions: tuple[Requirement, ...] = ()
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        return self.match_labels.items() <= labels.items() and all(
+            _holds(each, labels) for each in self.match_expressions
+        )
 
 
 class Term(View):

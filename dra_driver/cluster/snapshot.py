@@ -1,14 +1,20 @@
 """The cluster's GPUs and who holds them, at one moment, as far as the user may see."""
 
+import json
+import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
+from dra_driver.cluster.disruption_budgets import DisruptionBudget
+from dra_driver.cluster.holds import Hold
+from dra_driver.cluster.pods import Pod, read_amounts
 from dra_driver.cluster.teams import Teams
 from dra_driver.devices import PublishedGpu, Withheld, read_slice, read_withheld
 from dra_driver.kube import Json
-from dra_driver.names import DRIVER, NO_GPU, Mode, gpu_of_pool
-from dra_driver.shares import allocation_of, read_grants
+from dra_driver.names import DRIVER, IDLE, NO_GPU, Mode, gpu_of_pool
+from dra_driver.shares import allocation_of, node_of, read_grants
 from dra_driver.sizes import parse_quantity
 
 
@@ -30,12 +36,27 @@ class Share:
     enforcement: str | None = None
     compute_percent: int | None = None
     pod_group: str | None = None
+    device: str = ""
+    # Empty unless pods, and only pods, keep its claim allocated.
+    pod_uids: tuple[str, ...] = ()
 
     @property
     def holder(self) -> str:
         return ",".join(self.pods) or (
             f"podgroup/{self.pod_group}" if self.pod_group else f"claim/{self.claim}"
         )
+
+
+@dataclass(frozen=True, slots=True)
+class ClaimSummary:
+    uid: str
+    # Its `spec.devices`, as JSON text that like claims share.
+    devices: str
+    shares: tuple[Share, ...] = ()
+    is_allocated: bool = False
+    # The node to which its allocation ties it, if that is one node.
+    node: str | None = None
+    is_deleted: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +97,18 @@ class Gpu:
     shares: tuple[Share, ...] = ()
     # Why it is withdrawn, or lacks the modes that need MPS, if its plugin says.
     withheld: Withheld | None = None
+    # Its one device, or its slots.
+    device_names: tuple[str, ...] = ()
+
+    def holding(self, shares: Iterable[Share]) -> "Gpu":
+        """As it would be with these shares, once its slice showed their mode."""
+        shares = tuple(shares)
+        mode = next((share.mode for share in shares if share.mode), None)
+        if not self.published or mode is self.published.mode:
+            return replace(self, shares=shares)
+        attributes = self.device["attributes"] | {"computeMode": {"string": str(mode or IDLE)}}
+        device = self.device | {"attributes": attributes}
+        return replace(self, shares=shares, published=replace(self.published, mode=mode), device=device)
 
     @property
     def name(self) -> str:
@@ -100,6 +133,11 @@ class Gpu:
         return max(0, self.published.memory - self.allocated) if self.published else 0
 
     @property
+    def free_devices(self) -> list[str]:
+        taken = {share.device for share in self.shares}
+        return [name for name in self.device_names if name not in taken]
+
+    @property
     def largest_fit(self) -> int:
         """The largest fraction that it would take now, in a mode that it can run."""
         gpu = self.published
@@ -120,6 +158,9 @@ class Node:
     gpus: tuple[Gpu, ...] = ()
     # Why its plugin has found no GPU at all.
     withheld: Withheld | None = None
+    # CPU, RAM and the like, in thousandths.
+    allocatable: Mapping[str, int] = field(default_factory=dict)
+    pods: tuple[Pod, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -131,10 +172,25 @@ class Snapshot:
     # For people: what could not be read.
     unseen: tuple[str, ...] = ()
     teams: Teams = field(default_factory=Teams)
+    holds: tuple[Hold, ...] = ()
+    # The rest, and each node's pods, are read only for making room.
+    # Those that have not ended, by UID.
+    pods: Mapping[str, Pod] = field(default_factory=dict)
+    # By "namespace/name".
+    claims: Mapping[str, ClaimSummary] = field(default_factory=dict)
+    classes: Mapping[str, Json] = field(default_factory=dict)
+    disruption_budgets: Sequence[DisruptionBudget] = ()
+    # Of nodes without GPUs too.
+    node_labels: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    namespace_labels: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
     @property
     def gpus(self) -> list[Gpu]:
         return [gpu for node in self.nodes for gpu in node.gpus]
+
+    @property
+    def held_pools(self) -> set[str]:
+        return {pool for hold in self.holds for pool in hold.pools}
 
 
 def read_node(node: Json) -> Node:
@@ -145,6 +201,7 @@ def read_node(node: Json) -> Node:
         taints=blocking_taints(spec.get("taints", ())),
         ready=any(each["type"] == "Ready" and each["status"] == "True" for each in conditions),
         cordoned=bool(spec.get("unschedulable")),
+        allocatable=read_amounts(node.get("status", {}).get("allocatable")),
     )
 
 
@@ -155,8 +212,37 @@ def read_gpu(resource_slice: Json) -> Gpu:
         published = read_slice(resource_slice)
     except (KeyError, ValueError, TypeError):  # Another version's slice must not hide the rest.
         return gpu
-    device = spec["devices"][0] if published else {}
-    return Gpu(gpu.node, gpu.pool, published, device, not published, withheld=read_withheld(resource_slice))
+    return replace(
+        gpu,
+        published=published,
+        device=_compact(spec["devices"][0]) if published else {},
+        withdrawn=not published,
+        withheld=read_withheld(resource_slice),
+        device_names=tuple(each["name"] for each in spec.get("devices") or ()),
+    )
+
+
+def _compact(device: Json) -> Json:
+    """Thousands of GPUs have most of their attributes, and their capacities, in common."""
+    attributes = {name: _shared(json.dumps(value)) for name, value in device["attributes"].items()}
+    return device | {"attributes": attributes, "capacity": _shared(json.dumps(device["capacity"]))}
+
+
+@lru_cache(1024)
+def _shared(text: str) -> object:
+    return json.loads(text)
+
+
+def summarise_claim(claim: Json) -> ClaimSummary:
+    allocation = allocation_of(claim)
+    return ClaimSummary(
+        uid=claim["metadata"]["uid"],
+        devices=sys.intern(json.dumps(claim.get("spec", {}).get("devices") or {})),
+        shares=tuple(read_shares(claim)),
+        is_allocated=bool(allocation),
+        node=node_of(allocation),
+        is_deleted="deletionTimestamp" in claim["metadata"],
+    )
 
 
 def read_shares(claim: Json) -> Iterator[Share]:
@@ -167,6 +253,7 @@ def read_shares(claim: Json) -> Iterator[Share]:
     group = next(
         (each["name"] for each in status.get("reservedFor", ()) if each["resource"] == "podgroups"), None
     )
+    uids = tuple(each.get("uid", "") for each in status.get("reservedFor", ()))
     reports = {
         (each["pool"], each["device"], each.get("shareID")): each.get("data", {})
         for each in status.get("devices", ())
@@ -191,6 +278,8 @@ def read_shares(claim: Json) -> Iterator[Share]:
             enforcement=report.get("memoryEnforcement"),
             compute_percent=report.get("computePercent"),
             pod_group=group,
+            device=grant.device,
+            pod_uids=uids if len(uids) == len(pods) else (),
         )
 
 
@@ -219,6 +308,13 @@ def assemble(nodes: Iterable[Node], gpus: Iterable[Gpu], shares: Iterable[Share]
         )
         for name, each in by_node.items()
     )
+
+
+def with_their_pods(nodes: Iterable[Node], pods: Iterable[Pod]) -> tuple[Node, ...]:
+    bound: dict[str, list[Pod]] = defaultdict(list)
+    for pod in pods:
+        bound[pod.node].append(pod)
+    return tuple(replace(node, pods=tuple(bound[node.name])) for node in nodes)
 
 
 def _order(gpu: Gpu) -> tuple[str, bool, int, str]:

@@ -1,0 +1,83 @@
+"""Which pods may go for a waiting pod, and at what cost. This is all that differs between the reasons."""
+
+from collections.abc import Callable
+from functools import cache
+
+from dra_driver.cluster.holds import Reason
+from dra_driver.cluster.pods import Pod
+from dra_driver.room.outlook import Outlook
+
+# The place of the reason in `Reason`, and then a priority. Lower is cheaper.
+Rank = tuple[int, int]
+# None for a pod that must stay.
+Grounds = Callable[[Pod], Rank | None]
+
+_REASONS = list(Reason)
+
+
+def rank(reason: Reason, priority: int) -> Rank:
+    return _REASONS.index(reason), priority
+
+
+def reason_of(ranked: Rank) -> Reason:
+    return _REASONS[ranked[0]]
+
+
+def for_loss(outlook: Outlook, waiter: Pod, *, by_guarantee: bool, heed_guarantees: bool = True) -> Grounds:
+    """`by_guarantee` says that `waiter` keeps its namespace within its guarantee."""
+
+    @cache
+    def judge(namespace: str, priority: int) -> Rank | None:
+        left = outlook.left_of_guarantee(namespace) if namespace != waiter.namespace else None
+        if left is not None and left >= 0 and heed_guarantees:
+            return None
+        if left is not None and left < 0 and by_guarantee:
+            return rank(Reason.RECLAIM, priority)
+        return rank(Reason.PRIORITY, priority) if priority < waiter.priority else None
+
+    return lambda pod: judge(pod.namespace, pod.priority) if _may_be_evicted(outlook, pod) else None
+
+
+def for_move(outlook: Outlook, waiter: Pod | None, has_somewhere_to_go: Callable[[Pod], bool]) -> Grounds:
+    """A move is a restart, so no pod is moved for one of a lower priority."""
+
+    @cache
+    def would_get_its_claims(namespace: str) -> bool:
+        """The room that a moved pod leaves in a budget goes to whoever waits for that budget."""
+        if namespace not in (outlook.snapshot.teams.accounts or {}):
+            return True
+        pods = (pod for pod in outlook.snapshot.pods.values() if pod.namespace == namespace and not pod.node)
+        wanted = (f"{namespace}/{each.claim}" for pod in pods for each in pod.claims)
+        return outlook.left_of_budget(namespace) >= 0 and all(
+            map(outlook.snapshot.claims.__contains__, wanted)
+        )
+
+    def judge(pod: Pod) -> Rank | None:
+        movable = (
+            pod.replaced_by
+            and pod.may_move
+            and (waiter is None or pod.priority <= waiter.priority)
+            and _may_be_evicted(outlook, pod)
+            # Only the scheduler could tell where its replacement may go.
+            and not pod.spec.must_spread
+            and not any(each.is_standalone for each in pod.claims)
+            and would_get_its_claims(pod.namespace)
+            and has_somewhere_to_go(pod)
+        )
+        return rank(Reason.DEFRAGMENT, pod.priority) if movable else None
+
+    return judge
+
+
+def for_waiting(pod: Pod) -> Rank:
+    """Nobody is evicted: these are the pods to wait for. A Job's pod ends some day, and a server may not."""
+    return rank(Reason.WAITING, not pod.spec.runs_to_completion)
+
+
+def _may_be_evicted(outlook: Outlook, pod: Pod) -> bool:
+    return (
+        bool(pod.node)
+        and pod.ends_by is None
+        and pod.uid not in outlook.spared
+        and outlook.settings.includes(pod)
+    )
