@@ -1,7 +1,7 @@
 """What runs twice in a cluster. Each part may import only those that are listed after it.
 
 - `app` puts the features together and runs them.
-- The features: `guard`, `budget`, `tiers`, `validation`, `advice` and `translation`. Each is a
+- The features: `guard`, `budget`, `tiers`, `room`, `validation`, `advice` and `translation`. Each is a
   `component.Part` of webhooks, watches and chores. None imports another, except that `advice` reads pods
   as `translation` does.
 - `component` defines a `Part`, the settings, and what the features share.

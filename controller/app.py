@@ -21,6 +21,7 @@ from controller.cluster.policy import PolicyKeeper
 from controller.cluster.staleness import Staleness
 from controller.component import Chore, Part, Settings, Shared
 from controller.guard.webhook import mode_guard
+from controller.room.part import making_room
 from controller.serving.registration import Registration, Service
 from controller.serving.review import TIMEOUT_SECONDS, Kind, Webhook
 from controller.serving.server import admission_app, status_app
@@ -35,10 +36,11 @@ from dra_driver.watching import start_together
 
 log = logging.getLogger(__name__)
 
-# Allocations are checked in this order: tiers record nothing, so they come before budgets, which do.
+# Allocations are checked in this order. Tiers and holds come before budgets, which record what they approve.
 PARTS: Sequence[Callable[[Shared], Part]] = (
     claim_validation,
     reserved_tiers,
+    making_room,
     budgets,
     translation,
     server_advice,
@@ -138,14 +140,17 @@ async def serve(kube: Kube, settings: Settings) -> None:
             await stopping.wait()
             # Requests keep coming until the Service's endpoints have caught up.
             log.info("stopping in %g s", settings.drain_seconds)
-            await asyncio.gather(asyncio.to_thread(_step_down, leader), asyncio.sleep(settings.drain_seconds))
+            stepping_down = asyncio.to_thread(_step_down, leader, parts)
+            await asyncio.gather(stepping_down, asyncio.sleep(settings.drain_seconds))
 
 
-def _step_down(leader: Leader) -> None:
+def _step_down(leader: Leader, parts: Sequence[Part]) -> None:
     try:
-        leader.resign()
+        if leader.resign():
+            for finish in (each for part in parts for each in part.on_resigning):
+                finish()
     except GpufracError as error:
-        log.warning("the next leader has to wait for the Lease to run out: %s", error)
+        log.warning("cannot hand over to the next leader: %s", error)
 
 
 @contextlib.asynccontextmanager

@@ -13,6 +13,7 @@ from controller.cluster.leader import Leader
 from controller.cluster.policy import PolicyKeeper
 from controller.serving.review import Review, Verdict, Webhook
 from dra_driver.kube import Kube
+from dra_driver.room.settings import ANNOTATION, Preemption, RoomSettings
 from dra_driver.watching import Watcher
 
 
@@ -37,6 +38,21 @@ class Settings:
     policy: Path | None
     translate_hami: bool
     translate_whole_gpus: bool
+    preemption: str = Preemption.ON
+    defragment: bool = False
+    preempt_scheduler: Sequence[str] = ()
+    preempt_kueue: bool = False
+    pod_name: str = ""
+    pod_uid: str = ""
+
+    @property
+    def room(self) -> RoomSettings:
+        return RoomSettings(
+            preemption=Preemption(self.preemption),
+            defragment=self.defragment,
+            schedulers=tuple(self.preempt_scheduler),
+            kueue=self.preempt_kueue,
+        )
 
 
 @dataclass(frozen=True)
@@ -49,7 +65,7 @@ class Shared:
 
     @cached_property
     def leader(self) -> Leader:
-        return Leader(self.kube, self.settings.namespace, {})
+        return Leader(self.kube, self.settings.namespace, {ANNOTATION: self.settings.room.model_dump_json()})
 
 
 @dataclass(frozen=True)
@@ -87,3 +103,5 @@ class Part:
     # The guard's webhook asks these first. Webhooks run in parallel, so with one of their own the guard
     # would hold GPUs for allocations that they refuse.
     allocation_checks: Sequence[AllocationCheck] = ()
+    # Called after SIGTERM, if this replica was the leader, once it has resigned.
+    on_resigning: Sequence[Callable[[], None]] = ()

@@ -20,7 +20,18 @@ settings.load_profile("quick")
 # one stays up to the end, so it starts last. Long files go before short ones, so that all end together.
 _LONGEST = ["chart"]
 _WITH_OWN_SANDBOX = ["translation_workloads", "slots", "older_driver", "dmem", "demo", "sandbox"]
-_LONG = ["soak", "explain", "mps", "guard", "prepare", "enforcement", "health", "restarts", "resource_names"]
+_LONG = [
+    "soak",
+    "explain",
+    "room",
+    "mps",
+    "guard",
+    "prepare",
+    "enforcement",
+    "health",
+    "restarts",
+    "resource_names",
+]
 _ORDER = [*_LONGEST, "no cluster", *_WITH_OWN_SANDBOX, *_LONG]
 
 

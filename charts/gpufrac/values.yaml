@@ -73,6 +73,11 @@ controller:
   placement: pack
   plainClaims: false
   templateGraceSeconds: 600
+  # on, dry-run or off. Only with on does the controller get the right to evict pods.
+  preemption: "on"
+  defragment: false
+  preemptSchedulers: []
+  preemptKueue: false
   # For a control plane that cannot reach pods' addresses, as on EKS with an overlay network.
   hostNetwork: false
   # Empty means the cluster's DNS, with hostNetwork too.

@@ -70,13 +70,15 @@ class Leader:
                     log.info("this replica is the leader")
                 self._renewed_at = now
 
-    def resign(self) -> None:
-        """For good, so that another replica need not wait for the Lease to run out. Raises ApiError."""
+    def resign(self) -> bool:
+        """For good, so that no replica has to wait for the Lease to run out. Whether this one had it.
+
+        Raises ApiError.
+        """
         with self._lock:
             self._resigned, self._renewed_at = True, -math.inf
             lease = self._kube.find(LEASES.path(self._namespace, LEADER_LEASE))
-            if _holder(lease) == self._identity:
-                self._write(lease, "")
+            return _holder(lease) == self._identity and self._write(lease, "")
 
     def _write(self, lease: Json | None, holder: str) -> bool:
         """False if `lease` was out of date."""

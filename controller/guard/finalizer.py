@@ -6,8 +6,9 @@ outlives its pod would keep its memory, and its GPU's mode, until someone delete
 
 from collections.abc import Iterable
 
-from controller.guard.rules import FINALIZER, ClaimState, lacks_finalizer
+from controller.guard.rules import ClaimState, lacks_finalizer
 from dra_driver.kube import CLAIMS, ApiError, Kube
+from dra_driver.names import FINALIZER
 
 
 def protect(kube: Kube, watched: Iterable[ClaimState]) -> None:

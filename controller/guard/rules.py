@@ -10,11 +10,9 @@ from dataclasses import dataclass, field
 from dra_driver.approvals import Approval, Attempt
 from dra_driver.kube import Json
 from dra_driver.leases import COMMIT_SECONDS
-from dra_driver.names import Mode, pool_name
+from dra_driver.names import FINALIZER, Mode, pool_name
 from dra_driver.shares import allocation_of, read_grants
 from dra_driver.sizes import format_size
-
-FINALIZER = "resource.kubernetes.io/delete-protection"
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +29,8 @@ class ClaimState:
     mixes: str | None = None
     lacks_finalizer: bool = False
     memory: Mapping[str, int] = field(default_factory=dict)
+    # Each as its GPU's name and its own.
+    slots: tuple[tuple[str, str], ...] = ()
 
     def approval(self, now: float) -> Approval:
         return Approval(
@@ -47,6 +47,7 @@ def read_claim(claim: Json) -> ClaimState:
     node, mixes = "", None
     gpus: dict[str, Mode] = {}
     memory: dict[str, int] = {}
+    slots = []
     for grant in read_grants(allocation_of(claim)):
         # Prepare refuses a bad config or amount, with an event. Refused here, it would be retried for ever.
         if (mode := grant.mode) is None:
@@ -56,9 +57,11 @@ def read_claim(claim: Json) -> ClaimState:
             mixes = gpu
         if amount := grant.memory:
             memory[gpu] = memory.get(gpu, 0) + amount
+        elif grant.amount is None and grant.device != gpu:
+            slots.append((gpu, grant.device))
     meta = claim["metadata"]
     identity = meta["uid"], meta["namespace"], meta["name"], meta["resourceVersion"]
-    return ClaimState(*identity, node, gpus, mixes, lacks_finalizer(claim), memory)
+    return ClaimState(*identity, node, gpus, mixes, lacks_finalizer(claim), memory, tuple(slots))
 
 
 def lacks_finalizer(claim: Json) -> bool:
@@ -149,7 +152,18 @@ class Draft:
                 self.settle([uid])
                 if uid in self.entries and (conflict := _clash(self.entries[uid].gpus, claim.gpus)):
                     return conflict
-        return next(filter(None, (self._overbooking(claim, gpu) for gpu in claim.memory)), None)
+        overbooked = (self._overbooking(claim, gpu) for gpu in claim.memory)
+        return self._slot_taken(claim) or next(filter(None, overbooked), None)
+
+    def _slot_taken(self, claim: ClaimState) -> Conflict | None:
+        """The scheduler may have chosen a slot just before a hold's pod was given it."""
+        for uid, holder in self._watched.items() if claim.slots else ():
+            if uid != claim.uid and not set(holder.slots).isdisjoint(claim.slots):
+                self.settle([uid])
+                if (live := self._live[uid]) and (taken := set(live.slots).intersection(claim.slots)):
+                    gpu, slot = min(taken)
+                    return Conflict(gpu, f"has given {slot} to another claim")
+        return None
 
     def _overbooking(self, claim: ClaimState, gpu: str) -> Conflict | None:
         """Schedulers before 1.34.4 and 1.35.1 can book memory twice, and prepare would strand the pod."""

@@ -15,6 +15,7 @@ from controller.guard.ledgers import Ledgers
 from controller.guard.requeue import Nudger
 from controller.guard.rules import ClaimState, read_claim
 from controller.serving.review import Kind, Review, Rule, Verdict, Webhook
+from dra_driver.approvals import CONFLICT_ENDING
 from dra_driver.names import DRIVER
 from dra_driver.shares import allocation_of, read_grants
 from dra_driver.tracing import TRANSLATION_ANNOTATION, claim_span
@@ -116,5 +117,5 @@ def _refusal(ledgers: Ledgers, claim: ClaimState, dry_run: bool) -> str | None:
             f"add the constraint distinctAttribute: {DRIVER}/uuid, or use a claim for each mode"
         )
     if conflict := ledgers.rehearse(claim) if dry_run else ledgers.approve(claim):
-        return f"{claim.node}/{conflict.gpu} {conflict.reason}; the scheduler will look for another GPU"
+        return f"{claim.node}/{conflict.gpu} {conflict.reason}; {CONFLICT_ENDING}"
     return None

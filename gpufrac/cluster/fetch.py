@@ -1,11 +1,27 @@
-"""All that `status`, `top` and `explain` ask of the API server. They do without what is forbidden."""
+"""All that `status`, `top`, `explain` and `defrag` ask of the API server, as far as it is allowed."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TypeVar
 
-from dra_driver.cluster.snapshot import Gpu, Share, Snapshot, assemble, read_gpu, read_node, read_shares
+from dra_driver.cluster.disruption_budgets import DISRUPTION_BUDGETS, read_disruption_budget
+from dra_driver.cluster.holds import read_hold
+from dra_driver.cluster.pods import LIVE_PODS
+from dra_driver.cluster.pods import read_pod as summarise_pod  # The released read_pod is explain's.
+from dra_driver.cluster.snapshot import (
+    Gpu,
+    Share,
+    Snapshot,
+    assemble,
+    read_gpu,
+    read_node,
+    read_shares,
+    summarise_claim,
+    with_their_pods,
+)
 from dra_driver.cluster.teams import Demands, Teams, assemble_teams
 from dra_driver.errors import GpufracError
 from dra_driver.kube import (
@@ -46,10 +62,11 @@ def listed(kube: Kube, path: str, read: Callable[[Json], T], **query: str) -> li
         raise
 
 
-def _shares(kube: Kube, namespace: str | None, demands: Demands | None) -> list[Share] | None:
+def _shares(
+    kube: Kube, namespace: str | None, note: Callable[[Json], None] = lambda claim: None
+) -> list[Share] | None:
     def read(claim: Json) -> list[Share]:
-        if demands:
-            demands.note(claim)
+        note(claim)
         return list(read_shares(claim))
 
     claims = listed(kube, CLAIMS.path(namespace), read)
@@ -57,27 +74,45 @@ def _shares(kube: Kube, namespace: str | None, demands: Demands | None) -> list[
 
 
 def _widest_shares(
-    kube: Kube, namespace: str, demands: Demands | None = None
+    kube: Kube, namespace: str, note: Callable[[Json], None] = lambda claim: None
 ) -> tuple[list[Share], str | None]:
     """Everyone's, or else those of `namespace`; and what is then unseen."""
-    if (shares := _shares(kube, None, demands)) is not None:
+    if (shares := _shares(kube, None, note)) is not None:
         return shares, None
-    if (shares := _shares(kube, namespace, demands)) is not None:
+    if (shares := _shares(kube, namespace, note)) is not None:
         return shares, f"ResourceClaims outside namespace {namespace}"
     return [], "ResourceClaims"
 
 
-def read_snapshot(kube: Kube, namespace: str, *, node: str | None = None) -> Snapshot:
-    """`namespace` is where to look if the whole cluster is forbidden. With `node`, only that one's slices."""
+def read_snapshot(
+    kube: Kube, namespace: str, *, node: str | None = None, with_pods: bool = False
+) -> Snapshot:
+    """`namespace` is where to look if the whole cluster is forbidden. With `node`, only that one's slices.
+
+    `with_pods` adds what it takes to make room, if all of that can be seen.
+    """
+    demands, holds, claims = Demands(), [], {}
+
+    def note(claim: Json) -> None:
+        demands.note(claim)
+        if (
+            (found := read_hold(claim))
+            and found.is_booked
+            and found.hold
+            and found.hold.deadline > time.time()
+        ):
+            holds.append(found.hold)
+        if with_pods:
+            claims["{namespace}/{name}".format_map(claim["metadata"])] = summarise_claim(claim)
+
     selector = f"spec.driver={DRIVER}" + (f",spec.nodeName={node}" if node else "")
     with ThreadPoolExecutor() as pool:
         listing_gpus = pool.submit(listed, kube, SLICES.path(), read_gpu, fieldSelector=selector)
         listing_nodes = None if node else pool.submit(listed, kube, NODES.path(), read_node)
-        demands = Demands()
-        shares, unseen_claims = ([], None) if node else _widest_shares(kube, namespace, demands)
+        shares, unseen_claims = ([], None) if node else _widest_shares(kube, namespace, note)
         gpus, nodes = listing_gpus.result(), listing_nodes.result() if listing_nodes else []
     unseen = ["ResourceSlices" if gpus is None else None, "Nodes" if nodes is None else None, unseen_claims]
-    return Snapshot(
+    snapshot = Snapshot(
         nodes=assemble(nodes or (), gpus or (), shares),
         sees_slices=gpus is not None,
         sees_nodes=nodes is not None,
@@ -86,6 +121,34 @@ def read_snapshot(kube: Kube, namespace: str, *, node: str | None = None) -> Sna
         teams=Teams()
         if node or unseen_claims == "ResourceClaims"
         else _teams(kube, namespace, gpus, demands, everywhere=not unseen_claims),
+        holds=tuple(holds),
+        claims=claims,
+        node_labels={each.name: each.labels for each in nodes or ()},
+    )
+    return _with_pods(kube, snapshot) if with_pods and not snapshot.unseen else snapshot
+
+
+def _with_pods(kube: Kube, snapshot: Snapshot) -> Snapshot:
+    pods = listed(kube, PODS.path(), summarise_pod, fieldSelector=LIVE_PODS)
+    budgets = listed(kube, DISRUPTION_BUDGETS.path(), read_disruption_budget)
+    namespaces, classes = listed(kube, NAMESPACES.path(), dict), listed(kube, CLASSES.path(), dict)
+    if pods is None or budgets is None or namespaces is None or classes is None:
+        kinds = {
+            "Pods": pods,
+            "PodDisruptionBudgets": budgets,
+            "Namespaces": namespaces,
+            "DeviceClasses": classes,
+        }
+        return replace(snapshot, unseen=forbidden(kind for kind, found in kinds.items() if found is None))
+    return replace(
+        snapshot,
+        nodes=with_their_pods(snapshot.nodes, pods),
+        pods={pod.uid: pod for pod in pods},
+        classes={each["metadata"]["name"]: each for each in classes},
+        disruption_budgets=budgets,
+        namespace_labels={
+            each["metadata"]["name"]: each["metadata"].get("labels", {}) for each in namespaces
+        },
     )
 
 
@@ -115,7 +178,7 @@ def read_usage(
     if everywhere:
         shares, hidden = _widest_shares(kube, namespace)
     else:
-        own = _shares(kube, namespace, None)
+        own = _shares(kube, namespace)
         if own is None:
             raise GpufracError(
                 f"listing ResourceClaims in namespace {namespace!r} is forbidden: try another -n"

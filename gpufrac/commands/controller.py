@@ -49,6 +49,22 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     placement="pack",
 )
 @click.option("--plain-claims", is_flag=True, help="Apply --placement to nodes only, with no firstAvailable.")
+@click.option(
+    "--preemption",
+    type=click.Choice(["on", "dry-run", "off"], case_sensitive=False),
+    default="on",
+    help="Whether to evict pods to make room for one that waits. dry-run only writes events.",
+)
+@click.option("--defragment", is_flag=True, help="Also move pods to other GPUs, if a waiting pod then fits.")
+@click.option(
+    "--preempt-scheduler",
+    metavar="NAME",
+    multiple=True,
+    help="Let this scheduler's pods evict and be evicted, as the default scheduler's do. Repeatable.",
+)
+@click.option("--preempt-kueue", is_flag=True, help="Let pods that Kueue admitted evict and be evicted.")
+@click.option("--pod-name", envvar="POD_NAME", default="", hidden=True)
+@click.option("--pod-uid", envvar="POD_UID", default="", hidden=True)
 @log_level_option
 def command(kubeconfig: str | None, log_level: str, **options: Any) -> None:
     """Run the admission webhooks, one or more replicas a cluster."""

@@ -1,9 +1,12 @@
 """Reads a pod with its claims and events, as far as the user may see them."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 
 from dra_driver.cluster.needs import PodClaim, extended_resource_claim
+from dra_driver.cluster.node_filters import read_volumes
+from dra_driver.cluster.pods import Pod
 from dra_driver.errors import GpufracError
 from dra_driver.kube import (
     CLAIM_TEMPLATES,
@@ -16,6 +19,8 @@ from dra_driver.kube import (
     Kube,
 )
 from gpufrac.cluster.fetch import FORBIDDEN, NOT_FOUND, forbidden, listed, read_snapshot
+from gpufrac.cluster.leader import read_leader
+from gpufrac.explain.making_room import RoomFacts
 from gpufrac.explain.story import PodFacts
 
 
@@ -28,16 +33,31 @@ def read_pod(kube: Kube, namespace: str, name: str) -> PodFacts:
     classes = None if found is None else dict(found)
     claims = list(_pod_claims(kube, pod, classes or {}))
     # A pod that has a node no longer competes with the rest of the cluster.
-    snapshot = read_snapshot(kube, namespace, node=pod["spec"].get("nodeName"))
+    node = pod["spec"].get("nodeName")
+    snapshot = read_snapshot(kube, namespace, node=node, with_pods=not node)
     hidden = {
         "DeviceClasses": classes is None,
         "Events": events is None,
         "the pod's claims": any(each.devices is None and not each.missing for each in claims),
     }
-    unseen = (*snapshot.unseen, *forbidden(kind for kind, is_hidden in hidden.items() if is_hidden))
+    forbidden_here = forbidden(kind for kind, is_hidden in hidden.items() if is_hidden)
+    unseen = tuple(dict.fromkeys((*snapshot.unseen, *forbidden_here)))
+    room = _room_facts(kube, snapshot.pods.get(pod["metadata"]["uid"]))
     return PodFacts(
-        pod, claims, classes, sorted(events or (), key=_last_seen), replace(snapshot, unseen=unseen)
+        pod, claims, classes, sorted(events or (), key=_last_seen), replace(snapshot, unseen=unseen), room
     )
+
+
+def _room_facts(kube: Kube, pod: Pod | None) -> RoomFacts | None:
+    if pod is None:
+        return None
+    leader = read_leader(kube)
+    try:
+        return RoomFacts(leader.settings if leader else None, read_volumes(pod, kube.find), time.time())
+    except ApiError as error:
+        if error.status != FORBIDDEN:
+            raise
+        return None
 
 
 def _last_seen(event: Json) -> str:

@@ -34,6 +34,8 @@ class Reason(StrEnum):
     MEMORY_SPLIT = "MemorySplit"
     TIER_RESERVED = "TierReserved"
     NO_ROOM = "NoRoom"
+    ROOM_HELD = "RoomHeld"
+    HELD_FOR_ANOTHER = "HeldForAnother"
     GPUS_AVAILABLE = "GpusAvailable"
     UNDECIDED = "Undecided"
     # On the node.

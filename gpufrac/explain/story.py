@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from controller.translation.keys import fraction_annotations
 from dra_driver.cluster.needs import Need, PodClaim, read_needs
@@ -9,6 +10,7 @@ from dra_driver.cluster.snapshot import Gpu, Snapshot, assemble, read_shares
 from dra_driver.kube import Json
 from dra_driver.names import CLASS_OF_MODE
 from dra_driver.sizes import format_size
+from gpufrac.explain.making_room import RoomFacts, held_for_others, own_hold, what_priority_does
 from gpufrac.explain.reasons import Finding, Reason
 from gpufrac.explain.team_limits import awaits_its_turn, kept_off, over_budget, refused_allocation
 from gpufrac.explain.unschedulable import undecided, why_unplaced
@@ -31,6 +33,7 @@ class PodFacts:
     # Oldest first.
     events: Sequence[Json]
     snapshot: Snapshot
+    room: RoomFacts | None = None
 
     def last_event(self, reason: str, containing: str = "") -> str | None:
         messages = (each.get("message", "") for each in reversed(self.events) if each.get("reason") == reason)
@@ -70,7 +73,8 @@ def explain(facts: PodFacts) -> Explanation:
     if node:
         findings += [*(() if findings else _start_failures(facts)), *_incidents(facts, outcomes)]
     elif not findings and phase == "Pending":
-        findings = list(refused_allocation(pod)) or _unscheduled(facts, outcomes)
+        held = own_hold(pod, facts.snapshot)
+        findings = [held] if held else list(refused_allocation(pod)) or _unscheduled(facts, outcomes)
     conditions = pod["status"].get("conditions", ())
     refusals = (each.get("message") for each in conditions if each["type"] == "PodScheduled")
     return Explanation(
@@ -154,9 +158,10 @@ def _unscheduled(facts: PodFacts, outcomes: Sequence[Outcome]) -> list[Finding]:
     if tied := {gpu.node for each in outcomes for gpu in each.gpus}:
         snapshot = replace(snapshot, nodes=tuple(node for node in snapshot.nodes if node.name in tied))
     needs = [each.need for each in outcomes if not each.gpus]
-    findings = why_unplaced(facts.pod, needs, snapshot)
+    priority = partial(what_priority_does, facts.pod["metadata"].get("uid", ""), facts.snapshot, facts.room)
+    findings = why_unplaced(facts.pod, needs, snapshot, priority)
     if findings[0].reason is Reason.GPUS_AVAILABLE:
-        return findings
+        return [held_for_others(facts.pod, needs, snapshot) or findings[0]]
     return [*findings, *kept_off(facts.pod, needs, snapshot)]
 
 

@@ -4,8 +4,9 @@ A pod that would not fit an empty cluster is told the first check that rules it 
 check that alone keeps it from room that exists, or else that there is no room.
 """
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
+from functools import cached_property
 
 from dra_driver.cluster.fitting import ALL, OCCUPANCY, BrokenSelectorError, Check, Fitter, UndecidedError
 from dra_driver.cluster.needs import Need
@@ -19,10 +20,6 @@ from gpufrac.output.wording import counted, short_size, some
 
 _LASTING = [check for check in Check if check not in OCCUPANCY]
 _PASSING = (Check.NODE_TAINT, Check.HEALTH, Check.DEVICE_TAINT, Check.MODE, Check.SHARES, Check.SLOTS)
-_NO_PREEMPTION = (
-    " The default scheduler does not preempt for a claim, whatever the pod's priority."
-    " For work that must not wait, reserve a tier."
-)
 _GATE_FIX = (
     "Turn on the DRAConsumableCapacity feature gate in the API server, the scheduler and the kubelet, or "
     "change the number of slots with the plugin's --fallback-slots."
@@ -33,14 +30,15 @@ def undecided(why: str) -> Finding:
     return Finding(Reason.UNDECIDED, f"The reason cannot be told: {why}.", "Go by what the scheduler says.")
 
 
-def why_unplaced(pod: Json, needs: Sequence[Need], snapshot: Snapshot) -> list[Finding]:
-    """`needs` are those that have no allocation yet."""
+def why_unplaced(
+    pod: Json, needs: Sequence[Need], snapshot: Snapshot, preemption: Callable[[], str] = str
+) -> list[Finding]:
+    """`needs` are those that have no allocation yet. `preemption` says what evictions could do."""
     if not snapshot.sees_slices:
         return [undecided("the GPUs cannot be seen")]
     fitter = Fitter(pod, needs, snapshot.nodes, sees_nodes=snapshot.sees_nodes)
-    default_scheduler = pod["spec"].get("schedulerName", "default-scheduler") == "default-scheduler"
     try:
-        return _Diagnosis(fitter, snapshot, _NO_PREEMPTION if default_scheduler else "").findings()
+        return _Diagnosis(fitter, snapshot, preemption).findings()
     except UndecidedError as error:
         return [undecided(str(error))]
     except BrokenSelectorError as error:
@@ -61,8 +59,12 @@ def _amount(need: Need) -> str:
 class _Diagnosis:
     fitter: Fitter
     snapshot: Snapshot
-    # Ends each fix that consists of waiting for others to leave.
-    preemption: str
+    about_evictions: Callable[[], str]
+
+    @cached_property
+    def preemption(self) -> str:
+        """Ends each fix that consists of waiting for others to leave."""
+        return f" {self.about_evictions()}".rstrip()
 
     def findings(self) -> list[Finding]:
         for at, check in enumerate(_LASTING):

@@ -9,6 +9,7 @@ from dra_driver.devices import Withheld
 from dra_driver.kube import Json
 from dra_driver.names import IDLE, Enforcement, Mode
 from dra_driver.sharing import DEFAULT_TIER
+from gpufrac.output.holds import describe_holds, holds_json
 from gpufrac.output.layout import (
     UNKNOWN,
     Line,
@@ -64,7 +65,8 @@ def draw_status(snapshot: Snapshot, namespace: str | None, width: int, *, ascii_
     """With `namespace`, only its shares are named."""
     glyphs = _ASCII_GLYPHS if ascii_only else _GLYPHS
     headings = [cell(text, "dim") for text in _HEADINGS]
-    rows = {gpu.pool: _cells(gpu, snapshot.sees_all_claims) for gpu in snapshot.gpus}
+    held = snapshot.held_pools
+    rows = {gpu.pool: _cells(gpu, snapshot.sees_all_claims, gpu.pool in held) for gpu in snapshot.gpus}
     widths = column_widths([headings, *rows.values()])
     widths[_BAR] = max(_NARROWEST_BAR, min(_WIDEST_BAR, width - table_width(widths) + widths[_BAR]))
     for node in snapshot.nodes:
@@ -84,7 +86,7 @@ def draw_status(snapshot: Snapshot, namespace: str | None, width: int, *, ascii_
         yield []
     for sentence in _summary(snapshot).splitlines():
         yield from paragraph("", sentence, width)
-    for line in describe_teams(snapshot.teams, namespace):
+    for line in (*describe_holds(snapshot, namespace), *describe_teams(snapshot.teams, namespace)):
         yield from paragraph("", line, width)
     yield from unseen_lines(snapshot.unseen, width)
 
@@ -104,7 +106,7 @@ def _tenants(gpu: Gpu) -> list[Share]:
     return [replace(slots[0], memory=sum(slot.memory or 0 for slot in slots)) for slots in groups]
 
 
-def _cells(gpu: Gpu, complete: bool) -> list[Line]:
+def _cells(gpu: Gpu, complete: bool, is_held: bool) -> list[Line]:
     published, state = gpu.published, health(gpu)
     is_well = state == "ok"
     if gpu.withheld and not (published and published.fault):
@@ -112,7 +114,7 @@ def _cells(gpu: Gpu, complete: bool) -> list[Line]:
     mode = gpu.mode or (IDLE if published else UNKNOWN)
     allocated = short_size(gpu.allocated) if complete else UNKNOWN
     capacity = short_size(published.memory) if published else UNKNOWN
-    fits = short_size(gpu.largest_fit) if gpu.largest_fit else "-"
+    fits = "held" if is_held else short_size(gpu.largest_fit) if gpu.largest_fit else "-"
     return [
         cell(str(published.index) if published else UNKNOWN),
         cell(_model(published.product) if published else gpu.name),
@@ -175,11 +177,11 @@ def _node_summary(node: Node, snapshot: Snapshot) -> str:
     return "; ".join(filter(None, notes)) or "GPUs that hold your claims"
 
 
-def _largest_fits(snapshot: Snapshot) -> dict[Mode, int]:
+def largest_fits(snapshot: Snapshot) -> dict[Mode, int]:
     open_nodes = (node for node in snapshot.nodes if node.ready is not False and not node.cordoned)
-    gpus = [
-        (gpu, gpu.published, gpu.largest_fit) for node in open_nodes for gpu in node.gpus if gpu.published
-    ]
+    held = snapshot.held_pools
+    usable = (gpu for node in open_nodes for gpu in node.gpus if gpu.pool not in held)
+    gpus = [(gpu, gpu.published, gpu.largest_fit) for gpu in usable if gpu.published]
     return {
         mode: max(
             (
@@ -204,12 +206,12 @@ def _summary(snapshot: Snapshot) -> str:
         return "No node publishes a GPU through gpufrac. Run `gpufrac doctor` to learn why."
     allocated = short_size(sum(gpu.allocated for gpu in gpus))
     capacity = short_size(sum(gpu.published.memory for gpu in gpus if gpu.published))
-    fits = ", ".join(f"{mode} {short_size(size)}" for mode, size in _largest_fits(snapshot).items())
+    fits = ", ".join(f"{mode} {short_size(size)}" for mode, size in largest_fits(snapshot).items())
     return f"{shares} on {counted(len(gpus), 'GPU')}, {allocated} of {capacity}.\nLargest fit: {fits}."
 
 
 def status_json(snapshot: Snapshot, namespace: str | None) -> Json:
-    complete = snapshot.sees_slices and snapshot.sees_all_claims
+    complete, held = snapshot.sees_slices and snapshot.sees_all_claims, snapshot.held_pools
     return {
         "nodes": [
             {
@@ -217,18 +219,21 @@ def status_json(snapshot: Snapshot, namespace: str | None) -> Json:
                 "ready": node.ready,
                 "cordoned": node.cordoned if snapshot.sees_nodes else None,
                 "withheld": _withheld_json(node.withheld),
-                "gpus": [_gpu_json(gpu, namespace, snapshot.sees_all_claims) for gpu in node.gpus],
+                "gpus": [
+                    _gpu_json(gpu, namespace, snapshot.sees_all_claims, gpu.pool in held) for gpu in node.gpus
+                ],
             }
             for node in snapshot.nodes
         ],
-        "largestFitBytes": _largest_fits(snapshot) if complete else None,
+        "largestFitBytes": largest_fits(snapshot) if complete else None,
+        "holds": holds_json(snapshot, namespace) if snapshot.sees_all_claims else None,
         **teams_json(snapshot.teams, namespace),
         "unseen": snapshot.unseen,
     }
 
 
-def _gpu_json(gpu: Gpu, namespace: str | None, complete: bool) -> Json:
-    published = gpu.published
+def _gpu_json(gpu: Gpu, namespace: str | None, complete: bool, is_held: bool) -> Json:
+    published, fits = gpu.published, 0 if is_held else gpu.largest_fit
     return {
         "name": gpu.name,
         "index": published and published.index,
@@ -244,7 +249,7 @@ def _gpu_json(gpu: Gpu, namespace: str | None, complete: bool) -> Json:
         "maxShares": published and published.max_shares,
         "capacityBytes": published and published.memory,
         "allocatedBytes": gpu.allocated if complete else None,
-        "largestFitBytes": gpu.largest_fit if gpu.withdrawn or (complete and published) else None,
+        "largestFitBytes": fits if gpu.withdrawn or (complete and published) else None,
         "shares": [_share_json(share) for share in gpu.shares if namespace in (None, share.namespace)],
     }
 

@@ -36,6 +36,10 @@ EVERYTHING = {
         "translateHami": True,
         "translateWholeGpus": True,
         "plainClaims": True,
+        "preemption": "dry-run",
+        "defragment": True,
+        "preemptSchedulers": ["mine"],
+        "preemptKueue": True,
         "hostNetwork": True,
     },
     "certManager": {"enabled": True},
@@ -53,7 +57,14 @@ FIXED = {
         "--status-port",
     },
     "mps": {"--check", "--dev-root", "--log-level", "--state-dir"},
-    "controller": {"--bind-address", "--drain-seconds", "--kubeconfig", "--service"},
+    "controller": {
+        "--bind-address",
+        "--drain-seconds",
+        "--kubeconfig",
+        "--pod-name",
+        "--pod-uid",
+        "--service",
+    },
 }
 
 
@@ -253,9 +264,24 @@ def test_the_policy_refuses_just_the_pods_that_the_controller_would_translate(re
     assert validation["expression"].endswith(f".exists(key, {match_conditions._FRACTION})")
 
 
-def test_nothing_may_evict_pods_unless_asked(render):
-    assert "pods/eviction" not in json.dumps(render())
-    assert pod(render(), "mps")["automountServiceAccountToken"] is False
+@pytest.mark.parametrize(
+    ("preemption", "arguments", "roles"),
+    [
+        ("on", [], {"planning", "making"}),
+        (True, [], {"planning", "making"}),
+        (None, [], {"planning", "making"}),  # An earlier release's values, with --reuse-values.
+        ("dry-run", ["--preemption=dry-run"], {"planning"}),
+        ("off", ["--preemption=off"], set()),
+        (False, ["--preemption=off"], set()),
+    ],
+)
+def test_only_a_controller_that_preempts_may_evict_pods(render, preemption, arguments, roles):
+    objects = render({"controller": {"preemption": preemption}})
+    assert [each for each in container(objects, "controller")["args"] if "preempt" in each] == arguments
+    assert {name.rpartition("-")[2] for name in objects if "/gpufrac-room-" in name} == roles
+    evicting = {name for name, each in objects.items() if "pods/eviction" in json.dumps(each)}
+    assert evicting == ({"ClusterRole/gpufrac-room-making"} if "making" in roles else set())
+    assert pod(objects, "mps")["automountServiceAccountToken"] is False
 
 
 def test_cert_manager_issues_what_the_controller_mounts(render):

@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from click.testing import CliRunner
 
+from dra_driver.cluster.disruption_budgets import DISRUPTION_BUDGETS
 from dra_driver.kube import CLAIM_TEMPLATES, CLAIMS, CLASSES, EVENTS, NAMESPACES, NODES, PODS, SLICES
 from gpufrac.cli import main
 from tests.cli.insight_samples import gpu_slice, held, node
@@ -25,6 +26,8 @@ def api(tmp_path, monkeypatch):
         NAMESPACES.path(): listing(),
         CLASSES.path(): listing(),
         CLAIMS.path(): listing(held("a", 0, "1Gi")),
+        PODS.path(): listing(),
+        DISRUPTION_BUDGETS.path(): listing(),
         PODS.path("team"): listing({"metadata": {"name": "web"}}, {"metadata": {"name": "db"}}),
     }
 

@@ -122,10 +122,9 @@ def test_two_modes_need_two_gpus_and_an_allocated_claim_ties_the_node():
     assert reasons(explained(cluster, SMALL, other, claim=mine)) == ["OtherMode"]
 
 
-def test_only_the_default_scheduler_is_said_not_to_preempt():
+def test_nothing_is_promised_about_evictions_where_the_pods_cannot_be_seen():
     cluster = snapshot(TWO[:1], [held("a", 0, "80000Mi")])
-    assert "does not preempt" in explained(cluster, SMALL).findings[0].fix
-    assert "preempt" not in explained(cluster, SMALL, schedulerName="kai-scheduler").findings[0].fix
+    assert "Whether pods can be evicted for it cannot be told" in explained(cluster, SMALL).findings[0].fix
 
 
 def test_a_resource_limit_that_a_class_serves_is_a_request():

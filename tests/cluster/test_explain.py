@@ -94,9 +94,9 @@ def test_pods_that_wait_for_others(cluster):
         start(cluster, "second", "1Gi", node="capped")
         start(cluster, "slot-3", "1Gi", node="slotted")
 
-        expect_refused(cluster, "split", "MemorySplit", "split across 2 GPUs", "28800Mi", "does not preempt")
-        expect_refused(cluster, "full", "NoRoom", "does not preempt")
-        expect_refused(cluster, "other", "OtherMode", "run time-slicing", "does not preempt")
+        expect_refused(cluster, "split", "MemorySplit", "split across 2 GPUs", "28800Mi", "does not help")
+        expect_refused(cluster, "full", "NoRoom", "does not help")
+        expect_refused(cluster, "other", "OtherMode", "run time-slicing", "does not help")
         expect_refused(cluster, "second", "SharesLimit", "GPU 0 of capped", "maxShares")
         expect_refused(cluster, "slot-3", "NoFreeSlot", "2 of 2")
 

@@ -19,6 +19,7 @@ from dra_driver.cluster.teams import Demands, assemble_teams
 from dra_driver.kube import CLAIM_TEMPLATES, CLAIMS, CLASSES, LEASES, NAMESPACES, PODS, SLICES
 from dra_driver.names import DRIVER, pool_name
 from dra_driver.policy import parse_policy
+from dra_driver.room.settings import RoomSettings
 from dra_driver.sizes import MIB
 from gpufrac.doctor.cluster_facts import shipped_classes
 from gpufrac.explain.reasons import Reason
@@ -61,7 +62,7 @@ class Controller:
         wanted = (budgets, claim_validation, reserved_tiers)
         monkeypatch.setattr(app, "PARTS", [each for each in app.PARTS if each in wanted])
         monkeypatch.setattr("controller.budget.accounts._LAG_SECONDS", 0)
-        settings = SimpleNamespace(namespace="gpufrac")
+        settings = SimpleNamespace(namespace="gpufrac", room=RoomSettings(), pod_name="", pod_uid="")
         monkeypatch.setattr("controller.cluster.leader.Leader.leading", lambda _: self.leading)
         self.leading = True
         self.parts = app.guarded_parts(Shared(settings, self.api, inventory, keeper, None))

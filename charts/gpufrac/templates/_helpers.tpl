@@ -59,6 +59,15 @@ env:
 - name: NODE_NAME
   valueFrom:
     fieldRef: {fieldPath: spec.nodeName}
+{{- if eq (last .) "controller" }}
+# The leader's pod owns its holds, so that none is left after an uninstall or a rollback.
+- name: POD_NAME
+  valueFrom:
+    fieldRef: {fieldPath: metadata.name}
+- name: POD_UID
+  valueFrom:
+    fieldRef: {fieldPath: metadata.uid}
+{{- end }}
 {{- if or (eq (last .) "plugin") (and (eq (last .) "mps") (not (include "gpufrac.keepsEarlierMps" $))) }}
 # Not --dev-root, which an older image would refuse.
 - {name: GPUFRAC_DEV_ROOT, value: /host}
@@ -200,4 +209,11 @@ livenessProbe:
   httpGet: {path: /healthz, port: metrics}
   periodSeconds: 20
   timeoutSeconds: 15
+{{- end }}
+
+{{/*
+controller.preemption as a word. YAML reads a bare on or off as a boolean, and an earlier release's values lack it.
+*/}}
+{{- define "gpufrac.preemption" -}}
+{{- get (dict "false" "off" "off" "off" "dry-run" "dry-run") (toString .Values.controller.preemption) | default "on" -}}
 {{- end }}

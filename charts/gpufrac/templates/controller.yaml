@@ -13,9 +13,12 @@
   (print "--placement=" $controller.placement)
   (print "--template-grace-seconds=" (toJson $controller.templateGraceSeconds))
 }}
-{{- range $switch := list "translateHami" "translateWholeGpus" "plainClaims" }}
+{{- range $switch := list "translateHami" "translateWholeGpus" "plainClaims" "defragment" "preemptKueue" }}
 {{- if get $controller $switch }}{{ $args = append $args (print "--" (kebabcase $switch)) }}{{ end }}
 {{- end }}
+{{- /* Left out by default, since an older image would refuse it. */}}
+{{- with without (list (include "gpufrac.preemption" .)) "on" }}{{ $args = append $args (print "--preemption=" (first .)) }}{{ end }}
+{{- range $controller.preemptSchedulers }}{{ $args = append $args (print "--preempt-scheduler=" .) }}{{ end }}
 {{- range $controller.gpuMemory }}{{ $args = append $args (print "--gpu-memory=" .) }}{{ end }}
 {{- range $controller.tolerate | default (list "") }}{{ $args = append $args (print "--tolerate=" .) }}{{ end }}
 {{- if .Values.certManager.enabled }}

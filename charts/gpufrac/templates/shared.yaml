@@ -4,11 +4,12 @@
 {{- if not (.Files.Glob "manifests/*.yaml") }}
 {{- fail "The chart's manifests folder is empty. It is a symbolic link: check out with core.symlinks=true, or use a packaged chart." }}
 {{- end }}
+{{- $unneeded := get (dict "on" list "dry-run" (list "gpufrac-room-making") "off" (list "gpufrac-room-making" "gpufrac-room-planning")) (include "gpufrac.preemption" .) }}
 {{- range $path, $_ := $files }}
 {{- range regexSplit "(?m)^---\\s*$" ($.Files.Get $path) -1 }}
 {{- $object := fromYaml . }}
 {{- with $object.Error }}{{ fail (printf "%s: %s" $path .) }}{{ end }}
-{{- if and $object (ne $object.kind "Namespace") }}
+{{- if and $object (ne $object.kind "Namespace") (not (has $object.metadata.name $unneeded)) }}
 {{- $metadata := $object.metadata }}
 {{- $_ := set $metadata "labels" (merge (include "gpufrac.labels" $ | fromYaml) ($metadata.labels | default dict)) }}
 {{- range append ($object.subjects | default list) $metadata }}

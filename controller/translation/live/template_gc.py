@@ -18,6 +18,7 @@ from controller.translation.record import read_record
 from controller.translation.templates import Template
 from controller.translation.translator import recorded_templates
 from controller.translation.workloads import JOB, KINDS, Claims, Site, is_pod, sites_of
+from dra_driver.cluster.pods import LIVE_PODS
 from dra_driver.errors import GpufracError
 from dra_driver.kube import PODS, ApiError, Json, Kube, Resource
 
@@ -26,7 +27,6 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 5.0
 # A pod that was admitted just before its template was deleted is stored within this time.
 _SETTLING = timedelta(seconds=30)
-_LIVE_PODS = "status.phase!=Succeeded,status.phase!=Failed"
 
 
 @dataclass
@@ -139,7 +139,7 @@ class Collector:
             for workload in self._kube.items(resource.path(namespace)):
                 if not (resource.plural == JOB.plural and _has_ended(workload)):
                     yield workload
-        for pod in self._kube.items(PODS.path(namespace), fieldSelector=_LIVE_PODS):
+        for pod in self._kube.items(PODS.path(namespace), fieldSelector=LIVE_PODS):
             yield pod | {"apiVersion": "v1", "kind": "Pod"}
 
     def _sweep(self, namespace: str, stored: Sequence[Stored], uses: Uses, now: datetime) -> None:

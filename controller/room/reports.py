@@ -1,0 +1,105 @@
+"""Tells of each hold and eviction, in events, metrics and spans. No event names another namespace's pod."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from dra_driver.cluster.holds import Booking, Hold, Reason, Victim
+from dra_driver.cluster.snapshot import Snapshot
+from dra_driver.kube import EVENTS, ApiError, Kube
+from dra_driver.pod_actions import new_event
+from dra_driver.room.outlook import claims_of
+from dra_driver.sizes import format_size
+from dra_driver.tracing import claim_span, current_traceparent
+
+log = logging.getLogger(__name__)
+
+HOLDS = Gauge("gpufrac_holds", "The holds in force, in the leader.")
+PLANNING = Histogram(
+    "gpufrac_room_planning_seconds", "The time to plan for one waiting pod.", buckets=(0.01, 0.1, 0.3, 1, 3)
+)
+_EVICTIONS = Counter("gpufrac_room_evictions", "Pods evicted to make room.", ["reason", "namespace"])
+_FAILURES = Counter("gpufrac_holds_abandoned", "Holds that were given up before their pods had the room.")
+
+_EVENT_OF = {Reason.PRIORITY: "Preempted", Reason.RECLAIM: "Reclaimed", Reason.DEFRAGMENT: "Moved"}
+_DRY_RUN = "PreemptionDryRun"
+
+
+class Reports:
+    def __init__(self, kube: Kube) -> None:
+        self._kube = kube
+
+    def held(self, hold: Hold) -> None:
+        if not (waiter := hold.waiter):
+            return
+        message = f"Room is held for it on node {waiter.node}"
+        if hold.victims:
+            message += f", where {_pods(hold)} be evicted (reason: {hold.reason})."
+        elif hold.reason is Reason.WAITING:
+            message += ". No pod may be evicted for it, so it waits there ahead of pods of lower priority."
+        else:
+            message += ", and no pod has to be evicted."
+        self._tell(waiter, "Normal", "RoomHeld", message)
+
+    def would_hold(self, hold: Hold, snapshot: Snapshot) -> None:
+        assert hold.waiter
+        planned = f"room would be held for it on node {hold.waiter.node}, where {_pods(hold)} be evicted"
+        self._tell(hold.waiter, "Normal", _DRY_RUN, f"With preemption on, {planned} (reason: {hold.reason}).")
+        for victim in hold.victims:
+            message = f"With preemption on, it would be evicted {_why(victim, hold, snapshot)}."
+            self._tell(victim, "Normal", _DRY_RUN, message)
+
+    def abandoned(self, hold: Hold, why: str, detail: object = "") -> None:
+        """`detail` may name anyone, so it goes only to the log."""
+        _FAILURES.inc()
+        log.warning("gave up %s, because %s. %s", hold.name, why, detail)
+        if hold.waiter:
+            self._tell(hold.waiter, "Warning", "HoldAbandoned", f"Its room is no longer held, because {why}.")
+
+    @contextmanager
+    def evicting(self, victim: Victim, hold: Hold, snapshot: Snapshot) -> Iterator[None]:
+        """Around the call that evicts. Each of the two pods' traces gets a span, and they are linked."""
+        attributes = {"gpufrac.reason": str(victim.reason), "gpufrac.hold": hold.name}
+        with ExitStack() as spans:
+            for name, subject in (("make-room", hold.waiter), ("evict", victim)):
+                pod, link = subject and snapshot.pods.get(subject.uid), current_traceparent()
+                for claim in (claims_of(pod, snapshot) or {}).values() if pod else ():
+                    assert pod
+                    about = attributes | {"k8s.namespace.name": pod.namespace, "k8s.pod.name": pod.name}
+                    spans.enter_context(claim_span(name, claim.uid, about, [link]))
+            yield
+        _EVICTIONS.labels(victim.reason, victim.namespace).inc()
+        self._tell(victim, "Warning", _EVENT_OF[victim.reason], f"Evicted {_why(victim, hold, snapshot)}.")
+
+    def _tell(self, pod: Booking | Victim, kind: str, reason: str, message: str) -> None:
+        log.info("%s/%s: %s", pod.namespace, pod.name, message, extra={"reason": reason})
+        subject = {"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
+        event = new_event(subject, kind, reason, message, {"component": "gpufrac-controller"})
+        try:
+            self._kube.create(EVENTS.path(pod.namespace), event)
+        except ApiError as error:
+            log.warning("cannot write that as an event: %s", error)
+
+
+def _pods(hold: Hold) -> str:
+    return "1 pod is to" if len(hold.victims) == 1 else f"{len(hold.victims)} pods are to"
+
+
+def _why(victim: Victim, hold: Hold, snapshot: Snapshot) -> str:
+    waiter = hold.waiter
+    named = waiter and waiter.namespace == victim.namespace
+    other = f"pod {waiter.name}" if waiter and named else "a pod of another namespace"
+    if victim.reason is Reason.DEFRAGMENT:
+        node = next(each.node for each in hold.bookings if each.replaces == victim.uid)
+        gain = f"{other} fits" if waiter else "its GPU is left free"
+        return f"so that {gain}. Room is held for its replacement on node {node}"
+    if victim.reason is Reason.RECLAIM:
+        guarantee = format_size(snapshot.teams.guarantees[victim.namespace].memory)
+        return (
+            f"because namespace {victim.namespace} holds more GPU memory than its guarantee of {guarantee}, "
+            "and the namespace that lent it needs it back"
+        )
+    assert waiter
+    return f"to make room for {other}, whose priority is {waiter.priority}"

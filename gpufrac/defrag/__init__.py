@@ -1,0 +1,1 @@
+"""`gpufrac defrag`. `view` prints the plans of `dra_driver.room`, and `apply` has one carried out."""

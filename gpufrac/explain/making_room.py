@@ -1,0 +1,123 @@
+"""What gpufrac does, or cannot do, to make room for a pod that waits. It asks the controller's planner."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from dra_driver.cluster.holds import Hold
+from dra_driver.cluster.needs import Need
+from dra_driver.cluster.node_filters import Volumes, other_objection
+from dra_driver.cluster.pods import Pod
+from dra_driver.cluster.snapshot import Snapshot
+from dra_driver.kube import Json
+from dra_driver.room.outlook import Outlook
+from dra_driver.room.planner import Obstacle, Planner
+from dra_driver.room.settings import Preemption, RoomSettings
+from gpufrac.explain.reasons import Finding, Reason
+from gpufrac.explain.unschedulable import why_unplaced
+from gpufrac.output.holds import booked_gpus, deadline_of, state_of
+from gpufrac.output.wording import counted, some
+
+# Each completes "Pods could be evicted for it, but ...".
+_ALONE = {
+    Obstacle.BUDGET: "its namespace's GPU memory budget has no room for it",
+    Obstacle.DISRUPTION_BUDGET: "a PodDisruptionBudget protects some of them",
+    Obstacle.GUARANTEE: "that would take their namespace below its guarantee",
+    Obstacle.RESOURCES: "their node would still lack the CPU, RAM or other resource that it requests",
+    Obstacle.NODE: "its pod affinity, host ports, volumes or spread constraints may keep it off their node",
+}
+_IN_THE_WAY = {frozenset({obstacle}): words for obstacle, words in _ALONE.items()} | {
+    frozenset(_ALONE): "more than one of budgets, guarantees, disruption budgets and the node are in the way"
+}
+
+
+@dataclass(frozen=True)
+class RoomFacts:
+    # None if the leader's Lease cannot be seen.
+    settings: RoomSettings | None
+    volumes: Volumes
+    now: float
+
+
+def own_hold(pod: Json, snapshot: Snapshot) -> Finding | None:
+    for hold in snapshot.holds:
+        for booking in hold.bookings:
+            if booking.uid == pod["metadata"].get("uid"):
+                message = f"Room is held for it on {booked_gpus(booking, snapshot)}: {state_of(hold)}."
+                fix = f"Nothing to do. Unless it is renewed, the hold ends at {deadline_of(hold)}."
+                return Finding(Reason.ROOM_HELD, message, fix)
+    return None
+
+
+def held_for_others(pod: Json, needs: Sequence[Need], snapshot: Snapshot) -> Finding | None:
+    """For a pod that fits the GPUs as they are: whether it needs one that is held."""
+    if not (held := snapshot.held_pools):
+        return None
+    nodes = (replace(n, gpus=tuple(gpu for gpu in n.gpus if gpu.pool not in held)) for n in snapshot.nodes)
+    if why_unplaced(pod, needs, replace(snapshot, nodes=tuple(nodes)))[0].reason is Reason.GPUS_AVAILABLE:
+        return None
+    message = "The only room for it is on GPUs that are held for another pod."
+    return Finding(
+        Reason.HELD_FOR_ANOTHER, message, "Wait. `gpufrac status` shows each hold and its deadline."
+    )
+
+
+def what_priority_does(uid: str, snapshot: Snapshot, facts: RoomFacts | None) -> str:
+    """Sentences for the end of a fix that consists of waiting for other pods to leave."""
+    if not (facts and (pod := snapshot.pods.get(uid))):
+        return "Whether pods can be evicted for it cannot be told without seeing all pods, and its volumes."
+    outlook = Outlook(snapshot, facts.settings or RoomSettings(), facts.now)
+    planner = Planner(outlook, pod, facts.volumes)
+    moves = planner.cheapest(losses=False, moves=True)
+    if moves and not moves.victims:
+        return "Pods that are ending now will leave room for it."
+    sentences = [_moves(moves, pod, snapshot)] if moves else []
+    if facts.settings is None:
+        sentences.append("Whether the controller preempts cannot be told, as its Lease cannot be seen.")
+    elif facts.settings.preemption is Preemption.OFF:
+        sentences.append("Its priority plays no part, because the controller runs with --preemption off.")
+    elif losses := planner.cheapest():
+        is_on = facts.settings.preemption is Preemption.ON
+        sentences.append(
+            f"Evicting {counted(len(losses.victims), 'pod')} would make room on "
+            f"{booked_gpus(losses.bookings[0], snapshot)} (reason: {losses.reason}). "
+            + (
+                "If that does not begin, its events say why."
+                if is_on
+                else "But preemption is set to dry-run."
+            )
+        )
+    else:
+        sentences.append(_why_no_eviction(pod, planner.obstacle, outlook, facts.volumes))
+    return " ".join(sentences)
+
+
+def _moves(hold: Hold, pod: Pod, snapshot: Snapshot) -> str:
+    moved = (
+        f"{each.name if each.namespace == pod.namespace else 'a pod of another namespace'} "
+        f"to {booked_gpus(each, snapshot)}"
+        for each in hold.bookings
+        if each.replaces
+    )
+    return (
+        f"It would fit {booked_gpus(hold.bookings[0], snapshot)} after {counted(len(hold.victims), 'move')}: "
+        f"{some(moved)}. An administrator can do that with `gpufrac defrag --apply`."
+    )
+
+
+def _why_no_eviction(pod: Pod, obstacle: Obstacle | None, outlook: Outlook, volumes: Volumes) -> str:
+    causes = {
+        Obstacle.NOT_OURS: "another scheduler, Kueue or a pod group manages it",
+        Obstacle.VOLUME: f"its volume claim {volumes.missing} is missing",
+        Obstacle.CLAIMS: "gpufrac cannot allocate all of its claims by itself",
+        Obstacle.SCHEDULER: f"the scheduler has another objection: {other_objection(pod)}",
+    }
+    if obstacle:
+        return f"Nobody is evicted for it, because {causes[obstacle]}."
+    if not pod.spec.may_preempt:
+        return "Nobody is evicted for it, because its preemptionPolicy is Never."
+    for ignored, words in _IN_THE_WAY.items():
+        if Planner(outlook, pod, volumes, ignoring=ignored).cheapest():
+            return f"Pods could be evicted for it, but {words}."
+    return (
+        f"Its priority of {pod.priority} does not help: pods of lower priority hold too little of the room."
+    )
