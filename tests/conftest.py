@@ -2,7 +2,11 @@
 
 import pytest
 from hypothesis import HealthCheck, settings
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from dra_driver import tracing
 from tests.simulator.rig import HAS_ROOT
 
 # The same examples on every run and every machine, however slow.
@@ -48,3 +52,12 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("root") and not HAS_ROOT:
         pytest.skip("needs root and a writable cgroup v2 mount")
+
+
+@pytest.fixture
+def finished_spans(monkeypatch):
+    """A function that gives the spans that have ended in this process."""
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr(tracing, "tracer", provider.get_tracer("test"))
+    return exporter.get_finished_spans

@@ -1,1 +1,1 @@
-"""Measures making room: `make bench-room`. `trials` has real preemptions, and `scale` a large cluster."""
+"""Measures making room: `make bench-room`. Its parts are `starts`, `preemptions` and `scale`."""

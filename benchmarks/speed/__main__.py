@@ -36,16 +36,9 @@ def main(parts: tuple[str, ...], output: Path) -> None:
                 for figure in PARTS[name].measure(stage):
                     spans.spans.clear()
                     figures.append(replace(figure, value=round(figure.value, 3)))
-                    _show(figure)
+                    click.echo(figure)
                     _write(output, figures)
     click.echo(f"Wrote {output}")
-
-
-def _show(figure: Figure) -> None:
-    target = f"target {figure.at_most:g}: {figure.verdict}" if figure.verdict else ""
-    click.echo(f"{figure.title:<52}{figure.value:8.2f} {figure.unit:<4}{target:<20}{figure.baseline}")
-    if figure.profile:
-        click.echo(f"    {figure.profile}")
 
 
 def _write(output: Path, figures: list[Figure]) -> None:

@@ -23,6 +23,11 @@ class Figure:
     def verdict(self) -> str:
         return "" if self.at_most is None else "met" if self.value <= self.at_most else "MISSED"
 
+    def __str__(self) -> str:
+        target = f"target {self.at_most:g}: {self.verdict}" if self.verdict else ""
+        line = f"{self.title:<52}{self.value:8.2f} {self.unit:<4}{target:<20}{self.baseline}"
+        return f"{line}\n    {self.profile}" if self.profile else line
+
 
 def beyond(profile: Counter[str], baseline: Counter[str]) -> Counter[str]:
     """Unlike `profile - baseline`, it keeps the parts that came out negative."""

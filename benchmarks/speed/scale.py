@@ -36,7 +36,7 @@ def measure(stage: Stage) -> Iterator[Figure]:
 def _at_size(stage: Stage, added: set[str], size: int, small: float, empty: float) -> Iterator[Figure]:
     gpus = [gpu for gpu in stage.published() if gpu.node in added]
     stage.allocate((gpus * _CLAIMS_A_NODE)[: len(added) * _CLAIMS_A_NODE])
-    _wait_until_quiet(stage)
+    wait_until_quiet(stage)
     where = f"{size} nodes, {size * _CLAIMS_A_NODE:,} claims"
     admission = p50(pod_creations(stage, _CALLS)[0])
     baseline = f"{admission:.1f} ms over {small:.1f} ms on one node"
@@ -56,7 +56,7 @@ def _at_size(stage: Stage, added: set[str], size: int, small: float, empty: floa
     yield Figure(f"scale_status/{size}", f"gpufrac status, {where}", seconds, "s", 5, baseline, profile)
 
 
-def _wait_until_quiet(stage: Stage) -> None:
+def wait_until_quiet(stage: Stage) -> None:
     def is_quiet() -> bool:
         before = stage.cpu_seconds("apiserver")
         time.sleep(2)
@@ -113,12 +113,12 @@ def _pods_a_second(stage: Stage) -> tuple[float, Counter[str]]:
         for _ in range(_SCHEDULED)
     ]
     in_parallel(lambda body: stage.kube.create(PODS.path(NAMESPACE), body), pods)
-    _wait_until_quiet(stage)
+    wait_until_quiet(stage)
     stage.sandbox.start("scheduler")
     before = stage.cpu_profile()
     wait_until(lambda: len(bound) == _SCHEDULED, "the pods to be bound")
     cpu = stage.cpu_profile() - before
     watcher.stop()
     stage.kube.delete(PODS.path(NAMESPACE))
-    _wait_until_quiet(stage)
+    wait_until_quiet(stage)
     return (_SCHEDULED - 1) / (bound[-1] - bound[0]), cpu

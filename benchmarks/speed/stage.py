@@ -29,6 +29,20 @@ def claim_spec(device_class: str) -> Json:
     return {"devices": {"requests": [{"name": "gpu", "exactly": exactly}]}}
 
 
+def allocation(
+    gpu: PublishedGpu, mode: Mode, memory: str, request: str = "gpu", driver: str = DRIVER
+) -> Json:
+    parameters = {"apiVersion": CONFIG_API_VERSION, "kind": CONFIG_KIND, "computeMode": mode}
+    result = {"request": request, "driver": driver, "pool": gpu.pool, "device": gpu.name}
+    result |= {"shareID": str(uuid.uuid4())}
+    devices = {
+        "results": [result | {"consumedCapacity": {"memory": memory, "shares": "1"}}],
+        "config": [{"source": "FromClass", "opaque": {"driver": driver, "parameters": parameters}}],
+    }
+    on_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [gpu.node]}]}
+    return {"devices": devices, "nodeSelector": {"nodeSelectorTerms": [on_node]}}
+
+
 def pod(
     name: str, *, claims: bool = False, annotations: Json | None = None, template: str = TEMPLATE, **spec: Any
 ) -> Json:
@@ -70,17 +84,7 @@ class Stage:
         """A stored claim, with the status that a scheduler would be about to write."""
         body = {"metadata": {"name": self.name("claim")}, "spec": claim_spec(CLASS_OF_MODE[mode])}
         claim = self.kube.create(CLAIMS.path(NAMESPACE), body)
-        parameters = {"apiVersion": CONFIG_API_VERSION, "kind": CONFIG_KIND, "computeMode": mode}
-        result = {"request": "gpu", "driver": driver, "pool": gpu.pool, "device": gpu.name}
-        result |= {"shareID": str(uuid.uuid4())}
-        devices = {
-            "results": [result | {"consumedCapacity": {"memory": "100Mi", "shares": "1"}}],
-            "config": [{"source": "FromClass", "opaque": {"driver": driver, "parameters": parameters}}],
-        }
-        on_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [gpu.node]}]}
-        return claim | {
-            "status": {"allocation": {"devices": devices, "nodeSelector": {"nodeSelectorTerms": [on_node]}}}
-        }
+        return claim | {"status": {"allocation": allocation(gpu, mode, "100Mi", driver=driver)}}
 
     def commit(self, claim: Json) -> dra_pb2.Claim:
         name = claim["metadata"]["name"]
@@ -102,9 +106,9 @@ class Stage:
         names = [claim["metadata"]["name"] for claim in self.kube.items(CLAIMS.path(NAMESPACE))]
         in_parallel(lambda name: self.kube.delete(CLAIMS.path(NAMESPACE, name)), names)
 
-    def resident_mib(self, component: str) -> float:
+    def resident_mib(self, component: str, *, peak: bool = False) -> float:
         status = self._proc(component, "status")
-        return int(status.partition("VmRSS:")[2].split()[0]) / 1024
+        return int(status.partition("VmHWM:" if peak else "VmRSS:")[2].split()[0]) / 1024
 
     def cpu_seconds(self, component: str) -> float:
         """With that of the programs that it ran."""

@@ -54,8 +54,10 @@ class Engine:
         self._setbacks, self._reports = Setbacks(), Reports(kube)
         self._progress = Progress(kube, self.store, settings, self._setbacks, self._look, leading)
         self._has_holds = False
-        # Since the last fresh start: the likenesses of the pods without a plan, and the time that they took.
+        # Since the last fresh start: the likenesses of the pods without a plan, the holds that a dry run
+        # would have stored, and the time that all that took.
         self._hopeless: set[object] = set()
+        self._pretended: list[Hold] = []
         self._spent = 0.0
         self._started = self.view.revision, clock()
         # The cluster's revision and the paused pods, when every waiting pod had last been considered.
@@ -102,13 +104,17 @@ class Engine:
             self.wake.set()
 
     def _look(self) -> Snapshot:
-        return replace(self.view.snapshot(), holds=self.store.in_force(self._clock()))
+        return replace(self.view.snapshot(), holds=self._holds(self._clock()))
+
+    def _holds(self, now: float) -> tuple[Hold, ...]:
+        return (*self.store.in_force(now), *self._pretended)
 
     def _plan(self) -> None:
         now, (revision, since) = self._clock(), self._started
         rest = max(_LEAST_REST_SECONDS, self._spent * (1 + _REST_FACTOR))
         if now - since >= (rest if revision != self.view.revision else max(rest, _LOOK_ANYWAY_SECONDS)):
-            self._hopeless, self._spent, self._started = set(), 0.0, (self.view.revision, now)
+            self._hopeless, self._pretended = set(), []
+            self._spent, self._started = 0.0, (self.view.revision, now)
         elif self._finished_with == (self.view.revision, self._setbacks.paused(now)):
             return
         began, state = time.monotonic(), (self.view.revision, self._setbacks.paused(now))
@@ -127,7 +133,7 @@ class Engine:
             self._spent += time.monotonic() - began
 
     def _consider(self, pod: Pod, outlook: Outlook) -> None:
-        holds = self.store.in_force(outlook.now)
+        holds = self._holds(outlook.now)
         own = next((each for each in holds if each.waiter and each.waiter.uid == pod.uid), None)
         outranks = pod.priority > outlook.lowest_priority or any(
             pod.priority >= p for p in outlook.kept_from.values()
@@ -155,9 +161,11 @@ class Engine:
         if self._settings.preemption is Preemption.ON:
             self.store.save(hold)
             self._reports.held(hold)
-        elif hold.victims and hold.waiter.uid not in self._told_at:
-            self._told_at[hold.waiter.uid] = outlook.now
-            self._reports.would_hold(hold, outlook.snapshot)
+        else:
+            self._pretended.append(hold)
+            if hold.victims and hold.waiter.uid not in self._told_at:
+                self._told_at[hold.waiter.uid] = outlook.now
+                self._reports.would_hold(hold, outlook.snapshot)
         outlook.honour(hold)
 
     def _wait(self, pod: Pod, own: Hold | None, planner: Planner, outlook: Outlook, volumes: Volumes) -> bool:

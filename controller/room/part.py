@@ -2,6 +2,7 @@
 
 import time
 
+from controller.cluster.leader import Leader
 from controller.component import Chore, Part, Shared
 from controller.room.engine import Engine
 from controller.room.webhook import HoldGuard
@@ -26,15 +27,16 @@ def making_room(shared: Shared) -> Part:
         finally:
             time.sleep(max(_BREATH_SECONDS, (time.monotonic() - began) / 2))
 
-    def leave_no_hold() -> None:
-        """After a rollback or an uninstall there is no successor, and nobody else knows what a hold is."""
-        if not poll(lambda: leader.has_successor() or not engine.store.claims(), _SUCCESSOR_SECONDS, 0.05):
-            engine.drop_holds()
-
     return Part(
         webhooks=[guard.webhook()],
         watchers=[engine.store.watcher],
         chores=[Chore(turn, _TURN_SECONDS, engine.wake)],
         allocation_checks=[guard.review_allocation],
-        on_resigning=[leave_no_hold],
+        on_resigning=[lambda: leave_no_hold(engine, leader)],
     )
+
+
+def leave_no_hold(engine: Engine, leader: Leader) -> None:
+    """After a rollback or an uninstall there is no successor, and nobody else knows what a hold is."""
+    if not poll(lambda: leader.has_successor() or not engine.store.claims(), _SUCCESSOR_SECONDS, 0.05):
+        engine.drop_holds()

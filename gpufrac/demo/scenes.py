@@ -74,6 +74,19 @@ def _waiting(stage: Stage, screen: Screen) -> None:
     screen.saw("latecomer waited, and started when there was room.")
 
 
+def _make_room(stage: Stage, screen: Screen) -> None:
+    stage.apply("priority.yaml")
+    priority = stage.pod("urgent")["spec"]["priority"]
+    screen.say(f"urgent does not fit there either, but it has a priority of {priority}.")
+    screen.quote("The Preempted event on latecomer", stage.event("latecomer", "Preempted"))
+    after = _sized_as_claimed(stage, "urgent", "notebook")
+    expect(len({share.gpu for share in after}) == 1, "urgent beside notebook")
+    _expect_undisturbed(stage, "notebook")
+    screen.gpus(after)
+    screen.saw("One eviction was enough, so notebook carries on.")
+    stage.delete("urgent")
+
+
 def _sm_sharing(stage: Stage, screen: Screen) -> None:
     screen.say("Those pods took turns on the GPU. These run at the same time, through MPS.")
     pods = ("chat-server", "embedding-server")
@@ -181,6 +194,7 @@ SCENES = (
     Scene("Share a GPU", "share-a-gpu.yaml", _share_a_gpu, early="share-a-gpu.yaml"),
     Scene("Run out of memory alone", "out-of-memory.yaml", _out_of_memory),
     Scene("Wait for room", "waiting.yaml", _waiting),
+    Scene("Make room", "priority.yaml", _make_room),
     Scene("Run side by side", "sm-sharing.yaml", _sm_sharing, early="sm-sharing.yaml"),
     Scene("Borrow free memory", "burst*.yaml", _burst, early="burst.yaml"),
     Scene("Keep KAI's manifests", "kai/", _kai),

@@ -8,9 +8,6 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from controller.component import LastingRefusal
 from controller.guard.ledgers import Ledgers
@@ -18,7 +15,6 @@ from controller.guard.requeue import Nudger
 from controller.guard.rules import read_claim
 from controller.guard.webhook import first_refusal, review_allocation
 from controller.serving.review import Review, Verdict
-from dra_driver import tracing
 from dra_driver.approvals import ANNOTATION, lease_name, read_ledger
 from dra_driver.kube import LEASES, ApiError
 from dra_driver.leases import COMMIT_SECONDS, NewerLedgerError
@@ -109,6 +105,15 @@ def test_memory_that_is_booked_is_refused_until_it_is_released(world):
     assert world.review(world.claim("exact"), status("10Gi"), 1) is None
     world.release("committed")
     assert world.review(world.claim("late"), status("40Gi"), 1) is None
+
+
+def test_a_slot_that_another_claim_has_is_refused_until_it_is_released(world):
+    world.allocate("first", ("gpu-0", TIME), device="gpu-0-slot-1")
+    world.settle()
+    assert "has given gpu-0-slot-1 to another" in world.ask("late", ("gpu-0", TIME), device="gpu-0-slot-1")
+    assert world.ask("beside", ("gpu-0", TIME), device="gpu-0-slot-2") is None
+    world.release("first")
+    assert world.ask("late", ("gpu-0", TIME), device="gpu-0-slot-1") is None
 
 
 def test_a_refused_claim_holds_none_of_its_gpus(world):
@@ -339,14 +344,11 @@ def test_nothing_is_approved_while_the_lease_cannot_be_written_and_tidying_resum
     assert world.modes() == {}
 
 
-def test_the_decision_is_a_span_of_the_claim(world, monkeypatch):
-    provider, exporter = TracerProvider(), InMemorySpanExporter()
-    provider.add_span_processor(SimpleSpanProcessor(exporter))
-    monkeypatch.setattr(tracing, "tracer", provider.get_tracer("test"))
+def test_the_decision_is_a_span_of_the_claim(world, finished_spans):
     world.ask("first", ("gpu-0", TIME))
     world.ask("other", ("gpu-0", SM))
     keys = ("k8s.resourceclaim.uid", "gpufrac.gpu.name", "gpufrac.compute_mode", "gpufrac.outcome")
-    assert [[span.attributes[key] for key in keys] for span in exporter.get_finished_spans()] == [
+    assert [[span.attributes[key] for key in keys] for span in finished_spans()] == [
         [world.claim("first")["metadata"]["uid"], "gpu-0", TIME, "approved"],
         [world.claim("other")["metadata"]["uid"], "gpu-0", SM, "refused"],
     ]

@@ -2,11 +2,14 @@
 
 import contextlib
 import copy
+import itertools
 import time
+from unittest.mock import Mock
 
 import pytest
 
 from controller.room.engine import Engine
+from controller.room.part import leave_no_hold
 from controller.room.webhook import HoldGuard
 from controller.serving.review import Review
 from dra_driver.cluster.disruption_budgets import DISRUPTION_BUDGETS
@@ -309,6 +312,41 @@ def test_a_dry_run_writes_each_event_once_and_nothing_else():
             (n, "PreemptionDryRun") for n in ("high", "one", "two")
         ]
         assert (len(rig.api._events), rig.api.evicted) == (before, [])
+
+
+def test_a_dry_run_that_is_cut_short_goes_on_with_the_next_pod(monkeypatch):
+    world = World(a=3)
+    for index in range(3):
+        world.running(f"low-{index}", "a", (index, 60))
+        world.waiting(f"high-{index}", 60, priority=9)
+    # Each look at this clock takes so long that a turn has time for one plan.
+    monkeypatch.setattr("controller.room.engine.time", Mock(monotonic=itertools.count(0, 0.15).__next__))
+    with Rig(world, preemption="dry-run") as rig:
+        rig.turns(1, seconds=0)
+        assert len(rig.api.events) == 2
+        rig.turns(2, seconds=0)
+        assert sorted(name for name, _, _ in rig.api.events) == sorted(world.pods)
+
+
+def test_an_eviction_has_a_span_in_the_trace_of_each_pods_claim(finished_spans):
+    world = crowded(size=40)
+    with Rig(world) as rig:
+        rig.turns()
+        [victim] = rig.api.evicted
+    evict, make_room = finished_spans()
+    for span, name, pod in ((evict, "evict", victim), (make_room, "make-room", "high")):
+        assert (span.name, span.attributes["k8s.pod.name"]) == (name, pod)
+        assert span.attributes["k8s.resourceclaim.uid"] == world.claims[pod]["metadata"]["uid"]
+    assert [link.context.span_id for link in evict.links] == [make_room.context.span_id]
+
+
+@pytest.mark.parametrize("has_successor", [True, False])
+def test_a_leader_that_ends_leaves_its_holds_only_to_a_successor(has_successor, monkeypatch):
+    monkeypatch.setattr("controller.room.part._SUCCESSOR_SECONDS", 0)
+    with Rig(crowded()) as rig:
+        rig.turns(2)
+        leave_no_hold(rig.engine, Mock(has_successor=lambda: has_successor))
+        assert len(rig.api.holds()) == has_successor
 
 
 @pytest.mark.parametrize(("preemption", "text"), [("off", None), ("on", "{}"), ("on", '{"format": 2}')])
