@@ -36,9 +36,9 @@ from dra_driver.kube import (
     Kube,
 )
 from dra_driver.names import DEFAULT_NAMESPACE, DRIVER
+from dra_driver.wording import some
 from gpufrac.cluster.usage import NodeMetrics, Use, combine, read_metrics
 from gpufrac.kubectl import PLUGIN_LABELS
-from gpufrac.output.wording import some
 
 T = TypeVar("T")
 

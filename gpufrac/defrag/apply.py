@@ -10,8 +10,8 @@ from dra_driver.cluster.holds import Hold, Reason, read_hold
 from dra_driver.cluster.pods import LIVE_PODS, read_pod
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLAIMS, PODS, Kube
+from dra_driver.wording import some
 from gpufrac.defrag.view import moves_of
-from gpufrac.output.wording import some
 
 _POLL_SECONDS = 0.2
 # Long enough for a new leader to be elected.

@@ -7,10 +7,10 @@ from dra_driver.cluster.holds import Booking, Hold
 from dra_driver.cluster.snapshot import Snapshot
 from dra_driver.kube import Json
 from dra_driver.sizes import format_size
-from gpufrac.output.holds import booked_gpus, gpu_titles
+from dra_driver.waiting.holds import booked_gpus, gpu_titles
+from dra_driver.wording import counted, short_size
 from gpufrac.output.layout import Line, paragraph
 from gpufrac.output.status import largest_fits
-from gpufrac.output.wording import counted, short_size
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from dra_driver.kube import Json
 from dra_driver.names import DRIVER, NO_GPU, Enforcement
 from dra_driver.sizes import parse_quantity
 from dra_driver.versions import OLDEST_VERSION, parse_version
+from dra_driver.wording import counted, some
 from gpufrac.doctor import versions
 from gpufrac.doctor.cluster_facts import LISTS_GATE, TAINTS_GATE, Answer, ClusterFacts, Node
 from gpufrac.doctor.findings import Finding, Status, Unreadable
 from gpufrac.doctor.quotas import check_quotas
 from gpufrac.doctor.schedulers import GATE, KAI, KUBE_SCHEDULER, VOLCANO, check_scheduler
-from gpufrac.output.wording import counted, some
 
 _REINSTALL = "Run `helm upgrade --install` for gpufrac again."
 _ON_THE_NODE = "Run `gpufrac doctor --node` there."

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 
 from dra_driver.devices import Withheld
+from dra_driver.wording import counted, some
 from gpufrac.doctor import runtime
 from gpufrac.doctor.findings import Finding, Status, Unreadable
 from gpufrac.doctor.node_facts import NodeFacts
-from gpufrac.output.wording import counted, some
 from kubelet_plugin.devices.discovery import Machine
 
 FIRST_BRANCH_WITH_LIMITS = 615

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from dra_driver.charges import BUDGET_ANNOTATION, Budget, read_budget
 from dra_driver.kube import NAMESPACES, PODS, ApiError, Json, Kube, Resource
+from dra_driver.wording import counted, some
 from gpufrac.doctor.findings import Finding, Status, Unreadable
-from gpufrac.output.wording import counted, some
 
 QUEUE_LABEL = "kai.scheduler/queue"
 

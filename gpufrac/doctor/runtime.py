@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from dra_driver.errors import GpufracError
+from dra_driver.wording import some
 from gpufrac.doctor.findings import Finding, Status, Unreadable
 from gpufrac.doctor.host import Host, Process
-from gpufrac.output.wording import some
 
 ENVIRONMENT_KEY = "accept-nvidia-visible-devices-envvar-when-unprivileged"
 MOUNTS_KEY = "accept-nvidia-visible-devices-as-volume-mounts"

@@ -18,9 +18,9 @@ from dra_driver.kube import (
     Json,
     Kube,
 )
+from dra_driver.waiting.making_room import RoomFacts
 from gpufrac.cluster.fetch import FORBIDDEN, NOT_FOUND, forbidden, listed, read_snapshot
 from gpufrac.cluster.leader import read_leader
-from gpufrac.explain.making_room import RoomFacts
 from gpufrac.explain.story import PodFacts
 
 

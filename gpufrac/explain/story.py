@@ -10,11 +10,11 @@ from dra_driver.cluster.snapshot import Gpu, Snapshot, assemble, read_shares
 from dra_driver.kube import Json
 from dra_driver.names import CLASS_OF_MODE
 from dra_driver.sizes import format_size
-from gpufrac.explain.making_room import RoomFacts, held_for_others, own_hold, what_priority_does
-from gpufrac.explain.reasons import Finding, Reason
+from dra_driver.waiting.making_room import RoomFacts, held_for_others, own_hold, what_priority_does
+from dra_driver.waiting.reasons import Finding, Reason
+from dra_driver.waiting.unschedulable import undecided, why_unplaced
+from dra_driver.wording import some
 from gpufrac.explain.team_limits import awaits_its_turn, kept_off, over_budget, refused_allocation
-from gpufrac.explain.unschedulable import undecided, why_unplaced
-from gpufrac.output.wording import some
 
 # What the plugin reports about a container that has run, by the event's reason.
 _INCIDENT_FIXES = {

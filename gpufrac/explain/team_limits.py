@@ -10,10 +10,10 @@ from dra_driver.cluster.teams import Teams
 from dra_driver.kube import Json
 from dra_driver.names import DRIVER
 from dra_driver.sizes import format_size
-from gpufrac.explain.reasons import Finding, Reason
-from gpufrac.explain.unschedulable import why_unplaced
+from dra_driver.waiting.reasons import Finding, Reason
+from dra_driver.waiting.unschedulable import why_unplaced
+from dra_driver.wording import some
 from gpufrac.output.teams import waiting_names
-from gpufrac.output.wording import some
 
 _RAISE = f"have the namespace's {BUDGET_ANNOTATION} raised"
 _JOIN = "have its namespace added to the tier's reservedFor in the node policy"

@@ -9,9 +9,9 @@ from dra_driver.cluster.snapshot import Gpu
 from dra_driver.kube import Json
 from dra_driver.names import Mode
 from dra_driver.sizes import format_size
+from dra_driver.wording import counted, some
 from gpufrac.explain.story import Explanation, Outcome
 from gpufrac.output.layout import Line, paragraph, piece, unseen_lines
-from gpufrac.output.wording import counted, some
 
 _STATE_STYLES = {"Running": "green", "Succeeded": "green", "Failed": "red"}
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
 from dra_driver.devices import Withheld, WithheldReason
+from dra_driver.wording import counted, some
 from gpufrac.doctor.findings import Finding, Status, Unreadable
 from gpufrac.doctor.host import Host
 from gpufrac.doctor.node_checks import check_node, has_limits
 from gpufrac.doctor.node_facts import NodeFacts, facts_around
 from gpufrac.nodecheck.startup import Reach, Startup
-from gpufrac.output.wording import counted, some
 from kubelet_plugin.settings import Settings
 
 # The plugin makes these itself, and the check does not.

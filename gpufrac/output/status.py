@@ -9,6 +9,7 @@ from dra_driver.devices import Withheld
 from dra_driver.kube import Json
 from dra_driver.names import IDLE, Enforcement, Mode
 from dra_driver.sharing import DEFAULT_TIER
+from dra_driver.wording import counted, short_size, some
 from gpufrac.output.holds import describe_holds, holds_json
 from gpufrac.output.layout import (
     UNKNOWN,
@@ -24,7 +25,6 @@ from gpufrac.output.layout import (
     unseen_lines,
 )
 from gpufrac.output.teams import describe_teams, teams_json
-from gpufrac.output.wording import counted, short_size, some
 
 _HEADINGS = ("GPU", "MODEL", "MODE", "MEMORY", "ALLOCATED", "FITS", "HEALTH")
 _BAR, _NUMBERS = 3, frozenset({0, 4, 5})

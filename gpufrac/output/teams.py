@@ -6,7 +6,7 @@ from typing import TypeVar
 from dra_driver.charges import Budget
 from dra_driver.cluster.teams import Account, Teams, above_budget, overpromised
 from dra_driver.kube import Json
-from gpufrac.output.wording import short_size, some
+from dra_driver.wording import short_size, some
 
 T = TypeVar("T")
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from dra_driver.kube import Json
+from dra_driver.wording import short_size
 from gpufrac.cluster.usage import Use
 from gpufrac.output.layout import (
     UNKNOWN,
@@ -15,7 +16,6 @@ from gpufrac.output.layout import (
     table_width,
     unseen_lines,
 )
-from gpufrac.output.wording import short_size
 
 _NAMES = ("NAMESPACE", "POD", "CONTAINER", "NODE")
 _NUMBERS = ("GPU", "REQUEST", "LIMIT", "USED", "PEAK", "SM", "SUGGESTED")

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from dra_driver.sizes import MIB
+from dra_driver.wording import counted
 from gpufrac.doctor.findings import Finding, Status
-from gpufrac.output.wording import counted
 from gpufrac.selftest.limit_trials import (
     LARGEST_CONTEXT,
     LIMIT,

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from dra_driver.cluster.snapshot import read_shares
 from dra_driver.sizes import GIB, MIB, parse_quantity
+from dra_driver.wording import short_size
 from gpufrac.cluster.usage import combine, read_metrics
 from gpufrac.output.status import bar_cells, draw_status, status_json
 from gpufrac.output.top import draw_top
-from gpufrac.output.wording import short_size
 from tests.cli.insight_samples import gpu_slice, held, node, snapshot, text
 
 LONG = "a-deployment-with-a-name-that-goes-on-and-on-and-on-7d9f8b6c5d-x2x9q"

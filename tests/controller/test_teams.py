@@ -21,8 +21,8 @@ from dra_driver.names import DRIVER, pool_name
 from dra_driver.policy import parse_policy
 from dra_driver.room.settings import RoomSettings
 from dra_driver.sizes import MIB
+from dra_driver.waiting.reasons import Reason
 from gpufrac.doctor.cluster_facts import shipped_classes
-from gpufrac.explain.reasons import Reason
 from gpufrac.explain.team_limits import over_budget, refused_allocation
 from tests.controller.fake_api import FakeApi, allocation, catch_up, claim_path
 from tests.controller.test_budgets import H100, WHOLE, ask, spec

@@ -7,8 +7,8 @@ import pytest
 from dra_driver.cluster.node_filters import Volumes
 from dra_driver.room.defragmenting import defragment
 from dra_driver.room.settings import RoomSettings
+from dra_driver.waiting.making_room import RoomFacts, what_priority_does
 from gpufrac.defrag.view import Proposal, draw_proposal
-from gpufrac.explain.making_room import RoomFacts, what_priority_does
 from gpufrac.output.status import draw_status, status_json
 from tests.cli.insight_samples import text
 from tests.room.test_who_may_go import full, split, towards

@@ -15,8 +15,8 @@ from dra_driver.devices import PublishedGpu, WithheldReason
 from dra_driver.kube import Json
 from dra_driver.names import Enforcement, Mode
 from dra_driver.sizes import format_size
-from gpufrac.explain.reasons import Finding, Reason
-from gpufrac.output.wording import counted, short_size, some
+from dra_driver.waiting.reasons import Finding, Reason
+from dra_driver.wording import counted, short_size, some
 
 _LASTING = [check for check in Check if check not in OCCUPANCY]
 _PASSING = (Check.NODE_TAINT, Check.HEALTH, Check.DEVICE_TAINT, Check.MODE, Check.SHARES, Check.SLOTS)

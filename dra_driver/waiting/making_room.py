@@ -12,10 +12,10 @@ from dra_driver.kube import Json
 from dra_driver.room.outlook import Outlook
 from dra_driver.room.planner import Obstacle, Planner
 from dra_driver.room.settings import Preemption, RoomSettings
-from gpufrac.explain.reasons import Finding, Reason
-from gpufrac.explain.unschedulable import why_unplaced
-from gpufrac.output.holds import booked_gpus, deadline_of, state_of
-from gpufrac.output.wording import counted, some
+from dra_driver.waiting.holds import booked_gpus, deadline_of, state_of
+from dra_driver.waiting.reasons import Finding, Reason
+from dra_driver.waiting.unschedulable import why_unplaced
+from dra_driver.wording import counted, some
 
 # Each completes "Pods could be evicted for it, but ...".
 _ALONE = {
