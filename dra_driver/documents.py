@@ -8,7 +8,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
@@ -60,6 +60,20 @@ class _Loader(yaml.CSafeLoader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {None: list(_PLAIN_SCALARS.items())}  # type: ignore[misc]
 
 
+class _Composer(yaml.composer.Composer, _Loader):
+    """libyaml's own composer refuses an anchor that is defined again, which YAML and kubectl allow."""
+
+    def __init__(self, text: str) -> None:
+        _Loader.__init__(self, text)
+        yaml.composer.Composer.__init__(self)
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event: Any = self.peek_event()
+        if event.anchor and not isinstance(event, yaml.AliasEvent):
+            self.anchors.pop(event.anchor, None)
+        return super().compose_node(parent, index)
+
+
 def read_text(source: Path | BinaryIO, *, name: str, limit: int) -> str:
     """The text of at most `limit` bytes of UTF-8, UTF-16 or UTF-32, with plain line ends."""
     try:
@@ -80,12 +94,18 @@ def read_text(source: Path | BinaryIO, *, name: str, limit: int) -> str:
         raise DocumentError(name, line, problem) from None
 
 
-def compose_documents(text: str, *, name: str, most_nodes: int = MOST_NODES) -> list[yaml.Node]:
-    """The documents in a stream of YAML or JSON, without the empty ones. Raises DocumentError."""
+def compose_documents(
+    text: str, *, name: str, most_nodes: int = MOST_NODES, warn: Callable[[str], None] | None = None
+) -> list[yaml.Node]:
+    """The documents in a stream of YAML or JSON, without the empty ones. Raises DocumentError.
+
+    With `warn`, the text is one that Helm or kubectl reads. As in those, the last of a repeated key wins,
+    and a tag of the writer's own means nothing. `warn` is told of each value that is lost so.
+    """
     text = _json_as_yaml(text)
     try:
         _check_size(yaml.parse(text, _Loader), name, most_nodes)
-        documents: list[yaml.Node] = list(yaml.compose_all(text, _Loader))
+        documents: list[yaml.Node] = list(yaml.compose_all(text, _Composer))
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, name) from None
     except (yaml.YAMLError, UnicodeError):
@@ -93,7 +113,7 @@ def compose_documents(text: str, *, name: str, most_nodes: int = MOST_NODES) -> 
         line = text.count("\n", 0, found.start()) + 1 if found else None
         raise DocumentError(name, line, "this is not plain text: save it as UTF-8") from None
     for document in documents:
-        _check_meaning(document, name)
+        _check_meaning(document, name, warn)
     return [document for document in documents if document.tag != NULL]
 
 
@@ -208,8 +228,10 @@ def _check_size(events: Iterator[Any], name: str, most_nodes: int) -> None:
                 raise DocumentError(name, line, problem)
 
 
-def _check_meaning(node: yaml.Node, name: str) -> None:
+def _check_meaning(node: yaml.Node, name: str, warn: Callable[[str], None] | None) -> None:
     """Refuses all that `entries` and `to_data` could not read."""
+    if warn and node.tag.startswith("!"):
+        node.tag = TEXT
     pattern = _PLAIN_SCALARS.get(node.tag)
     if node.tag not in _OTHER_TAGS and not (
         pattern and isinstance(node, yaml.ScalarNode) and pattern.match(node.value)
@@ -218,31 +240,37 @@ def _check_meaning(node: yaml.Node, name: str) -> None:
         raise DocumentError(name, line_of(node), f"the tag {tag!r:.64} cannot be used here: remove it")
     if isinstance(node, yaml.SequenceNode):
         for item in node.value:
-            _check_meaning(item, name)
+            _check_meaning(item, name, warn)
     elif isinstance(node, yaml.MappingNode):
         for key, value in node.value:
-            _check_meaning(key, name)
-            _check_meaning(value, name)
-        _check_keys(node, name)
+            _check_meaning(key, name, warn)
+            _check_meaning(value, name, warn)
+        _check_keys(node, name, warn)
 
 
-def _check_keys(mapping: yaml.MappingNode, name: str) -> None:
-    lines: dict[str, int] = {}
+def _check_keys(mapping: yaml.MappingNode, name: str, warn: Callable[[str], None] | None) -> None:
+    above: dict[str, tuple[yaml.ScalarNode, yaml.Node]] = {}
     for key, value in mapping.value:
         line = line_of(key)
         if not isinstance(key, yaml.ScalarNode):
             raise DocumentError(name, line, "a key must be text: if this is a template, render it first")
         text = _key_text(key)
-        if text in lines:
-            raise DocumentError(name, line, f"{text!r:.64} is also set on line {lines[text]}: keep one")
+        problem, setting = "", {text: (key, value)}
+        if text in above:
+            problem = f"{text!r:.64} is also set on line {line_of(above[text][0])}: keep one"
+        elif key.tag == MERGE and above:
+            # YAML lets the earlier key win and kubectl the merge.
+            problem = "<< repeats a key above it: put << first in its mapping"
         if key.tag == MERGE:
-            sources = _merged(value)
-            if not all(isinstance(source, yaml.MappingNode) for source in sources):
+            if not all(isinstance(source, yaml.MappingNode) for source in _merged(value)):
                 raise DocumentError(name, line, "<< merges only mappings: write it like <<: *defaults")
-            # YAML lets the earlier key win and kubectl the merge, so neither reading is safe.
-            if lines and any(lines.keys() & entries(source).keys() for source in sources):
-                raise DocumentError(name, line, "<< repeats a key above it: put << first in its mapping")
-        lines[text] = line
+            setting |= entries(yaml.MappingNode(mapping.tag, [(key, value)])) if problem else {}
+        if repeated := problem and above.keys() & setting.keys():
+            if not warn:
+                raise DocumentError(name, line, problem)
+            if any(to_data(above[each][1]) != to_data(setting[each][1]) for each in repeated if each != "<<"):
+                warn(f"{name}:{line}: {problem}. The later value counts, as in kubectl")
+        above[text] = key, value
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> DocumentError:

@@ -1,7 +1,16 @@
 """Reads the configuration file of NVIDIA's device plugin (its api/config/v1) into the same rules."""
 
+from collections.abc import Iterator
+
 from dra_driver.names import Mode
-from dra_driver.policy.fields import HIGHEST_INDEX, read_index, read_resource_name, read_uuid, refuse_mig
+from dra_driver.policy.fields import (
+    HIGHEST_INDEX,
+    is_mig,
+    read_index,
+    read_resource_name,
+    read_uuid,
+    refuse_mig,
+)
 from dra_driver.policy.matching import Match
 from dra_driver.policy.own_format import ONLY_ONE
 from dra_driver.policy.rules import Policy, Resource, Rule, Setting
@@ -19,8 +28,10 @@ _ENTRY_KEYS = ("name", "replicas", "rename", "devices")
 NESTED_KEYS = (*MODE_OF_METHOD, *_METHOD_KEYS[1:], *_ENTRY_KEYS)
 
 
-def read_device_plugin_config(root: Value) -> Policy:
+def read_device_plugin_config(root: Value, *, is_profile: bool = False) -> Policy:
+    """One of a ConfigMap's profiles may share nothing, or only MIG devices, since others are beside it."""
     ignored: list[str] = []
+    warnings: list[str] = []
 
     def ignore(section: Value) -> None:
         if closest(section.name, _SECTIONS, cutoff=0.7):
@@ -28,20 +39,44 @@ def read_device_plugin_config(root: Value) -> Policy:
         if nested := closest(section.name, NESTED_KEYS, cutoff=0.9):
             raise section.error(f"{nested} belongs inside sharing: indent it")
         ignored.append(section.name)
+        warnings.extend(_flag_warnings(section))
 
     fields = root.fields(_SECTIONS, ignore)
     if "version" in fields:
         fields["version"].matching(VERSION, VERSION, str.lower)
-    if "sharing" not in fields and "flags" not in ignored:
+    if "sharing" not in fields and "flags" not in ignored and not is_profile:
         raise root.error("sharing is missing: add it, as `sharing: {}` if no GPU has replicas")
     methods = fields["sharing"].fields(MODE_OF_METHOD) if "sharing" in fields else {}
     rules = [
-        rule for key, mode in MODE_OF_METHOD.items() if key in methods for rule in _method(methods[key], mode)
+        rule
+        for key, mode in MODE_OF_METHOD.items()
+        if key in methods
+        for rule in _method(methods[key], mode, warnings, skips_mig=is_profile)
     ]
-    return Policy(tuple(rules), root.source, tuple(ignored))
+    return Policy(tuple(rules), root.source, tuple(ignored), tuple(warnings))
 
 
-def _method(method: Value, mode: Mode) -> list[Rule]:
+def _flag_warnings(section: Value) -> Iterator[str]:
+    for flag in section.children.values():
+        if meant := closest(flag.name, ("sharing", *MODE_OF_METHOD, *_METHOD_KEYS[1:], "replicas"), 0.9):
+            places = {"sharing": "at the top", "replicas": "in an entry of sharing.timeSlicing.resources"}
+            under = "under sharing" + ("" if meant in MODE_OF_METHOD else ".timeSlicing or sharing.mps")
+            yield flag.located(
+                f"{flag.name} has no effect under {section.name}, here or in the device plugin: "
+                f"it belongs {places.get(meant, under)}"
+            )
+        elif flag.name == "migStrategy" and flag.text_at().lower() not in ("", "none"):
+            yield flag.located(
+                "migStrategy has no effect, since a policy shares only full GPUs: "
+                "leave the nodes whose pods ask for MIG devices to the device plugin"
+            )
+        elif section.name == "resources" and flag.is_list:
+            yield flag.located(
+                f"resources.{flag.name} has no effect: to give GPUs another name, use rename under sharing"
+            )
+
+
+def _method(method: Value, mode: Mode, warnings: list[str], *, skips_mig: bool) -> list[Rule]:
     fields = method.fields(_METHOD_KEYS)
     wanted = f"a list like [{{name: {FULL_GPU}, replicas: 4}}]"
     entries = fields["resources"].items("a resource", wanted) if "resources" in fields else []
@@ -50,7 +85,19 @@ def _method(method: Value, mode: Mode) -> list[Rule]:
     rename_by_default = "renameByDefault" in fields and fields["renameByDefault"].boolean()
     default_name = f"{FULL_GPU}.shared" if rename_by_default else FULL_GPU
     only_one = fields[ONLY_ONE].boolean() if ONLY_ONE in fields else mode is Mode.SM_SHARING
-    return [rule for entry in entries for rule in _entry(entry, Resource(mode, only_one), default_name)]
+    rules = []
+    for entry in entries:
+        if skips_mig and is_mig(name := entry.text_at("name")):
+            fix = "leave its nodes to the device plugin"
+            warnings.append(entry.located(f"{name:.70} is left out, since it is a MIG device: {fix}"))
+            continue
+        rules += _entry(entry, Resource(mode, only_one), default_name)
+        warnings += (
+            entry.children[key].located(f"{key} takes effect here, though the device plugin drops it")
+            for key, idle in (("devices", "all"), ("rename", default_name))
+            if key in entry.children and entry.text_at(key).lower() != idle
+        )
+    return rules
 
 
 def _entry(entry: Value, resource: Resource, default_name: str) -> list[Rule]:

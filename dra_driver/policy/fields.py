@@ -51,8 +51,12 @@ def _one_or_more(item: Schema, **limits: int) -> Schema:
     return {"anyOf": [item, {"type": "array", "items": item, "minItems": 1, **limits}]}
 
 
+def is_mig(text: str) -> bool:
+    return bool(re.match(r"mig-|[0-9]+:[0-9]+$|nvidia\.com/mig-", text.lower()))
+
+
 def refuse_mig(value: Value, text: str) -> None:
-    if re.match(r"mig-|[0-9]+:[0-9]+$|nvidia\.com/mig-", text.lower()):
+    if is_mig(text):
         raise value.error(
             f"{quoted(text)} is a MIG device, and gpufrac shares only full GPUs: "
             "remove it, and leave that GPU to the device plugin"
@@ -83,10 +87,14 @@ def _node_labels(value: Value) -> tuple[tuple[str, frozenset[str]], ...]:
     for key, label in labels.items():
         if len(key) > 317 or not re.fullmatch(_LABEL_KEY, key):
             raise label.error(f"{quoted(key)} is not a label's name: write it like example.com/pool")
-    return tuple((key, labels[key].one_or_more(_label_value)) for key in sorted(labels))
+    return tuple((key, labels[key].one_or_more(read_label_value)) for key in sorted(labels))
 
 
-def _label_value(value: Value) -> str:
+def _label_key(value: Value) -> str:
+    return value.matching(_LABEL_KEY, "a label's name, like example.com/pool")
+
+
+def read_label_value(value: Value) -> str:
     return value.matching(f"({_NAME})?", 'the exact value of the label, or "" if it has none')
 
 
@@ -147,6 +155,12 @@ MATCH_FIELDS = {
             "additionalProperties": _one_or_more(text_schema(f"({_NAME})?")),
         },
         "Labels that the node must all have.",
+    ),
+    "missingNodeLabels": Field(
+        "missing_labels",
+        lambda value: value.one_or_more(_label_key),
+        _one_or_more(text_schema(_LABEL_KEY)),
+        "Labels of which the node must have none.",
     ),
     "index": Field(
         "indices",

@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
 from dra_driver.documents import DocumentError, compose_documents, line_of, read_text
 from dra_driver.policy.device_plugin_format import read_device_plugin_config
+from dra_driver.policy.embedded import MOST_NODES, find_configs, is_bare_config, is_own_policy
 from dra_driver.policy.own_format import HEADER, KIND, read_sharing_policy
+from dra_driver.policy.profiles import read_profiles
 from dra_driver.policy.rules import Policy, PolicyError
 from dra_driver.policy.values import Value
 from dra_driver.sizes import MIB
 
 LARGEST_FILE = MIB  # as for a ConfigMap
-MOST_NODES = 50_000  # each costs the plugin about 300 bytes
 _START = " and ".join(f"`{key}: {value}`" for key, value in HEADER.items())
 
 
@@ -27,27 +29,44 @@ def read_policy_text(source: Path | BinaryIO, *, name: str) -> str:
         return read_text(source, name=name, limit=LARGEST_FILE)
 
 
-def parse_policy(text: str, *, name: str) -> Policy:
-    """Reads either format. Raises PolicyError."""
+def parse_policy(text: str, *, name: str, default_profile: str | None = None) -> Policy:
+    """Reads either format, bare or inside a ConfigMap or Helm's values. Raises PolicyError."""
+    repeats: list[str] = []
     with _as_policy_error():
-        documents = compose_documents(text, name=name, most_nodes=MOST_NODES)
-    if not documents:
-        raise PolicyError(
-            name, None, f"is empty: for a policy without rules, write `rules: []` after {_START}"
+        documents = compose_documents(text, name=name, most_nodes=MOST_NODES, warn=repeats.append)
+        if not documents:
+            problem = f"is empty: for a policy without rules, write `rules: []` after {_START}"
+            raise PolicyError(name, None, problem)
+        roots = [Value(each, name, "the file", line_of(each)) for each in documents]
+        if is_own_policy(roots[0]):
+            # No other program reads this format, and in it a repeated key is a rule that has lost its dash.
+            compose_documents(text, name=name, most_nodes=MOST_NODES)
+        policy = _read(roots, default_profile)
+    return replace(policy, warnings=(*repeats, *policy.warnings))
+
+
+def _read(roots: list[Value], default_profile: str | None) -> Policy:
+    root = roots[0]
+    if is_own_policy(root) or is_bare_config(root):
+        if len(roots) > 1:
+            raise roots[1].error("a second document starts: put all rules in one")
+        if default_profile is not None:
+            raise root.error("this is one configuration, with no profiles to choose from: remove --default")
+        return read_sharing_policy(root) if is_own_policy(root) else read_device_plugin_config(root)
+    found = find_configs(roots)
+    if len(found) > 1:
+        raise found[1].place.error("a second configuration starts: give the one that the device plugin uses")
+    if found:
+        return read_profiles(found[0], default_profile)
+    kind = root.entries(f"a policy, starting with {_START}").get("kind")
+    if kind and kind.text(KIND) == "ConfigMap":
+        raise kind.error(
+            "this is a ConfigMap with no device plugin's configuration in its data: give another"
         )
-    if len(documents) > 1:
-        raise PolicyError(name, line_of(documents[1]), "a second document starts: put all rules in one")
-    root = Value(documents[0], name, "the file", line_of(documents[0]))
-    sections = {
-        key.lower(): value for key, value in root.entries(f"a policy, starting with {_START}").items()
-    }
-    if "kind" in sections and sections["kind"].text(KIND) == "ConfigMap":
-        raise sections["kind"].error("this is a ConfigMap: give the policy that is inside its data")
-    if sections.keys() & {"apiversion", "kind", "rules"}:
-        return read_sharing_policy(root)
-    if sections.keys() & {"version", "sharing", "flags"}:
-        return read_device_plugin_config(root)
-    raise root.error(f"this is not a policy: start with {_START}, or with the device plugin's `version: v1`")
+    raise root.error(
+        f"this is not a policy: start with {_START}, or with the device plugin's `version: v1`. "
+        "Helm's values must hold that under config.map or devicePlugin.config.data"
+    )
 
 
 @contextmanager

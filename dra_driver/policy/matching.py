@@ -30,10 +30,12 @@ class Match:
     indices: frozenset[int] = frozenset()
     uuids: frozenset[str] = frozenset()  # GPU- and lower case
     products: frozenset[str] = frozenset()  # folded patterns
+    missing_labels: frozenset[str] = frozenset()  # the node must have none of them
 
     def picks(self, gpu: GpuFacts, node_labels: Mapping[str, str]) -> bool:
         return (
             all(node_labels.get(key) in values for key, values in self.node_labels)
+            and self.missing_labels.isdisjoint(node_labels)
             and (not self.indices or gpu.index in self.indices)
             and (not self.uuids or gpu.uuid[:4].upper() + gpu.uuid[4:].lower() in self.uuids)
             and (not self.products or bool(self._product_pattern.match(fold_product(gpu.product))))
@@ -45,11 +47,12 @@ class Match:
 
     def _leads_into(self, other: "Match") -> bool:
         # Every node has a GPU 0, so a rule for whole nodes spells that one out too.
-        whole_nodes = self == Match(self.node_labels)
+        whole_nodes = self == Match(self.node_labels, missing_labels=self.missing_labels)
         mine = replace(self, indices=frozenset({0})) if whole_nodes else self
         labels = dict(self.node_labels)
         return (
             _meets(mine.indices, other.indices)
+            and other.missing_labels <= self.missing_labels
             and _meets(self.uuids, other.uuids)
             and all(_meets(labels.get(key, frozenset()), values) for key, values in other.node_labels)
             and (_meets(self.products, other.products) or any(map(other._covers, self.products)))

@@ -39,6 +39,8 @@ class Setting:
             return [mode.value for mode in Mode if mode in self.value]
         if self.attribute == "reserved_for":
             return sorted(self.value)
+        if self.attribute == "burst":
+            return self.value.value
         return format_size(self.value) if self.attribute == "headroom" else self.value
 
     def __str__(self) -> str:
@@ -76,6 +78,8 @@ class Policy:
     source: str = field(default="policy", compare=False)
     # Sections of a device plugin's file that have no effect here.
     ignored: tuple[str, ...] = field(default=(), compare=False)
+    # Where a device plugin's file means something else here than it did, or than its writer meant.
+    warnings: tuple[str, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         if len(self.rules) > MOST_RULES:

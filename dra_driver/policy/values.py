@@ -42,6 +42,9 @@ class Value:
     def error(self, problem: str) -> PolicyError:
         return PolicyError(self.source, self.line, problem)
 
+    def located(self, warning: str) -> str:
+        return f"{self.source}:{self.line}: {warning}"
+
     def wrong(self, wanted: str) -> PolicyError:
         if isinstance(self.node, yaml.ScalarNode):
             found = "empty" if self.node.tag == documents.NULL else quoted(self.node.value)
@@ -52,6 +55,24 @@ class Value:
     @property
     def is_list(self) -> bool:
         return isinstance(self.node, yaml.SequenceNode)
+
+    @property
+    def is_mapping(self) -> bool:
+        return isinstance(self.node, yaml.MappingNode)
+
+    @property
+    def children(self) -> dict[str, "Value"]:
+        """Like `entries`, in a file that is not ours to check: empty for anything but a mapping."""
+        pairs = documents.entries(self.node).items() if isinstance(self.node, yaml.MappingNode) else ()
+        return {
+            name: Value(node, self.source, name[:70], documents.line_of(key)) for name, (key, node) in pairs
+        }
+
+    def text_at(self, *path: str) -> str:
+        """Likewise: empty unless a scalar is there."""
+        if path:
+            return child.text_at(*path[1:]) if (child := self.children.get(path[0])) else ""
+        return "" if self.is_list or self.is_mapping or self.node.tag == documents.NULL else self.text("")
 
     def entries(self, wanted: str) -> dict[str, "Value"]:
         """A mapping whose keys are the user's own."""

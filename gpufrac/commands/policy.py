@@ -7,10 +7,12 @@ from typing import Any
 
 import click
 
+from controller.translation.model import MOST_SLOTS
 from dra_driver.names import Mode
 from dra_driver.policy import Policy, parse_policy, resource_class_name, tier_class_name
 from dra_driver.policy.files import read_policy_text
 from dra_driver.policy.matching import Match
+from dra_driver.policy.own_format import HEADER, ONLY_ONE
 from dra_driver.policy.rules import Rule
 from dra_driver.policy.schema import policy_schema
 from gpufrac.kubectl import output_option, print_json
@@ -18,7 +20,7 @@ from gpufrac.kubectl import output_option, print_json
 
 @click.group("policy")
 def command() -> None:
-    """Check a node policy file, which says how each GPU is shared."""
+    """Check or convert a node policy file, which says how each GPU is shared."""
 
 
 @command.command()
@@ -27,14 +29,34 @@ def command() -> None:
 def check(file: str, output: str) -> None:
     """Print what FILE means, or its first mistake. No cluster is needed.
 
-    FILE is a SharingPolicy or the configuration of NVIDIA's device plugin; - is standard input.
+    FILE is a SharingPolicy or the configuration of NVIDIA's device plugin; - is standard input. That
+    configuration may be inside its ConfigMap, Helm's values or a HelmRelease.
     """
-    source, name = (sys.stdin.buffer, "<stdin>") if file == "-" else (Path(file), file)
-    policy = parse_policy(read_policy_text(source, name=name), name=name)
+    policy = _read(file)
     if output == "json":
         print_json(_as_json(policy))
     else:
         click.echo("\n".join(_as_text(policy)))
+
+
+@command.command()
+@click.argument("file", type=click.Path(allow_dash=True, readable=False))
+@click.option(
+    "--default",
+    metavar="PROFILE",
+    help="The profile of nodes without the label nvidia.com/device-plugin.config, or '' for none. "
+    "Default: what FILE says.",
+)
+def convert(file: str, default: str | None) -> None:
+    """Print the SharingPolicy for a configuration of NVIDIA's device plugin.
+
+    FILE is that configuration, its ConfigMap, the values of the plugin's or the GPU Operator's chart, or a
+    HelmRelease; - is standard input. Each profile becomes rules for the nodes that have its label.
+    """
+    from controller.translation.files.manifests import as_yaml
+
+    rules = [_as_written(rule) for rule in _read(file, default).rules]
+    click.echo(as_yaml([{**HEADER, "rules": rules}]), nl=False)
 
 
 @command.command()
@@ -43,9 +65,24 @@ def schema() -> None:
     print_json(policy_schema())
 
 
+def _read(file: str, default_profile: str | None = None) -> Policy:
+    source, name = (sys.stdin.buffer, "<stdin>") if file == "-" else (Path(file), file)
+    policy = parse_policy(read_policy_text(source, name=name), name=name, default_profile=default_profile)
+    for warning in policy.warnings:
+        click.echo(f"Warning: {warning}", err=True)
+    return policy
+
+
+def _as_written(rule: Rule) -> dict[str, Any]:
+    match = {"match": criteria} if (criteria := _criteria(rule.match)) else {}
+    only_one = {ONLY_ONE: True} if rule.resource and rule.resource.fail_requests_greater_than_one else {}
+    return match | {setting.key: setting.written for setting in rule.settings} | only_one
+
+
 def _criteria(match: Match) -> dict[str, Any]:
     criteria = {
         "nodeLabels": {key: sorted(values) for key, values in match.node_labels},
+        "missingNodeLabels": sorted(match.missing_labels),
         "index": sorted(match.indices),
         "uuid": sorted(match.uuids),
         "productName": sorted(match.products),
@@ -88,17 +125,17 @@ def _as_text(policy: Policy) -> Iterator[str]:
     for tier in sorted(policy.tiers):
         yield f"Tier {tier}: classes {', '.join(_tier_classes(tier))}"
     for name, resource in sorted(policy.resources.items()):
-        amount = "one slot a container" if resource.fail_requests_greater_than_one else "any number of slots"
-        yield f"Resource {name}: {resource.mode}, {amount}, class {resource_class_name(name)}"
+        amount = "one slot" if resource.fail_requests_greater_than_one else f"up to {MOST_SLOTS} slots"
+        yield f"Resource {name}: {resource.mode}, {amount} a container, class {resource_class_name(name)}"
     if policy.ignored:
         yield f"No effect: {', '.join(map(repr, sorted(policy.ignored)))}"
 
 
 def _subject(match: Match) -> str:
     criteria = _criteria(match)
-    labels = criteria.pop("nodeLabels", {})
+    labels = [f"{key}={' or '.join(values)}" for key, values in criteria.pop("nodeLabels", {}).items()]
+    nodes = " and ".join([*labels, *(f"no label {key}" for key in criteria.pop("missingNodeLabels", ()))])
     gpus = " and ".join(f"{key} {' or '.join(map(repr, values))}" for key, values in criteria.items())
-    nodes = " and ".join(f"{key}={' or '.join(values)}" for key, values in labels.items())
     where = f"nodes with {nodes}" if nodes else "every node"
     return f"GPUs with {gpus}, on {where}" if gpus else f"all GPUs, on {where}"
 

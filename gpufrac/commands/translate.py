@@ -73,14 +73,16 @@ def command(
     names = ResourceNames(rules.resources, translate_hami, translate_whole_gpus)
     settings = Settings(parse_taints(tolerate), names)
     found = []
+    repeats: list[str] = []
     for file in files:
         name, source = ("<stdin>", sys.stdin.buffer) if file == "-" else (file, Path(file))
-        found += manifests.read_manifests(read_text(source, name=name, limit=manifests.LARGEST_FILE), name)
+        text = read_text(source, name=name, limit=manifests.LARGEST_FILE)
+        found += manifests.read_manifests(text, name, repeats.append)
 
     translated, warnings = translate.translate_documents(
         found, fleet, settings, None if gpu_memory else ask_cluster, Placement(placement)
     )
-    for warning in warnings if found else ["the input holds no objects"]:
+    for warning in [*repeats, *warnings] if found else ["the input holds no objects"]:
         click.echo(f"Warning: {warning}", err=True)
     # As bytes: a manifest is UTF-8 whatever the locale says.
     click.echo((manifests.as_json if output == "json" else manifests.as_yaml)(translated).encode(), nl=False)

@@ -131,3 +131,21 @@ def test_json_means_what_it_means_to_a_json_parser(values, indent, ascii_only):
     assert (
         load("".join(json.dumps(value, indent=indent, ensure_ascii=ascii_only) for value in values)) == values
     )
+
+
+@pytest.mark.parametrize(
+    ("text", "meaning", "warns"),
+    [
+        ("a: 1\na: 1", {"a": 1}, False),
+        ("a: {b: 1}\na: {c: 2}", {"a": {"c": 2}}, True),
+        ("a: 1\n<<: {a: 2}", {"a": 2}, True),
+        ("<<: {a: 1}\n<<: {b: 2}\nb: 3", {"a": 1, "b": 3}, False),
+        ("a: &x 1\nb: *x\nc: &x 2\nd: *x", {"a": 1, "b": 1, "c": 2, "d": 2}, False),
+        ("a: !mine 1\nb: !mine [1]", {"a": "1", "b": [1]}, False),
+    ],
+)
+def test_what_kubectl_accepts_means_what_it_means_there(text, meaning, warns):
+    warnings = []
+    (document,) = compose_documents(text, name="f", warn=warnings.append)
+    assert to_data(document) == meaning
+    assert [each.startswith("f:2: ") for each in warnings] == [True] * warns

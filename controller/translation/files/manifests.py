@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,24 +38,28 @@ class Document:
         return f"{self.file}:{self.line}: {self.manifest['kind']:.64} {name!s:.253}: {problem}"
 
 
-def read_manifests(text: str, file: str) -> list[Document]:
+def read_manifests(text: str, file: str, warn: Callable[[str], None] = lambda _: None) -> list[Document]:
     """The objects in `text`, with Lists opened. Raises DocumentError."""
-    return [found for node in documents.compose_documents(text, name=file) for found in _objects(node, file)]
+    nodes = documents.compose_documents(text, name=file, warn=warn)
+    return [found for node in nodes for found in objects_in(node, file)]
 
 
-def _objects(node: yaml.Node, file: str) -> Iterator[Document]:
+def objects_in(node: yaml.Node, file: str, of_list: Sequence[str] = ()) -> Iterator[Document]:
+    """`of_list` is the apiVersion and kind of an item that has none, as in the API's own PodList."""
     if isinstance(node, yaml.SequenceNode):
         for item in node.value:
-            yield from _objects(item, file)
+            yield from objects_in(item, file, of_list)
         return
     line = documents.line_of(node)
     fields = documents.entries(node) if isinstance(node, yaml.MappingNode) else {}
-    header = [fields[key][1].value for key in ("apiVersion", "kind") if key in fields]
+    header = [fields[key][1].value for key in ("apiVersion", "kind") if key in fields] or list(of_list)
     is_list = "kind" in fields and str(header[-1]).endswith("List") and "items" in fields
     if is_list:
         if fields["items"][1].tag != documents.NULL:
-            yield from _objects(fields["items"][1], file)
-    elif len(header) == 2 and all(value and isinstance(value, str) for value in header):
+            yield from objects_in(
+                fields["items"][1], file, [str(each).removesuffix("List") for each in header]
+            )
+    elif fields and len(header) == 2 and all(value and isinstance(value, str) for value in header):
         manifest = _data(node)
         manifest["apiVersion"], manifest["kind"] = header
         if not is_pod(manifest) and _letters("".join(header)) == "v1pod":
