@@ -3,7 +3,7 @@
 This takes the right to create a ResourceClaimTemplate. A node's plugin lacks that, and asks with a slice.
 """
 
-from dra_driver.kube import CLAIM_TEMPLATES, Json, Kube
+from dra_driver.kube import CLAIM_TEMPLATES, ApiError, Json, Kube
 from dra_driver.names import DRIVER, MEMORY
 
 # Its class is none of ours, so none of our webhooks is asked.
@@ -28,3 +28,14 @@ def probe_gates(kube: Kube, namespace: str) -> tuple[bool, bool]:
     gated = {"capacity": {"requests": {MEMORY: "1Mi"}}, "tolerations": [{"operator": "Exists"}]}
     kept = dry_run_request(kube, namespace, {"exactly": NO_CLASS | gated})["exactly"]
     return "capacity" in kept, "tolerations" in kept
+
+
+def keeps_subrequests(kube: Kube, namespace: str) -> bool:
+    """Whether DRAPrioritizedList is on. Raises ApiError."""
+    try:
+        kept = dry_run_request(kube, namespace, {"firstAvailable": [{"name": "one", **NO_CLASS}]})
+    except ApiError as error:
+        if error.status != 422:  # What is left of the request once the field is dropped is invalid.
+            raise
+        return False
+    return "firstAvailable" in kept

@@ -109,7 +109,7 @@ def read_pod(pod: Json) -> Pod:
         uid=metadata["uid"],
         namespace=sys.intern(metadata["namespace"]),
         name=metadata["name"],
-        spec=_read_spec(json.dumps(_essentials(spec, status))),
+        spec=read_spec(pod),
         labels=_shared(tuple(labels.items())),
         node=sys.intern(spec.get("nodeName", "")),
         priority=spec.get("priority", 0),
@@ -129,6 +129,11 @@ def read_pod(pod: Json) -> Pod:
         is_in_gang="schedulingGroup" in spec or "workloadRef" in spec,
         unschedulable=scheduled.get("message", "") if scheduled.get("reason") == "Unschedulable" else "",
     )
+
+
+def read_spec(pod: Json) -> PodSpec:
+    """Also of a pod that is still being admitted."""
+    return _read_spec(json.dumps(_essentials(pod["spec"], pod.get("status") or {})))
 
 
 def replacing_owner(pod: Json) -> str:
@@ -167,16 +172,24 @@ def _essentials(spec: Json, status: Json) -> Json:
         for kind in ("initContainers", "containers")
     }
     kept = (
-        "affinity nodeSelector tolerations topologySpreadConstraints resources overhead schedulerName "
+        "nodeSelector tolerations topologySpreadConstraints resources overhead schedulerName "
         "preemptionPolicy restartPolicy terminationGracePeriodSeconds"
     )
-    return containers | {field: spec[field] for field in kept.split() if field in spec}
+    # Placement gives each replica preferences of its own.
+    affinity = {
+        kind: {_REQUIRED: terms[_REQUIRED]}
+        for kind, terms in spec.get("affinity", {}).items()
+        if _REQUIRED in terms
+    }
+    return (
+        containers | {"affinity": affinity} | {field: spec[field] for field in kept.split() if field in spec}
+    )
 
 
 @lru_cache(_MOST_SHARED)
 def _read_spec(essentials: str) -> PodSpec:
     spec = json.loads(essentials)
-    affinity = spec.get("affinity", {})
+    affinity = spec["affinity"]
     attracted, repelled = (
         tuple(map(AffinityTerm.model_validate, affinity.get(kind, {}).get(_REQUIRED, ())))
         for kind in ("podAffinity", "podAntiAffinity")

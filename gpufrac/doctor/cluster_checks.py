@@ -16,6 +16,7 @@ from gpufrac.doctor.cluster_facts import LISTS_GATE, TAINTS_GATE, Answer, Cluste
 from gpufrac.doctor.findings import Finding, Status, Unreadable
 from gpufrac.doctor.quotas import check_quotas
 from gpufrac.doctor.schedulers import GATE, KAI, KUBE_SCHEDULER, VOLCANO, check_scheduler
+from gpufrac.doctor.stranding import check_stranding
 
 _REINSTALL = "Run `helm upgrade --install` for gpufrac again."
 _ON_THE_NODE = "Run `gpufrac doctor --node` there."
@@ -59,6 +60,7 @@ def check_cluster(facts: ClusterFacts) -> Iterator[Finding]:
     nodes = [node for node in facts.nodes if node.name in names]
     yield versions.check_kubelets({node.name: node.kubelet_version for node in nodes})
     yield from _allocators(gpus, nodes, facts.slices)
+    yield from check_stranding(gpus, {node.name: node.allocatable for node in nodes}, facts.pods)
 
 
 def _gates(gates: Mapping[str, bool] | Unreadable) -> Iterator[Finding]:

@@ -11,13 +11,14 @@ import yaml
 
 from dra_driver import assets
 from dra_driver.claims import Claim, Result
-from dra_driver.gate_probe import NO_CLASS, dry_run_request, probe_gates
+from dra_driver.gate_probe import dry_run_request, keeps_subrequests, probe_gates
 from dra_driver.kube import CLAIMS, CLASSES, NODES, PODS, SLICES, ApiError, Json, Kube, Resource
 from dra_driver.names import CLASS_OF_MODE, Mode
 from dra_driver.shares import Grant, allocation_of, read_grants
 from gpufrac.doctor.findings import Unreadable
 from gpufrac.doctor.quotas import QuotaFacts, read_quotas
 from gpufrac.doctor.schedulers import GATE, Scheduler, find_schedulers
+from gpufrac.doctor.stranding import BoundPod, read_bound_pods
 
 T = TypeVar("T")
 
@@ -62,6 +63,7 @@ class ClusterFacts:
     bad_claim: Answer
     schedulers: Sequence[Scheduler] | Unreadable
     quotas: QuotaFacts | Unreadable = field(default_factory=QuotaFacts)
+    pods: Sequence[BoundPod] | Unreadable = ()
 
 
 def read_cluster(kube: Kube, namespace: str) -> ClusterFacts:
@@ -81,6 +83,7 @@ def read_cluster(kube: Kube, namespace: str) -> ClusterFacts:
         bad_claim=_send_bad_claim(kube, namespace),
         schedulers=_attempt(lambda: _schedulers(kube)),
         quotas=_attempt(lambda: read_quotas(kube)),
+        pods=_attempt(lambda: read_bound_pods(kube)),
     )
 
 
@@ -119,15 +122,7 @@ def _attempt(read: Callable[[], T]) -> T | Unreadable:
 
 def _gates(kube: Kube, namespace: str) -> dict[str, bool]:
     capacity, taints = probe_gates(kube, namespace)
-    try:
-        lists = "firstAvailable" in dry_run_request(
-            kube, namespace, {"firstAvailable": [{"name": "one", **NO_CLASS}]}
-        )
-    except ApiError as error:
-        if error.status != 422:  # What is left of the request once the field is dropped is invalid.
-            raise
-        lists = False
-    return {GATE: capacity, TAINTS_GATE: taints, LISTS_GATE: lists}
+    return {GATE: capacity, TAINTS_GATE: taints, LISTS_GATE: keeps_subrequests(kube, namespace)}
 
 
 def _send_bad_claim(kube: Kube, namespace: str) -> Answer:

@@ -184,6 +184,15 @@ def test_a_pods_requests_are_added_up_as_kubernetes_does():
     assert cpu(containers=[asking("1")], resources={"requests": {"cpu": "2"}}) == 2000
 
 
+def test_replicas_that_prefer_different_nodes_are_still_planned_for_as_one():
+    def preferring(node):
+        term = {"weight": 1, "preference": {"matchExpressions": [{"key": node, "operator": "Exists"}]}}
+        affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [term]}}
+        return read_pod(World().waiting("pod", 1, affinity=affinity)).spec
+
+    assert preferring("a") is preferring("b")
+
+
 def test_a_pod_that_is_ending_is_waited_for_unless_it_is_stuck():
     world = two_nodes()
     world.delete("old")
