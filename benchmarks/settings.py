@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.connection import SandboxKube
 from sandbox.client import Sandbox
 from sandbox.settings import Settings
 
@@ -23,11 +22,11 @@ _LESS_CPU = {name: {"GOGC": "400"} for name in ("etcd", "apiserver", "controller
 
 
 @contextmanager
-def control_plane(controller_args: Sequence[str]) -> Iterator[SandboxKube]:
+def control_plane(controller_args: Sequence[str]) -> Iterator[Sandbox]:
     """A sandbox whose own node is stopped, for a `Fleet` to join."""
     # Every watch breaks when a sandbox goes down.
     logging.getLogger("dra_driver.watching").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="gpufrac-bench-") as state, Sandbox(Path(state)) as sandbox:
         sandbox.up(Settings(gpus="h100=1", args={"controller": controller_args}, env=_LESS_CPU))
         sandbox.stop("node")
-        yield SandboxKube(sandbox)
+        yield sandbox

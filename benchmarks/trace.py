@@ -17,6 +17,7 @@ import click
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.connection import SandboxKube
 from benchmarks.fleet import Fleet, FleetNode, fleet_pod
 from benchmarks.settings import SETTINGS, control_plane
 from benchmarks.tenants import Tenants
@@ -109,8 +110,8 @@ def _measure(
 ) -> Json:
     started = time.monotonic()
     with (
-        control_plane([*SETTINGS[setting], "--translate-whole-gpus"]) as kube,
-        Fleet(kube, fleet_nodes(nodes, tainted), tidy=False) as fleet,
+        control_plane([*SETTINGS[setting], "--translate-whole-gpus"]) as sandbox,
+        Fleet(kube := SandboxKube(sandbox), fleet_nodes(nodes, tainted), tidy=False) as fleet,
         Tenants(kube, fleet, "trace", tidy=False) as tenants,
     ):
         outcome = replay(fleet, tenants, nodes, [pod for pod in pods if pod.gpus or not tainted], wave)

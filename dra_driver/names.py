@@ -17,6 +17,8 @@ FINALIZER = "resource.kubernetes.io/delete-protection"
 MEMORY = "memory"
 SHARES = "shares"
 IDLE = "idle"
+# Only on a GPU with a container above its request: what a new share could take at nobody's cost.
+SPARE_ATTRIBUTE = "spareMemoryMiB"
 # In place of a GPU's name, for the one empty slice of a node whose driver shows none.
 NO_GPU = "none"
 

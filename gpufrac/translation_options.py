@@ -12,7 +12,10 @@ _Command = TypeVar("_Command", bound=Callable[..., Any])
 def translation_options(
     *, gpu_memory_help: str, policy_help: str, placement: str
 ) -> Callable[[_Command], _Command]:
-    """Passes each under its own name. `placement` is the default of that option."""
+    """Passes each under its own name. `placement` is the default of that option.
+
+    Only a command that has `auto` for its default offers it, since that needs a view of the cluster.
+    """
     options = [
         click.option("--gpu-memory", metavar="SIZE[,LABEL=VALUE...]", multiple=True, help=gpu_memory_help),
         click.option(
@@ -33,9 +36,12 @@ def translation_options(
         ),
         click.option(
             "--placement",
-            type=click.Choice(["pack", "spread", "none"], case_sensitive=False),
+            type=click.Choice(
+                list(dict.fromkeys(["pack", "spread", "none", placement])), case_sensitive=False
+            ),
             default=placement,
-            help="Whether translated pods prefer nodes and GPUs that are in use, idle ones, or neither.",
+            help="Whether pods prefer nodes and GPUs that are in use, idle ones, or neither."
+            + (" auto packs as far as the nodes' CPU and RAM allow." if placement == "auto" else ""),
         ),
     ]
 

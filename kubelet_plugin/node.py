@@ -80,7 +80,13 @@ class Node:
         self.enforcer = enforcer = Enforcer(hardware, inventory, bookings, mps, reporter)
         readiness.more_checks += [enforcer.check_limits, self.gpu_settings.check_settable]
         self.evictions = ReclaimMonitor(
-            hardware, bookings, mps, health, reporter, restart=settings.restart_evicted
+            hardware,
+            bookings,
+            mps,
+            health,
+            reporter,
+            restart=settings.restart_evicted,
+            on_borrowing=inventory.note_borrowing,
         )
         self.usage = Usage(settings.node_name, hardware, inventory, bookings, enforcer, health)
         self.preparer = Preparer(

@@ -10,6 +10,10 @@ rules:
 - apiGroups: [""]
   resources: [nodes]
   verbs: [list, watch]
+# Their requests show where CPU and RAM are left for the GPUs. Without this, placement auto packs regardless.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [watch]
 # One with the scope CrossNamespacePodAffinity could refuse a pod for the affinity that packs it.
 - apiGroups: [""]
   resources: [resourcequotas]

@@ -70,7 +70,7 @@ controller:
   translateNamespaces: ""
   translateHami: false
   translateWholeGpus: false
-  placement: pack
+  placement: auto
   plainClaims: false
   templateGraceSeconds: 600
   # on, dry-run or off. Only with on does the controller get the right to evict pods.

@@ -46,7 +46,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     gpu_memory_help="A GPU size for portions, for a pool that may have no nodes, with its nodes' labels. "
     "Repeatable.",
     policy_help="The node policy, for its DeviceClasses and resource names. Followed as it changes.",
-    placement="pack",
+    placement="auto",
 )
 @click.option("--plain-claims", is_flag=True, help="Apply --placement to nodes only, with no firstAvailable.")
 @click.option(

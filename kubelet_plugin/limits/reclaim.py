@@ -8,11 +8,12 @@ that lives on but that the driver no longer lists.
 import logging
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from dra_driver.errors import GpufracError
 from dra_driver.names import Mode
-from dra_driver.sizes import format_size
+from dra_driver.sizes import GIB, format_size
 from kubelet_plugin import metrics
 from kubelet_plugin.claims.store import ClaimStore, Holding
 from kubelet_plugin.devices.discovery import Hardware
@@ -33,6 +34,8 @@ _FAULT_SECONDS = 5.0
 _UNUSED_MPS_SECONDS = 5.0
 # The daemon logs every question, so while nothing looks amiss it is seldom asked about its servers.
 _QUIET_SERVERS_SECONDS = 10.0
+# Borrowed memory counts in such steps, since each change costs a write of the GPU's slice.
+_BORROWED_STEP = 2 * GIB
 
 
 class ReclaimMonitor:
@@ -45,7 +48,11 @@ class ReclaimMonitor:
         reporter: Reporter,
         *,
         restart: bool,
+        on_borrowing: Callable[[dict[str, int]], None] = lambda taken: None,
     ) -> None:
+        """`on_borrowing` gets what is booked or borrowed of each GPU that has a borrower, every check."""
+        self._on_borrowing = on_borrowing
+        self._borrowed: dict[tuple[str, str], int] = {}
         self._hardware = hardware
         self._bookings = bookings
         self._mps = mps
@@ -66,7 +73,7 @@ class ReclaimMonitor:
         known = {holding.container.id for holding in holdings}
         self._reported = {key: pids for key, pids in self._reported.items() if key in known}
         self._missing_since = {key: since for key, since in self._missing_since.items() if key in known}
-        if not holdings and self._state and time.monotonic() < self._look_due:
+        if not (holdings or self._borrowed) and self._state and time.monotonic() < self._look_due:
             return
         self._look_due = time.monotonic() + _UNUSED_MPS_SECONDS
         # After the holdings: a container that started in between would seem to be ahead of its MPS.
@@ -80,6 +87,16 @@ class ReclaimMonitor:
                     self._check_borrower(holding)
             except GpufracError as error:
                 log.debug("cannot check container %s: %s", holding.container.name, error)
+        self._report_borrowing(holdings)
+
+    def _report_borrowing(self, holdings: list[Holding]) -> None:
+        running = {each.container.id for each in holdings if each.may_borrow and each.is_running()}
+        with self._sampling:
+            self._borrowed = {key: size for key, size in self._borrowed.items() if size and key[0] in running}
+            taken = {gpu: sum(s.memory for s in self._bookings.shares_on(gpu)) for _, gpu in self._borrowed}
+            for (_, gpu), size in self._borrowed.items():
+                taken[gpu] += size + -size % _BORROWED_STEP
+        self._on_borrowing(taken)
 
     def note_borrowers(self, gpu: str, *, besides: str) -> None:
         """Before a newcomer starts, since it may take its memory back sooner than the next check."""
@@ -155,6 +172,7 @@ class ReclaimMonitor:
                 used = device.read_limits(container.cgroup).used or 0
                 on_gpu = alive & device.processes().keys()
                 listed |= on_gpu
+                self._borrowed[container_id, gpu] = max(0, used - holding.request_on(gpu))
                 if used > holding.request_on(gpu):
                     borrowers |= on_gpu
             # Only a neighbour can reclaim; without one, the process has closed its context itself.

@@ -67,6 +67,7 @@ class SliceReconciler:
         self._features_due = 0.0
         self._publisher = Publisher(kube, settings.node_name, wake.set, self._probe_again)
         self._approved_modes: dict[str, Mode] = {}
+        self._taken: Mapping[str, int] = {}
         # Set whenever the Lease has been read afresh, as after an outage of the API server.
         self.ledger_read = threading.Event()
         self._node = Watcher(
@@ -96,6 +97,12 @@ class SliceReconciler:
     def mode_of(self, gpu: str) -> Mode | None:
         """An approved allocation comes first: a prepared claim of another mode is then on its way out."""
         return self._approved_modes.get(gpu) or self._bookings.mode_of(gpu)
+
+    def note_borrowing(self, taken: Mapping[str, int]) -> None:
+        """`taken` is what is booked or borrowed of each GPU that has a borrower."""
+        if taken != self._taken:
+            self._taken = taken
+            self._wake.set()
 
     def approved_claims(self) -> Mapping[str, Approval]:
         """Every claim that is allocated on this node, prepared or not, by UID. Raises GpufracError."""
@@ -152,7 +159,9 @@ class SliceReconciler:
                 withheld[gpu] = Withheld(WithheldReason.MPS, next(iter(unusable.values())))
                 offer = self._make_offer(offer.gpu, offer.shape, unusable) or offer
             if offer.modes:
-                devices[gpu] = describe_devices(machine, offer, self.mode_of(gpu), faults.get(gpu))
+                devices[gpu] = describe_devices(
+                    machine, offer, self.mode_of(gpu), faults.get(gpu), self._taken.get(gpu)
+                )
         self._notices.update(withheld)
         broken = (why.message for why in withheld.values() if needs_repair(why))
         self.problem = None if devices or self._shapes.withdrawn else next(broken, None)

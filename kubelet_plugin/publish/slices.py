@@ -4,8 +4,18 @@ import re
 
 from dra_driver.devices import UNHEALTHY_TAINT
 from dra_driver.kube import Json
-from dra_driver.names import DRIVER, IDLE, MEMORY, OFFER_ATTRIBUTE, SHARES, Mode, object_name, pool_name
-from dra_driver.sizes import format_size
+from dra_driver.names import (
+    DRIVER,
+    IDLE,
+    MEMORY,
+    OFFER_ATTRIBUTE,
+    SHARES,
+    SPARE_ATTRIBUTE,
+    Mode,
+    object_name,
+    pool_name,
+)
+from dra_driver.sizes import MIB, format_size
 from kubelet_plugin.devices.discovery import Machine
 from kubelet_plugin.devices.offers import Offer
 
@@ -30,8 +40,13 @@ def slice_spec(node: str, gpu: str, devices: list[Json]) -> Json:
     return spec | {"devices": devices} if devices else spec
 
 
-def describe_devices(machine: Machine, offer: Offer, mode: Mode | None, fault: str | None) -> list[Json]:
-    """Quantities are in the API server's own spelling, so that a stored slice compares equal."""
+def describe_devices(
+    machine: Machine, offer: Offer, mode: Mode | None, fault: str | None, taken: int | None = None
+) -> list[Json]:
+    """`taken` is what is booked or borrowed of a GPU that has a borrower.
+
+    Quantities are in the API server's own spelling, so that a stored slice compares equal.
+    """
     memory = format_size(offer.device_memory)
     device: Json = {"attributes": _attributes(machine, offer, mode), "capacity": {MEMORY: {"value": memory}}}
     if offer.slots is None:
@@ -43,6 +58,8 @@ def describe_devices(machine: Machine, offer: Offer, mode: Mode | None, fault: s
             },
             SHARES: {"value": str(offer.max_shares), "requestPolicy": {"default": "1", "validValues": ["1"]}},
         }
+    if taken is not None:
+        device["attributes"][SPARE_ATTRIBUTE] = {"int": max(0, offer.capacity - taken) // MIB}
     if fault:
         device["taints"] = [{"key": UNHEALTHY_TAINT, "value": fault, "effect": "NoSchedule"}]
     return [{"name": name, **device} for name in offer.device_names]

@@ -10,6 +10,7 @@ import pytest
 
 from controller.serving.registration import CONFIGURATION
 from dra_driver.approvals import ANNOTATION, lease_name, read_ledger
+from dra_driver.claim_specs import options_of
 from dra_driver.devices import read_slice
 from dra_driver.names import CLASS_OF_MODE, DRIVER, Mode, gpu_of_pool
 from sandbox.api import ApiError
@@ -53,7 +54,8 @@ def shares_of(claim):
     [request] = claim["spec"]["devices"]["requests"]
     results = claim["status"].get("allocation", {}).get("devices", {}).get("results", [])
     return [
-        (gpu_of_pool(each["pool"]), MODE_OF_CLASS[request["exactly"]["deviceClassName"]]) for each in results
+        (gpu_of_pool(each["pool"]), MODE_OF_CLASS[options_of(request)[0]["deviceClassName"]])
+        for each in results
     ]
 
 

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from dra_driver.names import Mode
+from dra_driver.names import SPARE_ATTRIBUTE, Mode
+from dra_driver.shares import allocation_of, read_grants
 from tests.cluster.harness import claim_template, pod
 from tests.cluster.node import (
     SM_SHARING,
@@ -37,6 +38,18 @@ def daemon(cluster):
 
 def working_clients(cluster):
     return [each for each in driver(cluster).state()["processes"] if each["mps_server"] and not each["error"]]
+
+
+def spare_memory(cluster):
+    devices = (
+        device for each in cluster.api.items("ResourceSlice") for device in each["spec"].get("devices", ())
+    )
+    return [spare["int"] for device in devices if (spare := device["attributes"].get(SPARE_ATTRIBUTE))]
+
+
+def subrequests_met(cluster, name):
+    claims = (each for each in cluster.items("ResourceClaim") if each["metadata"]["name"].startswith(name))
+    return [grant.request for claim in claims for grant in read_grants(allocation_of(claim))]
 
 
 def test_each_claim_has_its_own_namespace_and_ceiling(cluster):
@@ -93,12 +106,23 @@ def test_a_borrower_grows_to_its_limit_and_gives_way_to_a_neighbour(cluster, dev
     (process,) = driver(cluster).state()["processes"]
     assert [size >> 30 for size in process["memory"].values()] == [55] * 4
 
+    # A pod that could go elsewhere does, although packing would put it on a GPU that is in use.
+    cluster.wait_for(
+        lambda: spare_memory(cluster) == [80000 - 56 * 1024] * 4, "the slices to show the borrower"
+    )
+    cluster.apply(
+        claim_template("anywhere", "30Gi", device_class=device_class),
+        pod("bystander", templates=["anywhere"]),
+    )
+    assert cluster.wait_for(lambda: subrequests_met(cluster, "bystander"), "its GPU") == ["gpu-0/idle"]
+
     cluster.apply(pod("neighbour", ["gpu-alloc", "--hold", "29Gi"], templates=["neighbour"]))
     assert list(seen_by(cluster, "neighbour").values()) == [30720]
     assert "above its guaranteed 40Gi" in cluster.wait_for_event("borrower", "MemoryReclaimed")
     cluster.wait_for(lambda: restarts(cluster, "borrower") == 1, "the borrower to restart")
     cluster.wait_for_log("borrower", "holding")
     assert restarts(cluster, "neighbour") == 0
+    cluster.wait_for(lambda: not spare_memory(cluster), "the slices to show no borrower")
 
 
 def test_the_administrator_can_keep_evicted_containers_and_withhold_time_sliced_burst(cluster):

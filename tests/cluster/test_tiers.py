@@ -5,6 +5,7 @@ import json
 import pytest
 
 from dra_driver import assets
+from dra_driver.claim_specs import all_options
 from dra_driver.names import DRIVER
 from tests.cluster.harness import Cluster, claim_template, pod
 from tests.cluster.node import SM_SHARING, TIME_SLICING, on_gpus, published, seen_by
@@ -36,7 +37,7 @@ def reserve(cluster, tmp_path):
 
 
 def class_of(stored):
-    return stored["spec"]["devices"]["requests"][0]["exactly"]["deviceClassName"]
+    return next(all_options(stored["spec"]))["deviceClassName"]
 
 
 def mps_server(cluster, name):

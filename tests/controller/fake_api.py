@@ -42,7 +42,7 @@ class FakeApi:
             self._changed.notify_all()
             return copy.deepcopy(new)
 
-    def find(self, path):
+    def find(self, path, **options):
         return copy.deepcopy(self.objects.get(path))
 
     get = find

@@ -49,7 +49,13 @@ class World:
         )
         hardware, mps = MagicMock(device=lambda _: gpu), MagicMock(state=lambda **_: MpsState("1", {}))
         self.watcher = reclaim.ReclaimMonitor(
-            hardware, self.bookings, mps, MagicMock(), self.reporter, restart=restart
+            hardware,
+            self.bookings,
+            mps,
+            MagicMock(),
+            self.reporter,
+            restart=restart,
+            on_borrowing=lambda taken: vars(self).update(taken=taken),
         )
 
     def passes(self, seconds, **changes):
@@ -117,3 +123,21 @@ def test_a_second_share_does_not_undo_what_was_noted_of_its_container_meanwhile(
     world.bookings.hold("second", 0, read_earlier.model_copy(update={"mps_instance": "2"}))
     holders = {record.holders[0] for record in world.bookings.records()}
     assert [(each.borrowers, each.mps_instance) for each in holders] == [({PID}, "2")]
+
+
+def test_what_is_booked_or_borrowed_is_known_for_as_long_as_somebody_borrows(world):
+    world.passes(1, used=10 * GIB)
+    assert world.taken == {}
+    world.passes(1, used=13 * GIB)
+    assert world.taken == {"gpu-0": 14 * GIB}
+    world.start("owner")
+    world.passes(1, used=20 * GIB)
+    assert world.taken == {"gpu-0": 30 * GIB}
+    world.passes(1, used=GIB)
+    assert world.taken == {}
+
+    world.passes(1, used=20 * GIB)
+    world.bookings.release("borrower")
+    world.bookings.release("owner")
+    world.passes(1)
+    assert world.taken == {}

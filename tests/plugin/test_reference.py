@@ -16,7 +16,9 @@ def first_column(heading):
 def test_the_page_lists_exactly_the_published_attributes():
     node = machine()
     offer = offers(node, replicas=2, resource_name="example.com/half", reserved=True)["gpu-0"]
-    assert first_column("Choosing a GPU") == set(describe_devices(node, offer, None, None)[0]["attributes"])
+    assert first_column("Choosing a GPU") == set(
+        describe_devices(node, offer, None, None, 0)[0]["attributes"]
+    )
 
 
 def test_the_page_lists_exactly_the_fields_of_the_config():

@@ -121,7 +121,12 @@ def disturbed(judge):
 
 
 def test_no_webhook_disturbs_an_ordinary_write(judge, cluster):
-    assert disturbed(judge) == {}
+    # Only the claim shows whose it is. That webhook fails open.
+    assert disturbed(judge) == {"pod, another driver's claim, created": [f"place-pods.{DRIVER}"]}
+    assert (
+        next(each for each in cluster.entries if each["name"].startswith("place-pods"))["failurePolicy"]
+        == "Ignore"
+    )
 
 
 def test_a_pod_with_a_fraction_is_translated(called, cluster):
@@ -199,6 +204,22 @@ def test_a_claim_for_our_class_is_sent(called, setup):
             assert called(relabelled(claim(devices)), claim(devices)) == set()
             assert called(claim(devices), claim(exactly("steered"))) == {"tier-claims"}
     assert called(claim(objects.opaque(DRIVER))) == expected - {"budget-claims", "tier-claims"}
+
+
+def test_a_claim_is_sent_to_be_placed_only_if_it_is_a_pods_and_has_no_order(called):
+    def of_a_pod(devices):
+        made = claim(devices)
+        return made | {
+            "metadata": made["metadata"] | {"annotations": {"resource.kubernetes.io/pod-claim-name": "a"}}
+        }
+
+    assert "place-claims" in called(of_a_pod(exactly("fraction-sm-sharing")))
+    for devices in (
+        exactly("whole-device"),
+        objects.first_available("fraction-sm-sharing"),
+        *objects.OTHER_DEVICES.values(),
+    ):
+        assert "place-claims" not in called(of_a_pod(devices))
 
 
 def test_the_guard_gets_only_a_new_allocation(called):

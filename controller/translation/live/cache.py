@@ -14,7 +14,7 @@ from pydantic_core import from_json
 from controller.serving.json_patch import patch_between
 from controller.translation.claims.fleet import Fleet
 from controller.translation.packing import Packing, place
-from controller.translation.translator import Settings, translate
+from controller.translation.translator import Settings, Translation, translate
 from dra_driver.kube import Json
 
 _REMEMBERED = 128
@@ -29,6 +29,8 @@ class Answer:
     warnings: tuple[str, ...]
     # The patch is good only while these exist.
     template_names: tuple[str, ...]
+    # The stripped pod with the patch applied, for what must be worked out afresh for each replica.
+    placed: Translation | None = None
 
 
 class Replicas:
@@ -53,7 +55,7 @@ def _answer(fleet: Fleet, settings: Settings, namespace: str, packing: Packing, 
     pod = from_json(text)
     placed = place(translate(pod, fleet.seen_from(namespace), settings), packing)
     names = tuple(template.name for template in placed.templates)
-    return Answer(tuple(patch_between(pod, placed.manifest)), placed.warnings, names)
+    return Answer(tuple(patch_between(pod, placed.manifest)), placed.warnings, names, placed)
 
 
 def _is_well_formed(pod: Json) -> bool:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from controller.translation.live.template_store import Stored, TemplateStore
-from controller.translation.packing import Placement, ranked
+from controller.translation.packing import every_ranking
 from controller.translation.record import read_record
 from controller.translation.templates import Template
 from controller.translation.translator import recorded_templates
@@ -165,7 +165,7 @@ class Collector:
 
 def _template_called(name: str, site: Site) -> Template:
     # The pod may be from before --placement was changed.
-    for template in (ranked(plain, each) for plain in recorded_templates(site) for each in Placement):
+    for template in (each for plain in recorded_templates(site) for each in every_ranking(plain)):
         if template.name == name:
             return template
     raise GpufracError("its annotations no longer give that template: create the workload again")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 
+from controller.cluster.match_conditions import LiveClasses
 from controller.component import Chore, Part, Shared
 from controller.serving.json_patch import patch_between
 from controller.serving.review import Kind, Review, Verdict, Webhook
@@ -14,7 +15,9 @@ from controller.translation.live import match_conditions
 from controller.translation.live.cache import Replicas
 from controller.translation.live.gpu_nodes import LiveFleet
 from controller.translation.live.label_selectors import parse_selector
-from controller.translation.live.placement import Placer
+from controller.translation.live.node_rooms import NodeRooms
+from controller.translation.live.own_claims import OwnClaims
+from controller.translation.live.placement import NodeNamer, Placer
 from controller.translation.live.template_gc import TICK_SECONDS, Collector
 from controller.translation.live.template_store import TemplateStore
 from controller.translation.packing import Packing, Placement
@@ -58,8 +61,13 @@ class TranslationWebhook:
         if replicas.fleet is not fleet or replicas.settings != settings:
             replicas = self._replicas = Replicas(fleet, settings)
         answer = replicas.answer(review.object, namespace, self._placer.packing_in(namespace))
-        if answer and all(self._store.is_in_use(namespace, name) for name in answer.template_names):
-            return Verdict(warnings=answer.warnings[:_MOST_WARNINGS], patch=answer.patch)
+        if (
+            answer
+            and answer.placed
+            and all(self._store.is_in_use(namespace, name) for name in answer.template_names)
+        ):
+            naming = patch_between(answer.placed.manifest, self._placer.name_nodes(answer.placed, namespace))
+            return Verdict(warnings=answer.warnings[:_MOST_WARNINGS], patch=[*answer.patch, *naming])
         return None
 
     def _in_full(self, review: Review, fleet: Fleet, settings: Settings) -> Verdict:
@@ -86,7 +94,10 @@ def translation(shared: Shared) -> Part:
     def names() -> ResourceNames:
         return ResourceNames(shared.policy.resources(), options.translate_hami, options.translate_whole_gpus)
 
-    placer = Placer(shared.kube, Packing(Placement(options.placement), options.plain_claims))
+    packing = Packing(Placement(options.placement), options.plain_claims)
+    rooms = NodeRooms(shared.kube, shared.inventory, options.namespace)
+    placer = Placer(shared.kube, packing, NodeNamer(rooms, shared))
+    own_claims = OwnClaims(shared.kube, placer, packing, LiveClasses(shared.policy), options.namespace)
     translator = TranslationWebhook(fleet, store, placer, lambda: Settings(taints, names()))
     collector = Collector(shared.kube, store, timedelta(seconds=options.template_grace_seconds))
     scope = {"namespaceSelector": parse_selector(options.translate_namespaces)}
@@ -125,4 +136,9 @@ def translation(shared: Shared) -> Part:
         overrides=scope | {"failurePolicy": "Ignore", "timeoutSeconds": 1},
     )
     upkeep = Chore(collector.tick, min(TICK_SECONDS, options.template_grace_seconds / 2), collector.wake)
-    return Part([*mutating, slips], [fleet.watcher, store.watcher, placer.watcher], [upkeep])
+    following = [Chore(rooms.follow_pods, every_seconds=3600)] if packing.placement is Placement.AUTO else []
+    return Part(
+        [*mutating, *own_claims.webhooks(scope), slips],
+        [fleet.watcher, store.watcher, placer.watcher, *rooms.watchers],
+        [upkeep, *following],
+    )

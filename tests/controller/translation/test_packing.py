@@ -13,6 +13,7 @@ from controller.translation.live.template_gc import _template_called
 from controller.translation.model import TranslationError
 from controller.translation.packing import LABEL, Packing, Placement, place_at_admission
 from controller.translation.workloads import sites_of
+from dra_driver.cel import selects
 from tests.controller.translation.samples import (
     QUEUE,
     UNIFORM,
@@ -226,3 +227,36 @@ def test_the_order_that_newer_schedulers_score_is_by_state_and_then_smallest_fir
 
     assert order(Packing(Placement.NONE)) == ["44000mi", "80000mi"]
     assert order(PACK) == ["44000mi-in-use", "80000mi-in-use", "44000mi-idle", "80000mi-idle"]
+
+
+@pytest.mark.parametrize(
+    ("placement", "sizes", "expected"),
+    [
+        (Placement.PACK, 2, ["in-use", "idle", "spare", "borrowed"]),
+        (Placement.SPREAD, 2, ["idle", "in-use", "spare", "borrowed"]),
+        (Placement.AUTO, 4, ["unborrowed", "borrowed"]),
+    ],
+)
+def test_beside_borrowers_each_gpu_meets_one_subrequest_and_the_harmful_come_last(placement, sizes, expected):
+    fleet = Fleet([node(f"n{each}", 10000 * (each + 1)) for each in range(sizes)])
+    translation = placed(pod({"gpu-fraction": "0.5"}), Packing(placement, around_borrowers=True), fleet)
+    (request,), (template,) = requests(translation), translation.templates
+    smallest = {
+        each["name"].removeprefix("size-10000mi-"): each for each in request["firstAvailable"][::sizes]
+    }
+    assert list(smallest) == expected
+
+    def met(mode, spare=None):
+        attributes = {"computeMode": {"string": mode}} | ({"spareMemoryMiB": {"int": spare}} if spare else {})
+        device = {"attributes": attributes, "capacity": {}}
+        return [
+            name
+            for name, each in smallest.items()
+            if selects(each["selectors"][-1]["cel"]["expression"], device)
+        ]
+
+    found = [*met("sm-sharing"), *met("idle"), *met("sm-sharing", 5000), *met("sm-sharing", 4999)]
+    assert found == (
+        ["in-use", "idle", "spare", "borrowed"] if sizes == 2 else ["unborrowed"] * 2 + ["borrowed"] * 2
+    )
+    assert _template_called(template.name, sites_of(translation.manifest)[0]) == template

@@ -1,0 +1,198 @@
+"""The room on each GPU node, kept current for `node_choice`.
+
+Every watch but the one on pods is shared with other parts. Of a pod only its node and requests are kept.
+"""
+
+import operator
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from controller.cluster.gpus import Inventory
+from controller.translation.node_choice import Amounts, GpuGroup, NodeRoom, Opening, is_cpu_short
+from controller.translation.packing import HOSTNAME
+from dra_driver.approvals import lease_name, read_ledger
+from dra_driver.cluster.node_selectors import NodeConstraints
+from dra_driver.cluster.pods import LIVE_PODS, read_spec
+from dra_driver.cluster.snapshot import read_node
+from dra_driver.devices import GpuKind
+from dra_driver.errors import GpufracError
+from dra_driver.kube import LEASES, NODES, PODS, SLICES, Json, Kube
+from dra_driver.names import DRIVER, SPARE_ATTRIBUTE, Mode, gpu_of_pool, pool_name
+from dra_driver.sizes import MIB
+from dra_driver.watching import Watcher
+
+# After this long without a working watch, as when RBAC forbids it, the pods are taken to be unknown.
+_STALE_SECONDS = 60.0
+_VERDICT_SECONDS = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class _Booked:
+    node: str
+    # Each GPU in use, with its mode and its booked memory. A slot books none.
+    gpus: tuple[tuple[str, Mode, int | None], ...]
+
+
+class NodeRooms:
+    """Safe to use from any thread."""
+
+    def __init__(self, kube: Kube, inventory: Inventory, namespace: str) -> None:
+        self._inventory = inventory
+        self._namespace = namespace
+        self._nodes = Watcher(kube, NODES.path(), read_node, self._node_changed)
+        self._ledgers = Watcher(kube, LEASES.path(namespace), _read_booked, self._ledger_changed)
+        self._spares = Watcher(
+            kube, SLICES.path(), _read_spare, self._spare_changed, fieldSelector=f"spec.driver={DRIVER}"
+        )
+        self.watchers: list[Watcher[Any]] = [self._nodes, self._ledgers, self._spares]
+        self._pods = Watcher(kube, PODS.path(), _read_bound, self._pod_changed, fieldSelector=LIVE_PODS)
+        self._follows_pods = False
+        self._lock = threading.Lock()
+        self._requested: dict[str, Amounts] = {}
+        self._spare: dict[tuple[str, str], int] = {}
+        self._rooms: dict[str, NodeRoom] = {}
+        self._outdated: set[str] = set()
+        self._built_for: object = None
+        self._verdict = False, 0.0
+        self._reachable = lru_cache(32)(self._find_reachable)
+
+    def follow_pods(self) -> None:
+        """Apart from `watchers`, so that a replica is ready whether or not it may watch pods."""
+        if not self._follows_pods:
+            self._follows_pods = True
+            self._pods.start()
+
+    def has_borrowers(self) -> bool:
+        return bool(self._spare)
+
+    def is_cpu_short(self) -> bool:
+        verdict, until = self._verdict
+        if time.monotonic() >= until:
+            verdict = is_cpu_short(self._current().values())
+            self._verdict = verdict, time.monotonic() + _VERDICT_SECONDS
+        return verdict
+
+    def open_to(self, spec: Json) -> list[NodeRoom]:
+        """The nodes on which a pod with this spec may run, going by their labels and taints."""
+        tolerations = tuple(tuple(each.items()) for each in spec.get("tolerations") or ())
+        names, rooms = self._reachable(NodeConstraints.of_pod(spec), tolerations), self._current()
+        return [rooms[name] for name in names if name in rooms]
+
+    def _find_reachable(
+        self, constraints: NodeConstraints, tolerations: Iterable[Iterable[tuple[str, str]]]
+    ) -> list[str]:
+        tolerated = list(map(dict, tolerations))
+        return [
+            name
+            for name, node in self._nodes.snapshot().items()
+            if not node.cordoned
+            and all(taint.tolerated_by(tolerated) for taint in node.taints)
+            and constraints.fit(name, node.labels)
+        ]
+
+    def _current(self) -> Mapping[str, NodeRoom]:
+        knows_pods = self._pods.synced.is_set() and self._pods.age() < _STALE_SECONDS
+        with self._lock:
+            if self._built_for != (wanted := (self._inventory.revision, knows_pods)):
+                self._built_for, self._rooms, self._outdated = wanted, {}, set(self._inventory.nodes())
+            if self._outdated:
+                # Replaced and never changed, because readers hold it without the lock.
+                rooms = self._rooms.copy()
+                for name in self._outdated:
+                    if room := self._room(name, knows_pods):
+                        rooms[name] = room
+                    else:
+                        rooms.pop(name, None)
+                self._rooms, self._outdated = rooms, set()
+            return self._rooms
+
+    def _room(self, name: str, knows_pods: bool) -> NodeRoom | None:
+        kinds, known = self._inventory.kinds_on(name), self._nodes.get(name)
+        if not kinds or not known or HOSTNAME not in known.labels:
+            return None
+        idle, parts = Counter(kinds), 0.0
+        openings: dict[GpuKind, list[Opening]] = defaultdict(list)
+        booked = self._ledgers.get(f"{self._namespace}/{lease_name(name)}")
+        for gpu, mode, memory in booked.gpus if booked else ():
+            if published := self._inventory.in_pool(pool_name(name, gpu)):
+                idle[kind := GpuKind.of(published)] -= 1
+                if memory is not None and memory < kind.memory:
+                    openings[kind].append(Opening(mode, kind.memory - memory, self._spare.get((name, gpu))))
+                    parts += 1 - memory / kind.memory
+        idle = +idle
+        return NodeRoom(
+            hostname=known.labels[HOSTNAME],
+            groups=tuple(GpuGroup(kind, idle[kind], tuple(openings[kind])) for kind in kinds),
+            gpus=sum(kinds.values()),
+            unbooked=idle.total() + parts,
+            allocatable=amounts_in(known.allocatable),
+            requested=self._requested.get(name, Amounts()) if knows_pods else Amounts(),
+        )
+
+    def _node_changed(self, name: str, old: object, new: object) -> None:
+        # A new cache, since a search that is under way would fill a cleared one with what was.
+        self._reachable = lru_cache(32)(self._find_reachable)
+        with self._lock:
+            self._outdated.add(name)
+
+    def _ledger_changed(self, key: str, old: _Booked | None, new: _Booked | None) -> None:
+        with self._lock:
+            self._outdated.update(each.node for each in (old, new) if each)
+
+    def _spare_changed(
+        self, key: str, old: tuple[str, str, int] | None, new: tuple[str, str, int] | None
+    ) -> None:
+        with self._lock:
+            if old:
+                self._spare.pop(old[:2], None)
+            if new:
+                self._spare[new[:2]] = new[2]
+            self._outdated.update(each[0] for each in (old, new) if each)
+
+    def _pod_changed(
+        self, key: str, old: tuple[str, Amounts] | None, new: tuple[str, Amounts] | None
+    ) -> None:
+        with self._lock:
+            for bound, change in ((old, operator.sub), (new, operator.add)):
+                if bound:
+                    node, requests = bound
+                    total = Amounts(*map(change, self._requested.pop(node, Amounts()), requests))
+                    if total.pods:
+                        self._requested[node] = total
+                    if self._inventory.kinds_on(node):
+                        self._outdated.add(node)
+
+
+def amounts_in(thousandths: Mapping[str, int]) -> Amounts:
+    return Amounts(*(thousandths.get(name, 0) for name in Amounts._fields))
+
+
+def _read_booked(lease: Json) -> _Booked | None:
+    node = (lease.get("spec") or {}).get("holderIdentity")
+    if not node or lease["metadata"]["name"] != lease_name(node):
+        return None
+    try:
+        ledger = read_ledger(lease)
+    except GpufracError:  # The guard reports it, and writes it anew.
+        return None
+    memory: Counter[str] = Counter()
+    for approval in ledger.claims.values():
+        memory.update(approval.memory)
+    return _Booked(node, tuple((gpu, mode, memory.get(gpu)) for gpu, mode in ledger.modes().items()))
+
+
+def _read_spare(resource_slice: Json) -> tuple[str, str, int] | None:
+    spec = resource_slice["spec"]
+    spare = (spec.get("devices") or [{}])[0].get("attributes", {}).get(SPARE_ATTRIBUTE)
+    return (spec["nodeName"], gpu_of_pool(spec["pool"]["name"]), spare["int"] * MIB) if spare else None
+
+
+def _read_bound(pod: Json) -> tuple[str, Amounts] | None:
+    if not (node := pod["spec"].get("nodeName")):
+        return None
+    return node, amounts_in(read_spec(pod).requests)
