@@ -11,25 +11,32 @@ import os
 import random
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import click
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.connection import SandboxKube
 from benchmarks.demand import MIX, Demand, arrivals, baselines
-from benchmarks.fleet import Fleet, fleet_pod, in_parallel, like_nodes
+from benchmarks.fleet import Fleet, fleet_pod, in_parallel, like_nodes, wait_until
 from benchmarks.settings import SETTINGS, control_plane
 from benchmarks.tenants import Tenants
 from controller.translation import keys
 from dra_driver.errors import GpufracError
-from dra_driver.kube import Json, Kube, Resource
+from dra_driver.kube import PODS, Json, Kube, Resource
 from dra_driver.sizes import format_size
+from sandbox.client import Sandbox
 
 # At half load, the GPUs in use over the least that their memory needs.
-TARGET = 1.15
+TARGET = 1.07
+TARGET_AFTER_DEFRAG = 1.03
+_PACKERS = ("default", "pack")
+_REPLICA_SETS = Resource("apps/v1", "replicasets")
 _SERVICES = Resource("v1", "services")
 
 
@@ -40,6 +47,9 @@ class Plan:
     wave: int
     # The pods that leave at half load, over those that were there at first.
     turnover: float
+    # What follows the half load, under packing.
+    defrag: bool = False
+    fill: bool = True
 
 
 @dataclass(frozen=True)
@@ -60,7 +70,7 @@ class Run:
     """Whatever the scheduler does, one seed gives the same arrivals and departures."""
 
     def __init__(self, kube: Kube, fleet: Fleet, tenants: Tenants, plan: Plan) -> None:
-        self._fleet, self._tenants, self._plan = fleet, tenants, plan
+        self._kube, self._fleet, self._tenants, self._plan = kube, fleet, tenants, plan
         self._arrivals = arrivals(plan.seed)
         self._departures = random.Random(f"departures {plan.seed}")
         self._present: list[Demand] = []
@@ -86,6 +96,31 @@ class Run:
             samples.append(self._sample())
             progress(samples[-1])
         return samples
+
+    def defragmented(self, defrag: Callable[[], None]) -> Json:
+        """Only a pod with an owner can move, so ReplicaSets adopt them all first. None leaves after that."""
+        namespace = self._tenants.namespace
+        replicas = Counter(map(_workload, self._present))
+        like = {_workload(each): each for each in self._present}
+        in_parallel(
+            lambda name: self._kube.create(
+                _REPLICA_SETS.path(namespace), _replica_set(like[name], replicas[name])
+            ),
+            replicas,
+        )
+
+        def are_adopted() -> bool:
+            time.sleep(1)
+            return all(
+                "ownerReferences" in each["metadata"] for each in self._kube.items(PODS.path(namespace))
+            )
+
+        wait_until(are_adopted, "the ReplicaSets to adopt their pods")
+        before = {share.pod for share in self._tenants.settled_shares()}
+        defrag()
+        wait_until(lambda: self._sample().pods == len(before), "the moved pods to be replaced")
+        end, stayed = self._sample(), before & {share.pod for share in self._tenants.settled_shares()}
+        return asdict(end) | {"over_least": end.over_least, "pods_moved": len(before) - len(stayed)}
 
     def full_load(self) -> Json:
         """Stops at the first pod that finds no room, so that small pods cannot flatter the count."""
@@ -148,30 +183,51 @@ def _pod(demand: Demand) -> Json:
     return fleet_pod(
         demand.name,
         annotations,
-        labels={"service": demand.service} if demand.service else None,
+        labels={"workload": _workload(demand)} | ({"service": demand.service} if demand.service else {}),
         requests={"cpu": demand.kind.cpu, "memory": format_size(demand.memory)},
     )
+
+
+def _workload(demand: Demand) -> str:
+    return demand.service or f"{demand.kind.name}-{format_size(demand.memory).lower()}"
+
+
+def _replica_set(like: Demand, replicas: int) -> Json:
+    pod, name = _pod(like), _workload(like)
+    del pod["metadata"]["name"]
+    template = {"metadata": pod["metadata"], "spec": pod["spec"]}
+    spec = {"replicas": replicas, "selector": {"matchLabels": {"workload": name}}, "template": template}
+    return {"metadata": {"name": name}, "spec": spec}
 
 
 def _service(name: str) -> Json:
     return {"metadata": {"name": name}, "spec": {"selector": {"service": name}, "clusterIP": "None"}}
 
 
+def _defrag(sandbox: Sandbox) -> None:
+    if (done := sandbox.run(["gpufrac", "defrag", "--apply"], check=False, timeout=1800)).returncode:
+        raise GpufracError(f"gpufrac defrag failed: {done.stderr.strip()[-500:]}")
+
+
 def _measure(setting: str, nodes: int, plan: Plan, log: Console) -> Json:
+    def progress(now: Sample) -> None:
+        log.log(f"{setting}: {now.gpus_in_use} GPUs for {now.gpus_needed}, {now.nodes_free} nodes free")
+
     started = time.monotonic()
     with (
-        control_plane(SETTINGS[setting]) as kube,
-        Fleet(kube, like_nodes(nodes), tidy=False) as fleet,
+        control_plane(SETTINGS[setting]) as sandbox,
+        Fleet(kube := SandboxKube(sandbox), like_nodes(nodes), tidy=False) as fleet,
         Tenants(kube, fleet, "packing", tidy=False) as tenants,
     ):
         run = Run(kube, fleet, tenants, plan)
-        samples = run.half_load(
-            lambda now: log.log(
-                f"{setting}: {now.gpus_in_use} GPUs for {now.gpus_needed}, {now.nodes_free} nodes free"
-            )
-        )
-        result = {"kubernetes": kube.get("/version")["gitVersion"], "half_load": summarise(samples)}
-        if setting == "pack":
+        result = {
+            "kubernetes": kube.get("/version")["gitVersion"],
+            "half_load": summarise(run.half_load(progress)),
+        }
+        if setting in _PACKERS and plan.defrag:
+            log.log(f"{setting}: defragmenting")
+            result["defragmented"] = run.defragmented(partial(_defrag, sandbox))
+        if setting in _PACKERS and plan.fill:
             log.log(f"{setting}: filling the fleet")
             result["full_load"] = run.full_load()
     return result | {"seconds": round(time.monotonic() - started)}
@@ -185,12 +241,17 @@ def _show(results: Json, console: Console) -> None:
         ratios = [f"{mean[name] - 1:+.1%}" for name in ("over_least", "worst_over_least")]
         half.add_row(setting, *counts, *ratios, f"{mean['gpus_free']:.0f}", f"{mean['nodes_free']:.1f}")
     console.print(half)
-    if "pack" in results:
-        pods = results["pack"]["full_load"]["pods"]
-        full = Table("At full load", "Pods", "gpufrac holds")
-        for scheme, count in pods.items():
-            full.add_row(scheme.replace("_", " "), str(count), f"{pods['gpufrac'] / count:.2f}x")
-        console.print(full)
+    for setting, result in results.items():
+        if end := result.get("defragmented"):
+            console.print(
+                f"{setting}: defrag moved {end['pods_moved']} pods, leaving {end['gpus_in_use']} GPUs in use "
+                f"for {end['gpus_needed']} ({end['over_least'] - 1:+.1%})"
+            )
+        if pods := result.get("full_load", {}).get("pods"):
+            full = Table(f"At full load, {setting}", "Pods", "gpufrac holds")
+            for scheme, count in pods.items():
+                full.add_row(scheme.replace("_", " "), str(count), f"{pods['gpufrac'] / count:.2f}x")
+            console.print(full)
 
 
 @click.command(context_settings={"show_default": True})
@@ -201,12 +262,23 @@ def _show(results: Json, console: Console) -> None:
     "--turnover", type=click.FloatRange(0), default=0.5, help="Departures for each pod at half load."
 )
 @click.option(
-    "--setting", "settings", type=click.Choice(list(SETTINGS)), multiple=True, default=["pack", "none"]
+    "--setting", "settings", type=click.Choice(list(SETTINGS)), multiple=True, default=["default", "none"]
 )
+@click.option("--defrag", is_flag=True, help="Run `gpufrac defrag --apply` after the half load.")
+@click.option("--fill/--no-fill", default=True, help="Fill the fleet at the end.")
 @click.option("--output", type=click.Path(dir_okay=False, path_type=Path), default="build/packing.json")
-def main(nodes: int, seed: int, wave: int, turnover: float, settings: Sequence[str], output: Path) -> None:
-    """Measure packing through the real scheduler. Fails if packing misses its target."""
-    plan = Plan(seed, wave, turnover)
+def main(
+    nodes: int,
+    seed: int,
+    wave: int,
+    turnover: float,
+    settings: Sequence[str],
+    defrag: bool,
+    fill: bool,
+    output: Path,
+) -> None:
+    """Measure packing through the real scheduler. Fails if the default misses a target."""
+    plan = Plan(seed, wave, turnover, defrag, fill)
     results: Json = {}
     report = {"nodes": nodes, **asdict(plan), "cores": os.cpu_count(), "target": TARGET, "settings": results}
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -217,8 +289,11 @@ def main(nodes: int, seed: int, wave: int, turnover: float, settings: Sequence[s
             raise click.ClickException(f"{setting}: {error}") from error
         output.write_text(json.dumps(report, indent=1) + "\n")
     _show(results, Console())
-    if "pack" in results and (reached := results["pack"]["half_load"]["over_least"]) > TARGET:
-        raise click.ClickException(f"missed the target: {reached:.3f} times the least GPUs, against {TARGET}")
+    for stage, target in (("half_load", TARGET), ("defragmented", TARGET_AFTER_DEFRAG)):
+        if (reached := results.get("default", {}).get(stage, {}).get("over_least", 0)) > target:
+            raise click.ClickException(
+                f"missed a target: {reached:.3f} times the least GPUs, against {target}"
+            )
 
 
 if __name__ == "__main__":
