@@ -10,7 +10,7 @@ import re
 import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -51,6 +51,16 @@ class ApiError(GpufracError):
         super().__init__(message)
         self.status = status
         self.retry_after = retry_after
+
+
+@contextmanager
+def tolerating(*statuses: int) -> Iterator[None]:
+    """`contextlib.suppress` for an ApiError with one of these statuses."""
+    try:
+        yield
+    except ApiError as error:
+        if error.status not in statuses:
+            raise
 
 
 @dataclass(frozen=True)
@@ -121,12 +131,9 @@ class Kube:
 
     def find(self, path: str, *, timeout: float = _TIMEOUT) -> Json | None:
         """Like `get`, but None for an object that does not exist."""
-        try:
+        with tolerating(404):
             return self.get(path, timeout=timeout)
-        except ApiError as error:
-            if error.status == 404:
-                return None
-            raise
+        return None
 
     def pages(self, path: str, **query: str) -> Iterator[Json]:
         """A collection as List objects of bounded size."""
@@ -152,11 +159,8 @@ class Kube:
 
     def delete(self, path: str, options: Mapping[str, Any] | None = None, **query: str) -> None:
         """Succeeds if the object is gone already."""
-        try:
+        with tolerating(404):
             self._send("DELETE", path, query, options)
-        except ApiError as error:
-            if error.status != 404:
-                raise
 
     def watch(
         self,

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from dra_driver.claims import ApiModel
 from dra_driver.errors import GpufracError
-from dra_driver.kube import LEASES, ApiError, Json, Kube
+from dra_driver.kube import LEASES, ApiError, Json, Kube, tolerating
 
 log = logging.getLogger(__name__)
 
@@ -111,14 +111,11 @@ class LedgerLeases:
         metadata["labels"] = metadata.get("labels", {}) | self.labels
         metadata["annotations"] = metadata.get("annotations", {}) | {self.annotation: ledger}
         body = {"metadata": metadata, "spec": spec}
-        try:
+        with tolerating(404, 409) if lease else tolerating(409):
             if lease:
                 return self.kube.replace(LEASES.path(self.namespace, name), body)
             return self.kube.create(LEASES.path(self.namespace), body)
-        except ApiError as error:
-            if error.status in ((404, 409) if lease else (409,)):
-                return None
-            raise
+        return None
 
     def delete(self, lease: Json) -> None:
         metadata = lease["metadata"]

@@ -10,7 +10,7 @@ from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 
-from dra_driver.kube import CLAIMS, EVENTS, ApiError, Json, Kube
+from dra_driver.kube import CLAIMS, EVENTS, ApiError, Json, Kube, tolerating
 from dra_driver.names import DRIVER
 from dra_driver.pod_actions import new_event, timestamp
 from dra_driver.sizes import format_size
@@ -86,11 +86,8 @@ class Reporter:
         return repeated
 
     def _create_event(self, namespace: str, event: Json) -> None:
-        try:
+        with tolerating(409):  # An earlier try got through.
             self._kube.create(EVENTS.path(namespace), event)
-        except ApiError as error:
-            if error.status != 409:  # An earlier try got through.
-                raise
 
     def _write_status(self, record: Record, claim: Json | None) -> None:
         if not claim or claim["metadata"]["uid"] != record.uid or "allocation" not in claim["status"]:

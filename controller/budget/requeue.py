@@ -16,9 +16,9 @@ from functools import cache
 from controller.budget.line import Plan, Waiter, make_plan
 from controller.budget.rules import ClaimState, Draft, Turn, pod_claim_key
 from controller.budget.waiters import ANNOTATION, pending_owners, read_waiters
-from controller.cluster.withdrawal import Withdrawer, can_be_made_again, unless_changed
+from controller.cluster.withdrawal import Withdrawer, can_be_made_again
 from dra_driver.charges import SET_ASIDE_ANNOTATION, Tariff, Wanted, read_wanted
-from dra_driver.kube import CLAIM_TEMPLATES, CLAIMS, Json, Kube
+from dra_driver.kube import CLAIM_TEMPLATES, CLAIMS, Json, Kube, tolerating
 
 # Finds the pods that only another replica knew to be waiting.
 LOOK_ANYWAY_SECONDS = 60.0
@@ -187,7 +187,7 @@ class Waker:
         for claim in wrong[:_MOST_WRITES]:
             annotations = {SET_ASIDE_ANNOTATION: "true" if claim.uid in wanted else None}
             metadata = {"resourceVersion": str(claim.version), "annotations": annotations}
-            with unless_changed():
+            with tolerating(404, 409):  # It has changed, and is looked at again.
                 self._kube.patch(CLAIMS.path(namespace, claim.name), {"metadata": metadata})
         return bool(leaving or wrong)
 
@@ -206,7 +206,7 @@ class Waker:
             busy |= not waiter.hindered
             if now - last >= (LOOK_ANYWAY_SECONDS if waiter.hindered else _TURN_SECONDS):
                 patch = {"metadata": {"annotations": {ANNOTATION: datetime.now(UTC).isoformat()}}}
-                with unless_changed():
+                with tolerating(404, 409):  # It has changed, and is looked at again.
                     # Through the status, so that the controller needs no right to change a pod's spec.
                     self._kube.patch(paths[waiter.uid], patch)
                 notes.woken[waiter.uid] = since, now

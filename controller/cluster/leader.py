@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 
 from prometheus_client import Gauge
 
-from dra_driver.kube import LEASES, ApiError, Json, Kube
+from dra_driver.kube import LEASES, Json, Kube, tolerating
 from dra_driver.leases import trimmed
 from dra_driver.names import LEADER_LEASE
 from dra_driver.watching import Watcher
@@ -86,17 +86,14 @@ class Leader:
         metadata = {"name": LEADER_LEASE, "labels": labels, "annotations": dict(self._annotations)}
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec = {"holderIdentity": holder, "leaseDurationSeconds": LEASE_SECONDS, "renewTime": now}
-        try:
+        with tolerating(404, 409):
             if lease:
                 path = LEASES.path(self._namespace, LEADER_LEASE)
                 self._kube.replace(path, {"metadata": lease["metadata"] | metadata, "spec": spec})
             else:
                 self._kube.create(LEASES.path(self._namespace), {"metadata": metadata, "spec": spec})
-        except ApiError as error:
-            if error.status not in (404, 409):
-                raise
-            return False
-        return True
+            return True
+        return False
 
     def _watched(self) -> Json | None:
         return self.watcher.get(f"{self._namespace}/{LEADER_LEASE}")

@@ -14,11 +14,10 @@ Whichever step is the last, the pod is left as Kubernetes can carry on with.
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from dra_driver.kube import APPLY_PATCH, CLAIMS, PODS, ApiError, Json, Kube
+from dra_driver.kube import APPLY_PATCH, CLAIMS, PODS, ApiError, Json, Kube, tolerating
 
 log = logging.getLogger(__name__)
 
@@ -56,16 +55,6 @@ def can_be_made_again(pod: Json, template_exists: Callable[[str], object]) -> bo
     )
 
 
-@contextmanager
-def unless_changed() -> Iterator[None]:
-    """Around a write with a precondition, which whoever looks next can make again."""
-    try:
-        yield
-    except ApiError as error:
-        if error.status not in (404, 409):
-            raise
-
-
 class Withdrawer:
     """For one thread."""
 
@@ -84,7 +73,7 @@ class Withdrawer:
         path = PODS.path(metadata["namespace"], metadata["name"], "status")
         named = (pod.get("status") or {}).get("resourceClaimStatuses") or []
         self._unnamed_at = {uid: at for uid, at in self._unnamed_at.items() if now - at < _FORGET_SECONDS}
-        with unless_changed():
+        with tolerating(404, 409):  # The pod or a claim has changed, and the next step starts from there.
             if any(claim.uid not in self._unnamed_at for claim in claims):
                 precondition = {"resourceVersion": metadata["resourceVersion"]}
                 self._kube.patch(path, {"metadata": precondition, "status": {"resourceClaimStatuses": None}})

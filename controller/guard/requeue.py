@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from dra_driver.kube import CLASSES, ApiError, Kube
+from dra_driver.kube import CLASSES, Kube, tolerating
 from dra_driver.names import CLASS_OF_MODE, DRIVER
 
 ANNOTATION = f"{DRIVER}/last-refusal"
@@ -48,9 +48,6 @@ class Nudger:
     def _touch_a_class(self) -> None:
         patch = {"metadata": {"annotations": {ANNOTATION: datetime.now(UTC).isoformat()}}}
         for name in CLASS_OF_MODE.values():
-            try:
+            with tolerating(404):
                 self._kube.patch(CLASSES.path(name=name), patch)
                 return
-            except ApiError as error:
-                if error.status != 404:
-                    raise

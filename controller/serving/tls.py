@@ -10,7 +10,7 @@ from pathlib import Path
 
 from controller.serving.certificates import renewed
 from dra_driver.errors import GpufracError
-from dra_driver.kube import ApiError, Json, Kube, Resource
+from dra_driver.kube import Json, Kube, Resource, tolerating
 from dra_driver.watching import Watcher
 
 log = logging.getLogger(__name__)
@@ -81,11 +81,8 @@ class SharedSecret:
         secret = self.watcher.get(f"{self._namespace}/{self._name}")
         if secret is None:
             raise GpufracError(f"Secret {self._namespace}/{self._name} is missing: create it, empty")
-        try:
+        with tolerating(409):
             return self._renew(path, secret)
-        except ApiError as error:
-            if error.status != 409:
-                raise
         return self._renew(path, self._kube.get(path))  # Another replica was first.
 
     def _renew(self, path: str, secret: Json) -> Credentials:

@@ -34,6 +34,7 @@ from dra_driver.kube import (
     ApiError,
     Json,
     Kube,
+    tolerating,
 )
 from dra_driver.names import DEFAULT_NAMESPACE, DRIVER
 from dra_driver.wording import some
@@ -157,11 +158,8 @@ def _teams(
 ) -> Teams:
     namespaces = listed(kube, NAMESPACES.path(), dict) if everywhere else None
     if namespaces is None:
-        try:
+        with tolerating(FORBIDDEN, NOT_FOUND):
             namespaces = [kube.get(NAMESPACES.path(name=namespace))]
-        except ApiError as error:
-            if error.status not in (FORBIDDEN, NOT_FOUND):
-                raise
     published = (gpu.published for gpu in gpus or () if gpu.published)
     classes = listed(kube, CLASSES.path(), dict) or ()
     return assemble_teams(namespaces, classes, published, demands, sees_gpus=gpus is not None)

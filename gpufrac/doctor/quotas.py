@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dra_driver.charges import BUDGET_ANNOTATION, Budget, read_budget
-from dra_driver.kube import NAMESPACES, PODS, ApiError, Json, Kube, Resource
+from dra_driver.kube import NAMESPACES, PODS, Json, Kube, Resource, tolerating
 from dra_driver.wording import counted, some
 from gpufrac.doctor.findings import Finding, Status, Unreadable
 
@@ -35,14 +35,9 @@ def read_quotas(kube: Kube) -> QuotaFacts:
             name.removeprefix("requests.").startswith(_GPU_RESOURCE) for name in each["spec"].get("hard", ())
         )
     ]
-    try:
-        users: dict[str, set[str]] = {
-            name: set() for name in bounded_queues(list(kube.items(_QUEUES.path())))
-        }
-    except ApiError as error:
-        if error.status != 404:  # That only means that KAI is not installed.
-            raise
-        users = {}
+    users: dict[str, set[str]] = {}
+    with tolerating(404):  # That only means that KAI is not installed.
+        users = {name: set() for name in bounded_queues(list(kube.items(_QUEUES.path())))}
     for pod in kube.items(PODS.path(), labelSelector=QUEUE_LABEL) if users else ():
         users.get(pod["metadata"]["labels"][QUEUE_LABEL], set()).add(pod["metadata"]["namespace"])
     return QuotaFacts(

@@ -17,6 +17,7 @@ from dra_driver.kube import (
     ApiError,
     Json,
     Kube,
+    tolerating,
 )
 from dra_driver.waiting.making_room import RoomFacts
 from gpufrac.cluster.fetch import FORBIDDEN, NOT_FOUND, forbidden, listed, read_snapshot
@@ -52,12 +53,9 @@ def _room_facts(kube: Kube, pod: Pod | None) -> RoomFacts | None:
     if pod is None:
         return None
     leader = read_leader(kube)
-    try:
+    with tolerating(FORBIDDEN):
         return RoomFacts(leader.settings if leader else None, read_volumes(pod, kube.find), time.time())
-    except ApiError as error:
-        if error.status != FORBIDDEN:
-            raise
-        return None
+    return None
 
 
 def _last_seen(event: Json) -> str:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dra_driver.cluster.snapshot import read_gpu, read_node
 from dra_driver.devices import GpuKind, PublishedGpu
 from dra_driver.errors import GpufracError
-from dra_driver.kube import CLASSES, NODES, PODS, SLICES, ApiError, Json, Kube
+from dra_driver.kube import CLASSES, NODES, PODS, SLICES, ApiError, Json, Kube, tolerating
 from dra_driver.names import DRIVER, Mode
 from dra_driver.policy.classes import read_reservations, reservation_of
 from dra_driver.reservations import Reservations
@@ -126,12 +126,9 @@ def _reservations(kube: Kube, gpus: Iterable[PublishedGpu]) -> Reservations:
 
 
 def _unless_forbidden(kube: Kube, path: str, **query: str) -> list[Json]:
-    try:
+    with tolerating(403):
         return list(kube.items(path, **query))
-    except ApiError as error:
-        if error.status != 403:
-            raise
-        return []
+    return []
 
 
 def _taken(kube: Kube, gpus: Sequence[PublishedGpu]) -> Mapping[str, Sequence[int]]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from dra_driver.devices import WITHHELD_MESSAGE, WITHHELD_REASON, Withheld
-from dra_driver.kube import NODES, SLICES, ApiError, Json, Kube
+from dra_driver.kube import NODES, SLICES, ApiError, Json, Kube, tolerating
 from dra_driver.names import DRIVER, MEMORY, NO_GPU
 from dra_driver.watching import Watcher
 from kubelet_plugin.publish.slices import slice_name, slice_spec
@@ -99,7 +99,7 @@ def _differing(stored: dict[str, Json], wanted: dict[str, Json]) -> list[str]:
 
 
 def _write(kube: Kube, name: str, stored: Json | None, wanted: Json | None) -> None:
-    try:
+    with tolerating(404, 409):  # The watch is about to show what got there first.
         if wanted is None:
             kube.delete(SLICES.path(name=name))
         elif stored is None:
@@ -108,9 +108,6 @@ def _write(kube: Kube, name: str, stored: Json | None, wanted: Json | None) -> N
             others = stored["metadata"].get("annotations", {}).items() - _note(stored).items()
             metadata = stored["metadata"] | wanted["metadata"] | {"annotations": dict(others) | _note(wanted)}
             kube.replace(SLICES.path(name=name), wanted | {"metadata": metadata})
-    except ApiError as error:
-        if error.status not in (404, 409):  # The watch is about to show what got there first.
-            raise
     log.debug("wrote ResourceSlice %s", name)
 
 
