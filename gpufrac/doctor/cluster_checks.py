@@ -13,7 +13,7 @@ from dra_driver.versions import OLDEST_VERSION, parse_version
 from dra_driver.wording import counted, some
 from gpufrac.doctor import versions
 from gpufrac.doctor.cluster_facts import LISTS_GATE, TAINTS_GATE, Answer, ClusterFacts, Node
-from gpufrac.doctor.findings import Finding, Status, Unreadable
+from gpufrac.doctor.findings import Finding, Status, Unreadable, failed, noted, passed, skipped, warned
 from gpufrac.doctor.quotas import check_quotas
 from gpufrac.doctor.schedulers import GATE, KAI, KUBE_SCHEDULER, VOLCANO, check_scheduler
 from gpufrac.doctor.stranding import check_stranding
@@ -32,7 +32,7 @@ _GPU_RESOURCES = ("nvidia.com/gpu", "volcano.sh/vgpu-number", "volcano.sh/gpu-nu
 def check_cluster(facts: ClusterFacts) -> Iterator[Finding]:
     yield from versions.check_version(facts.version)
     if parse_version(facts.version) < OLDEST_VERSION:
-        yield Finding("cluster", Status.SKIP, "Every other check needs the DRA API.")
+        yield skipped("cluster", "Every other check needs the DRA API.")
         return
     yield from _gates(facts.gates)
     yield from _schedulers(facts)
@@ -48,7 +48,7 @@ def check_cluster(facts: ClusterFacts) -> Iterator[Finding]:
     if strange := [gpu.pool for gpu in ours if not (gpu.published or gpu.withdrawn)]:
         message = f"This release cannot read the ResourceSlice of {some(strange)}."
         for check in ("gpus",) if gpus else ("gpus", "kubelets", "allocators"):
-            yield Finding(check, Status.SKIP, message, "Run the release of gpufrac that the nodes run.")
+            yield skipped(check, message, "Run the release of gpufrac that the nodes run.")
         if not gpus:
             return
     yield from _gpus(gpus, withdrawn=[gpu.pool for gpu in ours if gpu.withdrawn and not gpu.withheld])
@@ -66,10 +66,10 @@ def check_cluster(facts: ClusterFacts) -> Iterator[Finding]:
 def _gates(gates: Mapping[str, bool] | Unreadable) -> Iterator[Finding]:
     if isinstance(gates, Unreadable):
         fix = "Pass -n with a namespace in which you may create ResourceClaimTemplates."
-        yield Finding("gates", Status.SKIP, f"A dry run was refused: {gates.reason}", fix)
+        yield skipped("gates", f"A dry run was refused: {gates.reason}", fix)
         return
     if on := [gate for gate, is_on in gates.items() if is_on]:
-        yield Finding("gates", Status.PASS, f"The API server has {', '.join(on)} on.")
+        yield passed("gates", f"The API server has {', '.join(on)} on.")
     for gate in (gate for gate, is_on in gates.items() if not is_on):
         yield Finding(
             "gates",
@@ -81,7 +81,7 @@ def _gates(gates: Mapping[str, bool] | Unreadable) -> Iterator[Finding]:
 
 def _schedulers(facts: ClusterFacts) -> Iterator[Finding]:
     if not isinstance(facts.gates, Unreadable) and not facts.gates[GATE]:
-        yield Finding("scheduler", Status.SKIP, f"No scheduler needs {GATE} while the API server lacks it.")
+        yield skipped("scheduler", f"No scheduler needs {GATE} while the API server lacks it.")
         return
     found = [] if isinstance(facts.schedulers, Unreadable) else facts.schedulers
     yield from map(check_scheduler, found)
@@ -92,7 +92,7 @@ def _schedulers(facts: ClusterFacts) -> Iterator[Finding]:
         if isinstance(facts.schedulers, Unreadable):
             yield facts.schedulers.skips(product.check)
         elif not any(each.product is product for each in found):
-            yield Finding(product.check, Status.NOTE, f"No Deployment runs {name}'s image.")
+            yield noted(product.check, f"No Deployment runs {name}'s image.")
 
 
 def _check_allocations(facts: ClusterFacts) -> Finding:
@@ -111,17 +111,15 @@ def _check_allocations(facts: ClusterFacts) -> Finding:
                 if (grant.pool, grant.device) in shareable and not grant.admin_access:
                     (unrecorded if grant.amount is None else recorded).append(claim)
     if unrecorded:
-        return Finding(
+        return failed(
             "scheduler",
-            Status.FAIL,
             f"A scheduler without {GATE} allocated {some(unrecorded)}, recording no amount of memory.",
             f"{KUBE_SCHEDULER.how_to_enable} Then delete those claims' pods.",
         )
     if recorded:
-        return Finding("scheduler", Status.PASS, "Every allocated share records its amount of memory.")
-    return Finding(
+        return passed("scheduler", "Every allocated share records its amount of memory.")
+    return skipped(
         "scheduler",
-        Status.SKIP,
         f"Neither kube-scheduler's flags nor an allocated share shows whether it has {GATE} on.",
         "`gpufrac selftest` tries it.",
     )
@@ -132,7 +130,7 @@ def _classes(classes: Mapping[str, Json] | Unreadable, shipped: Mapping[str, Jso
         yield classes.skips("classes")
         return
     if missing := sorted(shipped.keys() - classes.keys()):
-        yield Finding("classes", Status.FAIL, f"There is no DeviceClass {some(missing)}.", _REINSTALL)
+        yield failed("classes", f"There is no DeviceClass {some(missing)}.", _REINSTALL)
     edited = [
         name
         for name in sorted(shipped.keys() & classes.keys())
@@ -140,12 +138,12 @@ def _classes(classes: Mapping[str, Json] | Unreadable, shipped: Mapping[str, Jso
     ]
     if edited:
         message = f"The selectors or config of {some(edited)} differ from this release's."
-        yield Finding("classes", Status.WARN, message, f"Unless that is meant: {_REINSTALL}")
+        yield warned("classes", message, f"Unless that is meant: {_REINSTALL}")
     if not missing and not edited:
-        yield Finding("classes", Status.PASS, f"{some(shipped)} are as this release ships them.")
+        yield passed("classes", f"{some(shipped)} are as this release ships them.")
     if misnamed := [name for name, spec in classes.items() if "gpu" in name.lower() and DRIVER in str(spec)]:
         message = f'KAI Scheduler would count each share of {some(misnamed)} as a whole GPU, for the "gpu".'
-        yield Finding("classes", Status.WARN, message, "If you use KAI, rename the class.")
+        yield warned("classes", message, "If you use KAI, rename the class.")
 
 
 def _registration(
@@ -160,10 +158,10 @@ def _registration(
         if isinstance(found, Unreadable):
             problems.append(found.skips("webhooks"))
         elif CONFIGURATION not in found:
-            problems.append(Finding("webhooks", Status.FAIL, f"{title} is missing.", _REINSTALL))
+            problems.append(failed("webhooks", f"{title} is missing.", _REINSTALL))
         elif f"{webhook}.{DRIVER}" not in found[CONFIGURATION]:
             fix = "The controller fills it in: see that its pods run, and read their logs."
-            problems.append(Finding("webhooks", Status.FAIL, f"{title} lacks the webhook {webhook}.", fix))
+            problems.append(failed("webhooks", f"{title} lacks the webhook {webhook}.", fix))
     if not isinstance(mutating, Unreadable) and (
         earlier := [
             name
@@ -173,45 +171,39 @@ def _registration(
         ]
     ):
         message = f"{some(earlier)} sorts before {CONFIGURATION}, so it sees pods before they are translated."
-        problems.append(
-            Finding("webhooks", Status.WARN, message, "Install it under a name that sorts later.")
-        )
-    yield from problems or [
-        Finding("webhooks", Status.PASS, "The mode guard and translation are registered.")
-    ]
+        problems.append(warned("webhooks", message, "Install it under a name that sorts later."))
+    yield from problems or [passed("webhooks", "The mode guard and translation are registered.")]
 
 
 def _controller(answer: Answer) -> Finding:
     fix = "See that the controller's pods are ready, and that the API server can reach their port 9443."
     if f'{DRIVER}" denied the request' in answer.message:
-        return Finding("controller", Status.PASS, "It answers: it refused a bad claim in a dry run.")
+        return passed("controller", "It answers: it refused a bad claim in a dry run.")
     if "failed calling webhook" in answer.message and DRIVER in answer.message:
         message = f"It does not answer, so no fraction can be created or allocated: {answer.message}"
-        return Finding("controller", Status.FAIL, message, fix)
+        return failed("controller", message, fix)
     if answer.status == 201:
-        return Finding(
-            "controller", Status.FAIL, "A bad claim passed a dry run: nothing validates claims.", fix
-        )
-    return Finding("controller", Status.SKIP, f"A dry run did not get as far as it: {answer.message}")
+        return failed("controller", "A bad claim passed a dry run: nothing validates claims.", fix)
+    return skipped("controller", f"A dry run did not get as far as it: {answer.message}")
 
 
 def _gpus(gpus: Sequence[PublishedGpu], withdrawn: Sequence[str]) -> Iterator[Finding]:
     if not gpus:
         fix = f"See that the plugin's pods run on the GPU nodes. {_ON_THE_NODE}"
-        yield Finding("gpus", Status.FAIL, "No node publishes a GPU.", fix)
+        yield failed("gpus", "No node publishes a GPU.", fix)
     if enforcing := [gpu for gpu in gpus if gpu.enforcement is Enforcement.CGROUP]:
         hosts = {gpu.node for gpu in enforcing}
         where = f"{counted(len(enforcing), 'GPU')} on {counted(len(hosts), 'node')}"
-        yield Finding("gpus", Status.PASS, f"{where} can limit each container's memory.")
+        yield passed("gpus", f"{where} can limit each container's memory.")
     for enforcement, meaning in (
         (Enforcement.MPS, "limit memory only under sm-sharing, for each process that cooperates"),
         (Enforcement.NONE, "do not limit time-sliced memory at all"),
     ):
         if nodes := [gpu.node for gpu in gpus if gpu.enforcement is enforcement]:
-            yield Finding("gpus", Status.WARN, f"GPUs on {some(nodes)} {meaning}.", _ON_THE_NODE)
+            yield warned("gpus", f"GPUs on {some(nodes)} {meaning}.", _ON_THE_NODE)
     if sick := [*withdrawn, *(f"{gpu.pool} ({gpu.fault})" for gpu in gpus if gpu.fault)]:
         fix = "Read the node's events, and reset a GPU that has faulted."
-        yield Finding("gpus", Status.WARN, f"No new share can go to {some(sick)}.", fix)
+        yield warned("gpus", f"No new share can go to {some(sick)}.", fix)
 
 
 def _withheld(gpus: Sequence[Gpu], nodes_with_gpus: set[str]) -> Iterator[Finding]:
@@ -223,7 +215,7 @@ def _withheld(gpus: Sequence[Gpu], nodes_with_gpus: set[str]) -> Iterator[Findin
         why = alike[0][1]
         message = why.sentence(names)
         if not why.is_fault:
-            yield Finding("gpus", Status.NOTE, message)
+            yield noted("gpus", message)
         else:
             idles_a_node = any(gpu.node not in nodes_with_gpus for gpu, _ in alike)
             yield Finding("gpus", Status.FAIL if idles_a_node else Status.WARN, message, _ON_THE_NODE)
@@ -233,11 +225,11 @@ def _allocators(
     gpus: Sequence[PublishedGpu], nodes: Sequence[Node], slices: Sequence[Json]
 ) -> Iterator[Finding]:
     if not gpus:
-        yield Finding("allocators", Status.SKIP, "No node publishes a GPU.")
+        yield skipped("allocators", "No node publishes a GPU.")
         return
     findings = [*_device_plugins(gpus, nodes), *_other_drivers(gpus, slices)]
     message = "No device plugin or other DRA driver offers the same GPUs."
-    yield from findings or [Finding("allocators", Status.PASS, message)]
+    yield from findings or [passed("allocators", message)]
 
 
 def _device_plugins(gpus: Sequence[PublishedGpu], nodes: Sequence[Node]) -> Iterator[Finding]:
@@ -255,17 +247,15 @@ def _device_plugins(gpus: Sequence[PublishedGpu], nodes: Sequence[Node]) -> Iter
         elif offered:
             clashing.append(f"{node.name} ({min(offered)})")
     if clashing:
-        yield Finding(
+        yield failed(
             "allocators",
-            Status.FAIL,
             f"A device plugin offers GPUs on {some(clashing)} too, so one GPU can be given out twice.",
             "Stop it on those nodes. Under the GPU Operator, label each "
             "nvidia.com/gpu.deploy.device-plugin=false.",
         )
     if divided:
-        yield Finding(
+        yield warned(
             "allocators",
-            Status.WARN,
             f"A device plugin offers some GPUs on {some(divided)}, and the node does not say which.",
             "See that gpufrac's policy excludes exactly those.",
         )
@@ -283,9 +273,8 @@ def _other_drivers(gpus: Sequence[PublishedGpu], slices: Sequence[Json]) -> Iter
     ]
     if clashes:
         drivers, nodes = zip(*clashes, strict=True)
-        yield Finding(
+        yield failed(
             "allocators",
-            Status.FAIL,
             f"The DRA driver {some(drivers)} offers the same GPUs on {some(nodes)}, "
             "so one can be given out twice.",
             "Keep its GPU plugin off those nodes, or exclude those GPUs in gpufrac's policy.",

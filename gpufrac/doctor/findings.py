@@ -56,6 +56,26 @@ class Finding:
             raise ValueError(f"the finding {self.check} needs a fix")
 
 
+def passed(check: str, message: str, observed: object = None) -> Finding:
+    return Finding(check, Status.PASS, message, None, observed)
+
+
+def warned(check: str, message: str, fix: str, observed: object = None) -> Finding:
+    return Finding(check, Status.WARN, message, fix, observed)
+
+
+def failed(check: str, message: str, fix: str, observed: object = None) -> Finding:
+    return Finding(check, Status.FAIL, message, fix, observed)
+
+
+def skipped(check: str, message: str, fix: str | None = None, observed: object = None) -> Finding:
+    return Finding(check, Status.SKIP, message, fix, observed)
+
+
+def noted(check: str, message: str, observed: object = None) -> Finding:
+    return Finding(check, Status.NOTE, message, None, observed)
+
+
 @dataclass(frozen=True)
 class Unreadable:
     """Stands in for a fact that could not be had."""
@@ -64,9 +84,7 @@ class Unreadable:
 
     def skips(self, check: str) -> Finding:
         """For a fact about a cluster."""
-        return Finding(
-            check, Status.SKIP, f"Cannot tell: {self.reason}", "Run this as a cluster administrator."
-        )
+        return skipped(check, f"Cannot tell: {self.reason}", "Run this as a cluster administrator.")
 
 
 @dataclass(frozen=True)

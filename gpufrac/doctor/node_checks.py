@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dra_driver.devices import Withheld
 from dra_driver.wording import counted, some
 from gpufrac.doctor import runtime
-from gpufrac.doctor.findings import Finding, Status, Unreadable
+from gpufrac.doctor.findings import Finding, Unreadable, failed, passed, skipped, warned
 from gpufrac.doctor.node_facts import NodeFacts
 from kubelet_plugin.devices.discovery import Machine
 
@@ -29,10 +29,10 @@ def check_node(facts: NodeFacts) -> Iterator[Finding]:
     machine = facts.machine
     if isinstance(machine, Unreadable):
         fix = "Install the NVIDIA driver and load its module, or say where it is with --driver-root."
-        yield Finding("driver", Status.FAIL, f"It cannot be used: {machine.reason}.", fix)
+        yield failed("driver", f"It cannot be used: {machine.reason}.", fix)
         yield _cgroups(facts)
         for check in ("gpus", "limits", "toolkit", "mps"):
-            yield Finding(check, Status.SKIP, "This needs the driver.")
+            yield skipped(check, "This needs the driver.")
     else:
         yield _driver(machine)
         yield _cgroups(facts)
@@ -43,7 +43,7 @@ def check_node(facts: NodeFacts) -> Iterator[Finding]:
         yield _mps(facts, machine)
     yield _hook(facts.hook_problem)
     if isinstance(facts.runtimes, Unreadable):
-        yield Finding("cdi", Status.SKIP, f"Cannot tell: {facts.runtimes.reason}.", _AS_ROOT)
+        yield skipped("cdi", f"Cannot tell: {facts.runtimes.reason}.", _AS_ROOT)
     else:
         yield from (runtime.check_cdi(each, facts.cdi_dir) for each in facts.runtimes)
     yield from runtime.check_bypass(facts.runtimes, facts.toolkit_configs)
@@ -51,60 +51,56 @@ def check_node(facts: NodeFacts) -> Iterator[Finding]:
 
 def _driver(machine: Machine) -> Finding:
     if not machine.driver_version:
-        return Finding("driver", Status.SKIP, "It works, but does not tell its version.")
+        return skipped("driver", "It works, but does not tell its version.")
     title = f"{machine.driver_version} (CUDA {machine.cuda_text})"
     if has_limits(machine.driver_version):
-        return Finding("driver", Status.PASS, f"{title} has per-container memory limits.")
+        return passed("driver", f"{title} has per-container memory limits.")
     message = f"{title} has no per-container memory limits. Only sm-sharing is limited, for each process."
-    return Finding("driver", Status.WARN, message, UPGRADE_DRIVER)
+    return warned("driver", message, UPGRADE_DRIVER)
 
 
 def _cgroups(facts: NodeFacts) -> Finding:
     hierarchy = facts.hierarchy
     if not isinstance(hierarchy, Unreadable) and hierarchy.trusted and hierarchy.backend != "dmem":
         message = f"--cgroup-backend names {hierarchy.backend}, so the cgroups are taken on trust."
-        return Finding("cgroups", Status.SKIP, message)
+        return skipped("cgroups", message)
     if isinstance(hierarchy, Unreadable) or not (facts.unified or hierarchy.trusted):
         fix = "Boot with systemd.unified_cgroup_hierarchy=1. A pod needs the host's /sys/fs/cgroup."
-        return Finding(
-            "cgroups", Status.FAIL, "/sys/fs/cgroup is not cgroup v2, which memory limits need.", fix
-        )
+        return failed("cgroups", "/sys/fs/cgroup is not cgroup v2, which memory limits need.", fix)
     if hierarchy.backend is None:
         message = "cgroup v2 has neither the misc nor the dmem controller, and memory limits need one."
-        return Finding(
-            "cgroups", Status.FAIL, message, "Boot Linux 5.13 or later, built with CONFIG_CGROUP_MISC."
-        )
+        return failed("cgroups", message, "Boot Linux 5.13 or later, built with CONFIG_CGROUP_MISC.")
     if hierarchy.backend == "dmem":
         message = "The driver keeps limits in dmem, which leaks soft limits, so no share here can burst."
-        return Finding("cgroups", Status.WARN, message, _USE_MISC)
-    return Finding("cgroups", Status.PASS, "cgroup v2 has the misc controller.")
+        return warned("cgroups", message, _USE_MISC)
+    return passed("cgroups", "cgroup v2 has the misc controller.")
 
 
 def _gpus(machine: Machine) -> Iterator[Finding]:
     fix = "Turn MIG off on a GPU that is to be shared, and check a silent one with nvidia-smi."
     if gpus := machine.gpus.values():
         products = some(gpu.description.product for gpu in gpus)
-        yield Finding("gpus", Status.PASS, f"{counted(len(gpus), 'GPU')} can be shared: {products}.")
+        yield passed("gpus", f"{counted(len(gpus), 'GPU')} can be shared: {products}.")
     else:
-        yield Finding("gpus", Status.FAIL, "The driver shows no GPU that can be shared.", fix)
+        yield failed("gpus", "The driver shows no GPU that can be shared.", fix)
     for index, reason in machine.left_out.items():
-        yield Finding("gpus", Status.WARN, f"GPU {index} is left out: {reason}.", fix)
+        yield warned("gpus", f"GPU {index} is left out: {reason}.", fix)
 
 
 def _unready(unready: Mapping[str, Withheld]) -> Iterator[Finding]:
     for why in dict.fromkeys(unready.values()):
         cause, _, fix = why.message.partition(": ")
         names = some(name for name, each in unready.items() if each == why)
-        yield Finding("gpus", Status.FAIL, f"No claim can be prepared on {names}: {cause}.", _sentence(fix))
+        yield failed("gpus", f"No claim can be prepared on {names}: {cause}.", _sentence(fix))
 
 
 def _hook(problem: str | Unreadable | None) -> Finding:
     if problem is None:
-        return Finding("hook", Status.PASS, "The program that sets each container's limit can be run.")
+        return passed("hook", "The program that sets each container's limit can be run.")
     if isinstance(problem, Unreadable):
-        return Finding("hook", Status.SKIP, f"Cannot tell whether it runs: {problem.reason}.")
+        return skipped("hook", f"Cannot tell whether it runs: {problem.reason}.")
     cause, _, fix = problem.partition(": ")
-    return Finding("hook", Status.FAIL, _sentence(cause), _sentence(fix))
+    return failed("hook", _sentence(cause), _sentence(fix))
 
 
 def _sentence(text: str) -> str:
@@ -113,41 +109,38 @@ def _sentence(text: str) -> str:
 
 def _limits(facts: NodeFacts, machine: Machine) -> Finding:
     if not has_limits(machine.driver_version) or not machine.gpus:
-        return Finding(
-            "limits", Status.SKIP, f"They need a GPU under driver r{FIRST_BRANCH_WITH_LIMITS} or later."
-        )
+        return skipped("limits", f"They need a GPU under driver r{FIRST_BRANCH_WITH_LIMITS} or later.")
     if not facts.is_root:
-        return Finding("limits", Status.SKIP, "Only root can set a limit.", _AS_ROOT)
+        return skipped("limits", "Only root can set a limit.", _AS_ROOT)
     if problems := {name: gpu.limits_problem for name, gpu in machine.gpus.items() if gpu.limits_problem}:
-        return Finding(
+        return failed(
             "limits",
-            Status.FAIL,
             f"No limit can be set on {some(problems)}: {next(iter(problems.values()))}.",
             "Mend the cgroups first, and see that the nvidia module is not loaded with RmMemacctMode=0.",
         )
-    return Finding("limits", Status.PASS, "On each GPU, a limit on a scratch cgroup was set and read back.")
+    return passed("limits", "On each GPU, a limit on a scratch cgroup was set and read back.")
 
 
 def _toolkit(problem: str | None) -> Finding:
     if problem is None:
-        return Finding("toolkit", Status.PASS, "nvidia-ctk generates a CDI spec with every device node.")
+        return passed("toolkit", "nvidia-ctk generates a CDI spec with every device node.")
     fix = (
         "Install the NVIDIA Container Toolkit, 1.18 or later. "
         "If the plugin brings its own, run this in its pod."
     )
-    return Finding("toolkit", Status.FAIL, f"No usable CDI spec: {problem}.", fix)
+    return failed("toolkit", f"No usable CDI spec: {problem}.", fix)
 
 
 def _mps(facts: NodeFacts, machine: Machine) -> Finding:
     if machine.mps_protocol is None:
         message = "The driver has no working nvidia-cuda-mps-control, so no sm-sharing and no burst."
-        return Finding("mps", Status.WARN, message, "Install the driver's compute utilities.")
+        return warned("mps", message, "Install the driver's compute utilities.")
     if facts.mps_problem and not facts.is_root:
-        return Finding("mps", Status.SKIP, "Only root can ask whether the daemon runs.", _AS_ROOT)
+        return skipped("mps", "Only root can ask whether the daemon runs.", _AS_ROOT)
     if facts.mps_problem:
         fix = "See that gpufrac's MPS pod runs on this node, and read its log."
-        return Finding("mps", Status.FAIL, f"{facts.mps_problem}.", fix)
+        return failed("mps", f"{facts.mps_problem}.", fix)
     if machine.mps_protocol != 3:
         message = "The daemon is ready, but legacy MPS cannot take memory back, so no share here can burst."
-        return Finding("mps", Status.WARN, message, UPGRADE_DRIVER)
-    return Finding("mps", Status.PASS, "The daemon is ready, and speaks MPS v3.")
+        return warned("mps", message, UPGRADE_DRIVER)
+    return passed("mps", "The daemon is ready, and speaks MPS v3.")

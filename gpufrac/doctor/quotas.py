@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from dra_driver.charges import BUDGET_ANNOTATION, Budget, read_budget
 from dra_driver.kube import NAMESPACES, PODS, Json, Kube, Resource, tolerating
+from gpufrac.doctor.findings import Finding, Unreadable, failed, passed, warned
 from dra_driver.wording import counted, some
-from gpufrac.doctor.findings import Finding, Status, Unreadable
 
 QUEUE_LABEL = "kai.scheduler/queue"
 
@@ -72,17 +72,17 @@ def check_quotas(facts: QuotaFacts | Unreadable) -> Iterator[Finding]:
     findings = list(_problems(facts))
     if facts.budgets and not findings:
         message = f"GPU memory is budgeted in {counted(len(facts.budgets), 'namespace')}."
-        findings.append(Finding("budgets", Status.PASS, message))
+        findings.append(passed("budgets", message))
     yield from findings
 
 
 def _problems(facts: QuotaFacts) -> Iterator[Finding]:
     if broken := [name for name, budget in facts.budgets.items() if budget.problem]:
         message = f"The budget of {some(broken)} is not a size, so every new claim there is refused."
-        yield Finding("budgets", Status.FAIL, message, f"Write {BUDGET_ANNOTATION} like 320Gi.")
+        yield failed("budgets", message, f"Write {BUDGET_ANNOTATION} like 320Gi.")
     if unbound := sorted(set(facts.with_quota) - facts.budgets.keys()):
         message = f"A ResourceQuota on {_GPU_RESOURCE} does not count gpufrac's claims, in {some(unbound)}."
-        yield Finding("budgets", Status.WARN, message, _FIX)
+        yield warned("budgets", message, _FIX)
     # Nothing says where an idle queue's pods will come from, so any budget is taken to be the answer.
     queues = {
         name: namespaces - facts.budgets.keys()
@@ -92,4 +92,4 @@ def _problems(facts: QuotaFacts) -> Iterator[Finding]:
     if queues:
         where = some(sorted(set().union(*queues.values()))) or "the namespaces that use it"
         message = f"The GPU quota of KAI's queue {some(queues)} does not count gpufrac's claims, in {where}."
-        yield Finding("budgets", Status.WARN, message, _FIX)
+        yield warned("budgets", message, _FIX)

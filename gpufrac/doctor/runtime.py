@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dra_driver.errors import GpufracError
-from dra_driver.wording import some
-from gpufrac.doctor.findings import Finding, Status, Unreadable
+from gpufrac.doctor.findings import Finding, Unreadable, failed, passed, skipped, warned
 from gpufrac.doctor.host import Host, Process
 
 ENVIRONMENT_KEY = "accept-nvidia-visible-devices-envvar-when-unprivileged"
@@ -73,25 +72,20 @@ def check_cdi(runtime: Runtime, cdi_dir: Path) -> Finding:
     title = f"{runtime.name} {'.'.join(map(str, runtime.version or ()))}".strip()
     if runtime.name == "containerd" and runtime.version and runtime.version < _OLDEST_CONTAINERD:
         message = f"{title} cannot read the CDI 0.7.0 specs that NVIDIA's toolkit may write."
-        return Finding("cdi", Status.FAIL, message, "Upgrade it to 1.7.16 or later.")
+        return failed("cdi", message, "Upgrade it to 1.7.16 or later.")
     fix = f"Set enable_cdi = true in the CRI section of {runtime.config}, and restart containerd."
     enabled = runtime.cdi_enabled
     if enabled is None and runtime.version is None:
-        return Finding(
-            "cdi", Status.SKIP, f"{title} has CDI on by default only from 2.0, and hides its version.", fix
-        )
+        return skipped("cdi", f"{title} has CDI on by default only from 2.0, and hides its version.", fix)
     if not (runtime.version and runtime.version >= (2,) if enabled is None else enabled):
-        return Finding(
-            "cdi", Status.FAIL, f"{title} has CDI off, so containers start without their GPUs.", fix
-        )
+        return failed("cdi", f"{title} has CDI off, so containers start without their GPUs.", fix)
     if _without_var(cdi_dir) not in map(_without_var, runtime.cdi_dirs):
-        return Finding(
+        return failed(
             "cdi",
-            Status.FAIL,
             f"{title} does not read {cdi_dir}, where the plugin writes its specs.",
             f"Add it to cdi_spec_dirs in {runtime.config}, or give the plugin another --cdi-dir.",
         )
-    return Finding("cdi", Status.PASS, f"{title} is set to apply the CDI specs in {cdi_dir}.")
+    return passed("cdi", f"{title} is set to apply the CDI specs in {cdi_dir}.")
 
 
 def check_bypass(
@@ -100,19 +94,16 @@ def check_bypass(
     if isinstance(runtimes, Unreadable) or isinstance(configs, Unreadable):
         reason = next(each.reason for each in (runtimes, configs) if isinstance(each, Unreadable))
         message = f"Cannot tell whether NVIDIA_VISIBLE_DEVICES gets a pod GPUs without a claim: {reason}."
-        yield Finding("bypass", Status.SKIP, message)
+        yield skipped("bypass", message)
         return
     if not (handlers := some(name for runtime in runtimes for name in runtime.nvidia_handlers)):
-        yield Finding(
-            "bypass", Status.PASS, "No runtime handler is NVIDIA's, which acts on NVIDIA_VISIBLE_DEVICES."
-        )
+        yield passed("bypass", "No runtime handler is NVIDIA's, which acts on NVIDIA_VISIBLE_DEVICES.")
         return
     configs = configs or [ToolkitConfig(_TOOLKIT_CONFIGS[-1], accepts_environment=True, accepts_mounts=False)]
     for config in configs:
         if config.accepts_environment:
-            yield Finding(
+            yield failed(
                 "bypass",
-                Status.FAIL,
                 f"Under the runtime handler {handlers}, any pod or image that sets "
                 "NVIDIA_VISIBLE_DEVICES=all "
                 "gets every GPU, with no claim and no limit.",
@@ -120,17 +111,14 @@ def check_bypass(
                 f"{ENVIRONMENT_KEY.upper().replace('-', '_')}=false.",
             )
         elif config.accepts_mounts:
-            yield Finding(
+            yield warned(
                 "bypass",
-                Status.WARN,
                 f"Under the runtime handler {handlers}, a pod that may mount host paths "
                 "can take GPUs with no claim.",
                 f"Forbid hostPath volumes with Pod Security, or set {MOUNTS_KEY} = false in {config.path}.",
             )
         else:
-            yield Finding(
-                "bypass", Status.PASS, f"{config.path} ignores NVIDIA_VISIBLE_DEVICES in unprivileged pods."
-            )
+            yield passed("bypass", f"{config.path} ignores NVIDIA_VISIBLE_DEVICES in unprivileged pods.")
 
 
 def _containerd(host: Host, process: Process) -> Runtime | None:

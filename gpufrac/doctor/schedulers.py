@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dra_driver.kube import Json
-from gpufrac.doctor.findings import Finding, Status
+from gpufrac.doctor.findings import Finding, failed, passed, skipped
 
 GATE = "DRAConsumableCapacity"
 
@@ -76,35 +76,31 @@ def read_gate(arguments: Sequence[str]) -> bool | None:
 def check_scheduler(scheduler: Scheduler) -> Finding:
     product, name, release = scheduler.product, scheduler.name, scheduler.release
     if release is None:
-        return Finding(
+        return skipped(
             product.check,
-            Status.SKIP,
             f"The image tag of {name} does not give its version.",
             f"See that it is {_show(product.able_from)} or later. {product.how_to_enable}",
         )
     if release < product.able_from:
-        return Finding(
+        return failed(
             product.check,
-            Status.FAIL,
             f"{name} is {_show(release)}, which cannot count shares of a GPU, so its pods get no fractions.",
             f"Upgrade to {_show(product.able_from)} or later. {product.how_to_enable}",
         )
     by_default = product.on_from is not None and release >= product.on_from
     if not (by_default if scheduler.gate is None else scheduler.gate):
-        return Finding(
+        return failed(
             product.check,
-            Status.FAIL,
             f"{name} runs without {GATE}, so its pods get no fractions.",
             product.how_to_enable,
         )
     if product is VOLCANO and release == VOLCANO.able_from:
-        return Finding(
+        return skipped(
             product.check,
-            Status.SKIP,
             f"{name} has {GATE} on, but {_show(release)} also needs a setting that is not checked here.",
             "Give its predicates plugin the argument predicate.DynamicResourceAllocationEnable: true.",
         )
-    return Finding(product.check, Status.PASS, f"{name} ({_show(release)}) has {GATE} on.")
+    return passed(product.check, f"{name} ({_show(release)}) has {GATE} on.")
 
 
 def _show(release: _Release) -> str:

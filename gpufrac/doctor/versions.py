@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from dra_driver.versions import OLDEST_VERSION, Version, parse_version
+from gpufrac.doctor.findings import Finding, failed, noted, passed, skipped, warned
 from dra_driver.wording import some
-from gpufrac.doctor.findings import Finding, Status
 
 
 @dataclass(frozen=True)
@@ -41,39 +41,34 @@ def check_version(text: str) -> Iterator[Finding]:
     """The API server's version stands for the scheduler's."""
     version = parse_version(text)
     if version < OLDEST_VERSION:
-        yield Finding(
+        yield failed(
             "version",
-            Status.FAIL,
             f"Kubernetes {text} has no stable DRA API.",
             f"Upgrade to {_show(OLDEST_VERSION[:2])} or later.",
         )
         return
     if bugs := _present(SCHEDULER_BUGS, [version]):
-        yield Finding(
+        yield warned(
             "version",
-            Status.WARN,
             f"The scheduler of Kubernetes {text} has known faults: {_list(bugs)}.",
             f"Upgrade to {_show(max(bugs.values()))} or later to be rid of all of them.",
         )
     else:
-        yield Finding("version", Status.PASS, f"Kubernetes {text} has no known fault that reaches gpufrac.")
+        yield passed("version", f"Kubernetes {text} has no known fault that reaches gpufrac.")
     if avoided := _present(AVOIDED_BUGS, [version]):
-        yield Finding("version", Status.NOTE, f"gpufrac steers around these faults: {_list(avoided)}.")
+        yield noted("version", f"gpufrac steers around these faults: {_list(avoided)}.")
 
 
 def check_kubelets(versions: Mapping[str, str]) -> Finding:
     """`versions` has each GPU node's."""
     if not versions:
-        return Finding("kubelets", Status.SKIP, "No node publishes a GPU.")
+        return skipped("kubelets", "No node publishes a GPU.")
     parsed = {node: parse_version(text) for node, text in versions.items()}
     if not (bugs := _present(KUBELET_BUGS, set(parsed.values()))):
-        return Finding(
-            "kubelets", Status.PASS, "No GPU node's kubelet has a known fault that reaches gpufrac."
-        )
+        return passed("kubelets", "No GPU node's kubelet has a known fault that reaches gpufrac.")
     nodes = some(node for node, version in parsed.items() if _present(KUBELET_BUGS, [version]))
-    return Finding(
+    return warned(
         "kubelets",
-        Status.WARN,
         f"The kubelet on {nodes} has known faults: {_list(bugs)}.",
         f"Upgrade it to {_show(max(bugs.values()))} or later.",
     )

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
 from dra_driver.devices import Withheld, WithheldReason
+from gpufrac.doctor.findings import Finding, Status, Unreadable, failed, noted, passed, skipped, warned
 from dra_driver.wording import counted, some
-from gpufrac.doctor.findings import Finding, Status, Unreadable
 from gpufrac.doctor.host import Host
 from gpufrac.doctor.node_checks import check_node, has_limits
 from gpufrac.doctor.node_facts import NodeFacts, facts_around
@@ -27,12 +27,12 @@ class Verdict(IntEnum):
 def verdict_of(findings: Sequence[Finding]) -> Verdict:
     if any(each.status is Status.FAIL for each in findings):
         return Verdict.FAILS
-    passed = {each.check for each in findings if each.status is Status.PASS}
-    skipped = {each.check for each in findings if each.status is Status.SKIP}
+    passing = {each.check for each in findings if each.status is Status.PASS}
+    untried = {each.check for each in findings if each.status is Status.SKIP}
     # On a driver without per-container limits, MPS's are all that gpufrac promises.
     is_older = any(each.check == "driver" and each.status is Status.WARN for each in findings)
     held = "selftest/mps" if is_older else "selftest/limit"
-    return Verdict.WORKS if {held, "slices"} <= passed and "check" not in skipped else Verdict.UNKNOWN
+    return Verdict.WORKS if {held, "slices"} <= passing and "check" not in untried else Verdict.UNKNOWN
 
 
 def diagnose(
@@ -51,7 +51,7 @@ def diagnose(
     facts = facts_around(settings, host, machine, next(iter(of_toolkit), None), unready, hook)
     findings = {} if isinstance(startup, Unreadable) else _in_place_of_doctors(facts, startup, reach)
     if reach.in_container:
-        findings["cgroups"] = Finding("cgroups", Status.SKIP, f"Cannot tell: {reach.no_cgroups}.")
+        findings["cgroups"] = skipped("cgroups", f"Cannot tell: {reach.no_cgroups}.")
     yield from (findings.get(each.check, each) for each in check_node(facts))
     if not isinstance(startup, Unreadable):
         yield from _health(startup)
@@ -65,28 +65,28 @@ def _plugin_would_mend(why: Withheld) -> bool:
 def _in_place_of_doctors(facts: NodeFacts, startup: Startup, reach: Reach) -> dict[str, Finding]:
     machine, findings = startup.hardware.machine, []
     if reach.no_limits and has_limits(machine.driver_version):
-        findings.append(Finding("limits", Status.SKIP, f"Not tried: {reach.no_limits}."))
+        findings.append(skipped("limits", f"Not tried: {reach.no_limits}."))
     if machine.mps_protocol and facts.mps_problem:
         kind = "MPS v3" if machine.mps_protocol == 3 else "Legacy MPS, under which no share can burst,"
         message = f"{kind} is installed. No daemon of gpufrac's answers, and the trials need none."
-        findings.append(Finding("mps", Status.NOTE, message))
+        findings.append(noted("mps", message))
     if facts.toolkit_problem and reach.in_container:
         message = f"The host may have what this container lacks: {facts.toolkit_problem}."
-        findings.append(Finding("toolkit", Status.SKIP, message))
+        findings.append(skipped("toolkit", message))
     if not facts.toolkit_problem and len(startup.withheld) == len(machine.gpus):
-        findings.append(Finding("toolkit", Status.SKIP, "This needs a GPU that is ready."))
+        findings.append(skipped("toolkit", "This needs a GPU that is ready."))
     return {each.check: each for each in findings}
 
 
 def _health(startup: Startup) -> Iterator[Finding]:
     for name, (_, message) in startup.faults.items():
         fix = "Read the kernel's log for Xids, and reset or replace the GPU."
-        yield Finding("health", Status.WARN, f"{name} would take no shares: {message}.", fix)
+        yield warned("health", f"{name} would take no shares: {message}.", fix)
     if problems := startup.event_problems:
         message = f"The health of {some(problems)} would only be polled: {next(iter(problems.values()))}."
-        yield Finding("health", Status.NOTE, message)
+        yield noted("health", message)
     elif startup.hardware.devices and not startup.faults:
-        yield Finding("health", Status.PASS, "Each GPU is well, and takes a subscription to its events.")
+        yield passed("health", "Each GPU is well, and takes a subscription to its events.")
 
 
 def _slices(startup: Startup, reach: Reach) -> Finding:
@@ -95,11 +95,9 @@ def _slices(startup: Startup, reach: Reach) -> Finding:
         message = f"The plugin would offer {counted(offered, 'GPU')}."
         if reach.no_limits and has_limits(startup.hardware.machine.driver_version):
             message += " The slices below lack the modes that need limits, since this check could set none."
-        return Finding("slices", Status.PASS, message)
+        return passed("slices", message)
     if why := next(filter(_plugin_would_mend, startup.withheld.values()), None):
-        return Finding(
-            "slices", Status.SKIP, f"The plugin makes device files, and this does not: {why.message}."
-        )
+        return skipped("slices", f"The plugin makes device files, and this does not: {why.message}.")
     if reach.in_container and any(why.reason is WithheldReason.TOOLKIT for why in startup.withheld.values()):
-        return Finding("slices", Status.SKIP, "That depends on the host's toolkit.")
-    return Finding("slices", Status.FAIL, "The plugin would offer no GPU.", "Mend what is listed above.")
+        return skipped("slices", "That depends on the host's toolkit.")
+    return failed("slices", "The plugin would offer no GPU.", "Mend what is listed above.")

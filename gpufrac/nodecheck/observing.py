@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from dra_driver.devices import WithheldReason
-from gpufrac.doctor.findings import Finding, Status, Unreadable
+from gpufrac.doctor.findings import Finding, Unreadable, noted
 from gpufrac.doctor.node_checks import FIRST_BRANCH_WITH_LIMITS, has_limits
 from gpufrac.nodecheck import guess_trials
 from gpufrac.nodecheck.guesses import GUESSES
@@ -147,9 +147,7 @@ def _guess_trials(hardware: Hardware, gpu: Gpu, all_are_idle: Callable[[], bool]
     no_v3, no_reclaim = why_no_mps(machine, v3=True), why_no_reclaim(machine, gpu)
 
     def trial(name: str, run: Callable[[Bench], object], obstacle: str | None, *, cgroups: bool) -> Trial:
-        return Trial(
-            [name], lambda on: [Finding(name, Status.NOTE, "", observed=run(on))], obstacle, True, cgroups
-        )
+        return Trial([name], lambda on: [noted(name, "", observed=run(on))], obstacle, True, cgroups)
 
     def every_gpu(bench: Bench) -> object:
         if len(machine.gpus) > 1 and all_are_idle():

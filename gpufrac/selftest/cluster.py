@@ -14,7 +14,7 @@ from dra_driver.policy.classes import read_reservations, reservation_of
 from dra_driver.reservations import Reservations
 from dra_driver.sizes import format_size
 from gpufrac.doctor.cluster_facts import grants_by_claim
-from gpufrac.doctor.findings import Finding, Report, Status
+from gpufrac.doctor.findings import Finding, Report, failed, skipped
 from gpufrac.kubectl import PLUGIN_LABELS
 from gpufrac.selftest.choosing import is_named
 from gpufrac.selftest.cluster_trials import SHARE, Plan, plan_mode, run_plan
@@ -58,9 +58,7 @@ def run_cluster_selftest(
                 f"Not tried: no healthy GPU that namespace {namespace} may use offers {mode} now "
                 f"with a share of {format_size(SHARE)} to spare."
             )
-            findings.append(
-                Finding(f"pods/{mode}", Status.SKIP, message, "`gpufrac status` shows what is free.")
-            )
+            findings.append(skipped(f"pods/{mode}", message, "`gpufrac status` shows what is free."))
 
     def try_mode(plan: Plan) -> list[Finding]:
         place = Placement(plan.mode, plan.gpu.uuid, nodes[plan.gpu.node]["spec"].get("taints", []))
@@ -71,9 +69,7 @@ def run_cluster_selftest(
         except LeftBehindError as error:
             if stop.is_set():
                 raise
-            found.append(
-                Finding("cleanup", Status.FAIL, f"Pods may be left: {error.cause}.", f"Run {error.command}.")
-            )
+            found.append(failed("cleanup", f"Pods may be left: {error.cause}.", f"Run {error.command}."))
         return found
 
     where = ", ".join(f"{plan.mode} on {plan.gpu.pool}" for plan in plans)
@@ -98,7 +94,7 @@ def _try_plan(plan: Plan, pods: Pods) -> list[Finding]:
         return list(judge(plan, run_plan(plan, pods)))
     except GpufracError as error:
         fix = "Run `gpufrac doctor`; or try another --image, --namespace, --gpu or --timeout."
-        return [Finding(f"pods/{plan.mode}", Status.FAIL, f"The trial broke off: {error}", fix)]
+        return [failed(f"pods/{plan.mode}", f"The trial broke off: {error}", fix)]
 
 
 def choose_image(plugin_pods: Iterable[Json], nodes: Iterable[Json]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from dra_driver.names import Enforcement, Mode
 from dra_driver.sizes import GIB, MIB
-from gpufrac.doctor.findings import Finding, Status
+from gpufrac.doctor.findings import Finding, Status, failed
 from gpufrac.selftest.cluster_trials import Plan, Run, beyond, borrowed, owned, within
 from gpufrac.selftest.pods import HOLD, Step
 from gpufrac.selftest.verdicts import is_capped, mib
@@ -26,15 +26,13 @@ def judge(plan: Plan, run: Run) -> Iterator[Finding]:
     info = run.tenant.get("info", run.tenant[HOLD])
     if not info.status and "beyond" not in run.tenant:
         message = f"A container ended before its last step: {_said(run.tenant[HOLD])}"
-        yield Finding(f"pods/{plan.mode}", Status.FAIL, message, _on_the_node(plan.gpu.node), run)
+        yield failed(f"pods/{plan.mode}", message, _on_the_node(plan.gpu.node), run)
         return
     if info.status:
         fix = _on_the_node(plan.gpu.node)
         if info.status == _NO_SUCH_COMMAND:
             fix = "Pass an --image that has gpu-alloc, such as gpufrac's own."
-        yield Finding(
-            f"pods/{plan.mode}", Status.FAIL, f"A container cannot use its GPU: {_said(info)}", fix, run
-        )
+        yield failed(f"pods/{plan.mode}", f"A container cannot use its GPU: {_said(info)}", fix, run)
         return
     judges = {
         "limit": _limit,

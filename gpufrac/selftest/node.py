@@ -11,7 +11,7 @@ from typing import TypeVar
 from dra_driver.errors import GpufracError
 from dra_driver.names import Mode
 from dra_driver.sizes import MIB
-from gpufrac.doctor.findings import Finding, Report, Status
+from gpufrac.doctor.findings import Finding, Report, failed, skipped, warned
 from gpufrac.doctor.node_checks import FIRST_BRANCH_WITH_LIMITS, UPGRADE_DRIVER, has_limits
 from gpufrac.doctor.node_facts import examine
 from gpufrac.selftest import limit_trials, mps_trials
@@ -78,7 +78,7 @@ def run_node_selftest(
     findings += require_a_test(
         findings, ("limit", "mps"), "Mend what stood in the way, or choose another --gpu."
     )
-    findings.append(Finding("not-tried", Status.SKIP, _BEYOND_REACH))
+    findings.append(skipped("not-tried", _BEYOND_REACH))
 
     description = gpu.description
     subject = {
@@ -113,13 +113,13 @@ def run_trials(
                 latest = occupancy(target.gpu)
                 was_idle = not latest.in_use
                 if reason := why_not(trial, latest):
-                    findings += (Finding(check, Status.SKIP, reason) for check in trial.checks)
+                    findings += (skipped(check, reason) for check in trial.checks)
                 else:
                     findings += trial.run(bench)
         except Exception as error:  # An answer that nobody foresaw must not cost the other trials.
             pause(target.stop)  # Ctrl-C also ends the driver's programs.
             message = f"The trial broke off: {cause_of(error)}."
-            findings += (Finding(check, Status.FAIL, message, verdicts.REPORT) for check in trial.checks)
+            findings += (failed(check, message, verdicts.REPORT) for check in trial.checks)
     return findings
 
 
@@ -154,9 +154,9 @@ def why_not(trial: Trial, occupancy: Occupancy) -> str | None:
 def _support(machine: Machine, gpu: Gpu) -> Iterator[Finding]:
     if not has_limits(machine.driver_version):
         message = f"Per-container limits need driver r{FIRST_BRANCH_WITH_LIMITS}, so only MPS's are tried."
-        yield Finding("driver", Status.WARN, message, UPGRADE_DRIVER)
+        yield warned("driver", message, UPGRADE_DRIVER)
     elif gpu.limits_problem:
-        yield Finding("driver", Status.FAIL, f"No limit can be set: {gpu.limits_problem}.", verdicts.REPORT)
+        yield failed("driver", f"No limit can be set: {gpu.limits_problem}.", verdicts.REPORT)
 
 
 def why_no_limits(gpu: Gpu) -> str | None:

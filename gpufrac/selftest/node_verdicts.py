@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from dra_driver.sizes import MIB
+from gpufrac.doctor.findings import Finding, failed, noted, passed, skipped, warned
 from dra_driver.wording import counted
-from gpufrac.doctor.findings import Finding, Status
 from gpufrac.selftest.limit_trials import (
     LARGEST_CONTEXT,
     LIMIT,
@@ -39,8 +39,8 @@ _COLUMNS = {"server": {0: "name", 2: "pid", 3: "status"}, "namespace": {0: "name
 
 def _verdict(check: str, trial: object, faults: list[str], success: str, fix: str) -> Finding:
     if faults:
-        return Finding(check, Status.FAIL, " ".join(faults), fix, trial)
-    return Finding(check, Status.PASS, success, observed=trial)
+        return failed(check, " ".join(faults), fix, trial)
+    return passed(check, success, observed=trial)
 
 
 def _overrun(who: str, fill: Fill) -> list[str]:
@@ -86,7 +86,7 @@ def judge_view(trial: ViewTrial) -> Iterator[Finding]:
         "view", trial, faults, success, f"Size workloads by hand, not from the GPU's total. {REPORT}"
     )
     for name in (name for name, total in shown.items() if total is None):
-        yield Finding("view", Status.SKIP, f"{name} gave no size.")
+        yield skipped("view", f"{name} gave no size.")
 
 
 def judge_calls(trial: CallsTrial) -> Iterator[Finding]:
@@ -115,7 +115,7 @@ def judge_managed(trial: ManagedTrial) -> Iterator[Finding]:
             f"Under a limit of {mib(LIMIT)}, {mib(trial.asked)} of managed memory was granted. It took "
             f"{mib(trial.taken_from_gpu)} of the GPU, and {mib(trial.charged)} counted.{unwritten}"
         )
-    yield Finding("managed-memory", Status.NOTE, message, observed=trial)
+    yield noted("managed-memory", message, observed=trial)
 
 
 def judge_survival(trial: SurvivalTrial) -> Iterator[Finding]:
@@ -123,11 +123,11 @@ def judge_survival(trial: SurvivalTrial) -> Iterator[Finding]:
         message = (
             "A limit outlived this process closing NVML. Others may have held the driver open meanwhile."
         )
-        yield Finding("survival", Status.NOTE, message, observed=trial)
+        yield noted("survival", message, observed=trial)
         return
     read = trial.after if isinstance(trial.after, Limits) else f"NVML error {trial.after}"
     fix = "Turn persistence mode on, so that limits last while gpufrac's pods restart."
-    yield Finding("survival", Status.WARN, f"Once NVML had been closed, a limit read as {read}.", fix, trial)
+    yield warned("survival", f"Once NVML had been closed, a limit read as {read}.", fix, trial)
 
 
 def judge_sharing(trial: SharingTrial) -> Iterator[Finding]:
@@ -144,9 +144,7 @@ def judge_sharing(trial: SharingTrial) -> Iterator[Finding]:
     )
     yield _verdict("mps", trial, faults, success, _NO_SHARING)
     if trial.client_listed is None:
-        yield Finding(
-            "mps", Status.SKIP, "NVML does not list this process's children.", "Use the host's PIDs."
-        )
+        yield skipped("mps", "NVML does not list this process's children.", "Use the host's PIDs.")
 
 
 def judge_commands(trial: CommandsTrial) -> Iterator[Finding]:
@@ -168,15 +166,13 @@ def judge_commands(trial: CommandsTrial) -> Iterator[Finding]:
         message = (
             f"Through its own socket, a root container can change a neighbour's namespace: `{harmful[0]}`."
         )
-        yield Finding(
-            "mps-commands", Status.WARN, message, "Run sm-sharing containers as a user other than root."
-        )
+        yield warned("mps-commands", message, "Run sm-sharing containers as a user other than root.")
 
 
 def judge_reclaim(check: str, trial: ReclaimTrial) -> Iterator[Finding]:
     if trial.free_before >= RECLAIMED:
         message = f"The borrowers left {mib(trial.free_before)} free, so nothing had to be taken back."
-        yield Finding(check, Status.SKIP, message, observed=trial)
+        yield skipped(check, message, observed=trial)
         return
     victims = [each for each in trial.borrowers if each.afterwards != 0]
     faults = []
@@ -202,7 +198,7 @@ def judge_outsiders(trial: ReclaimTrial) -> Iterator[Finding]:
     message = (
         f"A borrower that avoids MPS was {'' if evicted else 'not '}evicted. gpufrac assumes it cannot be."
     )
-    yield Finding("reclaim/no-mps", Status.NOTE, message, observed=trial)
+    yield noted("reclaim/no-mps", message, observed=trial)
 
 
 def judge_losses(trial: LossTrial) -> Iterator[Finding]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from dra_driver.sizes import MIB
-from gpufrac.doctor.findings import Finding, Status
+from gpufrac.doctor.findings import Finding, Status, failed
 
 
 def mib(size: int | None) -> str:
@@ -22,4 +22,4 @@ def require_a_test(findings: Iterable[Finding], checks: Sequence[str], fix: str)
         for each in findings
     ):
         return []
-    return [Finding("selftest", Status.FAIL, "No memory limit could be tried, so nothing is confirmed.", fix)]
+    return [failed("selftest", "No memory limit could be tried, so nothing is confirmed.", fix)]
