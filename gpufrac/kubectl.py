@@ -4,16 +4,16 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING
 
 import click
+from click.decorators import FC
 
 from dra_driver.errors import GpufracError
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-_Command = TypeVar("_Command", bound=Callable[..., Any])
 
 # Selects the plugin's pods, as the chart labels them.
 PLUGIN_LABELS = "app.kubernetes.io/name=gpufrac,app.kubernetes.io/component=plugin"
@@ -42,14 +42,14 @@ def complete_names(plural: str) -> Callable[[click.Context, click.Parameter, str
     return complete
 
 
-def cluster_options(command: _Command) -> _Command:
+def cluster_options(command: FC) -> FC:
     """Passes `kubeconfig` and `context`, each `str | None`, as `Kube.connect` takes them."""
     kubeconfig = click.option("--kubeconfig", metavar="FILE", help="Default: $KUBECONFIG, or ~/.kube/config.")
     context = click.option("--context", metavar="NAME", help="Default: the kubeconfig's current context.")
     return kubeconfig(context(command))
 
 
-def namespace_option(command: _Command) -> _Command:
+def namespace_option(command: FC) -> FC:
     """Passes `namespace: str | None`, for a command that works in one namespace."""
     return click.option(
         "-n",
@@ -60,19 +60,19 @@ def namespace_option(command: _Command) -> _Command:
     )(command)
 
 
-def namespace_options(command: _Command) -> _Command:
+def namespace_options(command: FC) -> FC:
     """Passes `namespace: str | None` and `all_namespaces: bool`. As in kubectl, -A wins."""
     everywhere = click.option("-A", "--all-namespaces", is_flag=True, help="Look in every namespace.")
     return namespace_option(everywhere(command))
 
 
-def output_option(command: _Command) -> _Command:
+def output_option(command: FC) -> FC:
     """Passes `output`, "text" or "json"."""
     formats = click.Choice(["text", "json"], case_sensitive=False)
     return click.option("-o", "--output", type=formats, default="text", help="Format.")(command)
 
 
-def watch_option(command: _Command) -> _Command:
+def watch_option(command: FC) -> FC:
     """Passes `watch: bool`."""
     return click.option("-w", "--watch", is_flag=True, help="Keep it up to date until Ctrl-C.")(command)
 

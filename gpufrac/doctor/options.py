@@ -1,11 +1,11 @@
 """The command line that `doctor`, `selftest` and `nodecheck` share."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 from click.core import ParameterSource
+from click.decorators import FC
 
 from gpufrac.daemon import PATH, driver_root_option
 from gpufrac.kubectl import make_console, print_json
@@ -15,7 +15,6 @@ from kubelet_plugin.settings import STATE_DIR
 if TYPE_CHECKING:
     from gpufrac.doctor.findings import Report
 
-_Command = TypeVar("_Command", bound=Callable[..., Any])
 
 _NODE_ONLY = ("driver_root", "cgroup_backend", "state_dir", "host_root")
 _CLUSTER_ONLY = ("kubeconfig", "context", "namespace", "image", "timeout")
@@ -28,13 +27,13 @@ host_root_option = click.option(
 )
 
 
-def node_options(command: _Command) -> _Command:
+def node_options(command: FC) -> FC:
     """Passes `node: bool`, and those of `machine_options`."""
     node = click.option("--node", is_flag=True, help="This machine, without Kubernetes. Needs root.")
     return node(machine_options(command))
 
 
-def machine_options(command: _Command) -> _Command:
+def machine_options(command: FC) -> FC:
     """Passes `driver_root`, `cgroup_backend` and `state_dir`, which may be None."""
     backend = click.option(
         "--cgroup-backend",

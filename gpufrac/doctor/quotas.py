@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from dra_driver.charges import BUDGET_ANNOTATION, Budget, read_budget
 from dra_driver.kube import NAMESPACES, PODS, Json, Kube, Resource, tolerating
-from gpufrac.doctor.findings import Finding, Unreadable, failed, passed, warned
 from dra_driver.wording import counted, some
+from gpufrac.doctor.findings import Finding, Unreadable, failed, passed, warned
 
 QUEUE_LABEL = "kai.scheduler/queue"
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dra_driver.errors import GpufracError
+from dra_driver.wording import some
 from gpufrac.doctor.findings import Finding, Unreadable, failed, passed, skipped, warned
 from gpufrac.doctor.host import Host, Process
 

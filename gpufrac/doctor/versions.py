@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from dra_driver.versions import OLDEST_VERSION, Version, parse_version
-from gpufrac.doctor.findings import Finding, failed, noted, passed, skipped, warned
 from dra_driver.wording import some
+from gpufrac.doctor.findings import Finding, failed, noted, passed, skipped, warned
 
 
 @dataclass(frozen=True)

@@ -213,27 +213,21 @@ def try_protocol(bench: Bench) -> ProtocolTrial:
     unnamed = {name: value for name, value in environment.items() if name != "CUDA_MPS_PROTOCOL_VERSION"}
     (bench.mps.pipe / "early").mkdir()
     (directory := bench.mps.pipe / SERVER / "early").mkdir()
-    # Held open as a container's mount would be, or a new directory could get the same number.
-    held = os.open(directory, os.O_PATH)
-    try:
-        return ProtocolTrial(
-            statuses=list(statuses),
-            mistakes={line: command(line) for line in (*repeats, *absentees)},
-            without_protocol=ask(bench.root, PROGRAM, "server list", unnamed),
-            namespaces=command(f"namespace list {server} --format=csv"),
-            clients=command("client list --format=csv"),
-            sharing_pid=sharing.process.pid,
-            own_context_pid=own_context.process.pid,
-            server_over_directory=command(f"server create early {on_our_gpu}"),
-            namespace_over_directory=command(f"namespace create early {server}"),
-            directory_was_replaced=not (
-                directory.exists() and os.path.samestat(os.fstat(held), directory.stat())
-            ),
-            row_with_comma=_row_with_comma(bench),
-            as_another_user=_as_another_user(bench),
-        )
-    finally:
-        os.close(held)
+    held = bench.hold_open(directory)
+    return ProtocolTrial(
+        statuses=list(statuses),
+        mistakes={line: command(line) for line in (*repeats, *absentees)},
+        without_protocol=ask(bench.root, PROGRAM, "server list", unnamed),
+        namespaces=command(f"namespace list {server} --format=csv"),
+        clients=command("client list --format=csv"),
+        sharing_pid=sharing.process.pid,
+        own_context_pid=own_context.process.pid,
+        server_over_directory=command(f"server create early {on_our_gpu}"),
+        namespace_over_directory=command(f"namespace create early {server}"),
+        directory_was_replaced=not (directory.exists() and os.path.samestat(held, directory.stat())),
+        row_with_comma=_row_with_comma(bench),
+        as_another_user=_as_another_user(bench),
+    )
 
 
 def try_every_gpu(bench: Bench, hardware: Hardware) -> EveryGpuTrial:

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
 from dra_driver.devices import Withheld, WithheldReason
-from gpufrac.doctor.findings import Finding, Status, Unreadable, failed, noted, passed, skipped, warned
 from dra_driver.wording import counted, some
+from gpufrac.doctor.findings import Finding, Status, Unreadable, failed, noted, passed, skipped, warned
 from gpufrac.doctor.host import Host
 from gpufrac.doctor.node_checks import check_node, has_limits
 from gpufrac.doctor.node_facts import NodeFacts, facts_around

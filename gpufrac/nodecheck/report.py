@@ -13,15 +13,7 @@ from dataclasses import dataclass, replace
 
 from rich.console import Console
 
-from gpufrac.doctor.findings import (
-    Finding,
-    Report,
-    Status,
-    Unreadable,
-    as_json,
-    print_report,
-    skipped,
-)
+from gpufrac.doctor.findings import Finding, Report, Status, Unreadable, as_json, print_report
 from gpufrac.doctor.host import Host
 from gpufrac.doctor.node_facts import find_hierarchy
 from gpufrac.nodecheck.guesses import GUESSES, Outcome, Result, settle
@@ -76,7 +68,7 @@ def run_node_check(
         if isinstance(startup, Startup):
             observations = observe(startup, reach, settings.state_dir, wanted, stop, progress)
     except Exception as error:  # What has been found so far is still worth a report.
-        findings.append(skipped("check", f"It broke off: {cause_of(error)}."))
+        findings.append(Finding("check", Status.SKIP, f"It broke off: {cause_of(error)}."))
         observations = nothing_observed("the check broke off")
     findings += (
         replace(each, check=f"selftest/{each.check}", observed=None) for each in observations.selftest

@@ -197,6 +197,11 @@ class Bench:
         pause(self.stop)
         return answer.status, (answer.output + answer.errors).strip()[:1000]
 
+    def hold_open(self, directory: Path) -> os.stat_result:
+        """As a container's mount would, or a new directory could get the same number."""
+        self._cleanup.callback(os.close, held := os.open(directory, os.O_PATH))
+        return os.fstat(held)
+
     def wait(self, condition: Callable[[], object], seconds: float) -> bool:
         return bool(poll(condition, seconds, _POLL_SECONDS, partial(pause, self.stop)))
 

@@ -213,34 +213,29 @@ def try_losses(bench: Bench) -> LossTrial:
     cgroup = bench.cgroup()
     daemon = bench.start_mps()
     pipe = namespace(bench, "kept")
-    inode = pipe.stat().st_ino
-    # Held open as a container's mount would be, or a new directory could get the same number.
-    held = os.open(pipe, os.O_PATH)
-    try:
-        client, neighbour = bench.probe(cgroup, pipe), bench.probe(cgroup, pipe)
-        opened(client)
-        opened(neighbour)
-        neighbour.close()
-        after_neighbour = client.state()
+    inode = bench.hold_open(pipe).st_ino
+    client, neighbour = bench.probe(cgroup, pipe), bench.probe(cgroup, pipe)
+    opened(client)
+    opened(neighbour)
+    neighbour.close()
+    after_neighbour = client.state()
 
-        _kill_server(bench, daemon)
-        after_server = client.state()
-        client.close()
+    _kill_server(bench, daemon)
+    after_server = client.state()
+    client.close()
 
-        namespace(bench, "kept")
-        sharing, time_sliced = bench.probe(cgroup, pipe), bench.probe(cgroup, bench.mps.pipe)
-        opened(sharing)
-        opened(time_sliced)
-        # With its servers, as the supervisor does.
-        cgroups.kill(daemon.cgroup)
-        daemon.process.wait()
-        after_daemon = sharing.state(), time_sliced.state()
-        sharing.close()
+    namespace(bench, "kept")
+    sharing, time_sliced = bench.probe(cgroup, pipe), bench.probe(cgroup, bench.mps.pipe)
+    opened(sharing)
+    opened(time_sliced)
+    # With its servers, as the supervisor does.
+    cgroups.kill(daemon.cgroup)
+    daemon.process.wait()
+    after_daemon = sharing.state(), time_sliced.state()
+    sharing.close()
 
-        daemon = bench.start_mps()
-        kept_inode = namespace(bench, "kept").stat().st_ino == inode
-    finally:
-        os.close(held)
+    daemon = bench.start_mps()
+    kept_inode = namespace(bench, "kept").stat().st_ino == inode
     reply = opened(newcomer := bench.probe(cgroup, pipe))
     newcomer.close()
     time_sliced.close()

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from dra_driver.sizes import MIB
-from gpufrac.doctor.findings import Finding, failed, noted, passed, skipped, warned
 from dra_driver.wording import counted
+from gpufrac.doctor.findings import Finding, failed, noted, passed, skipped, warned
 from gpufrac.selftest.limit_trials import (
     LARGEST_CONTEXT,
     LIMIT,

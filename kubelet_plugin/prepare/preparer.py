@@ -263,11 +263,8 @@ def _is_held(record: Record) -> bool:
 def _describe(record: Record) -> dict[str, Any]:
     """A value for a claim of one share, and a list of them for a claim of several."""
     shares = [share.span_attributes for share in record.shares]
-    described: dict[str, Any] = {
-        key: [share[key] for share in shares] for key in (shares[0] if shares else ())
-    }
-    if len(shares) == 1:
-        described = dict(shares[0])
+    listed = {key: [share[key] for share in shares] for key in (shares[0] if shares else ())}
+    described: dict[str, Any] = shares[0] if len(shares) == 1 else listed
     if record.pods:
         described |= {"k8s.pod.name": record.pods[0].name, "k8s.pod.uid": record.pods[0].uid}
     return described

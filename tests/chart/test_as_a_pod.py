@@ -39,7 +39,7 @@ def test_only_a_driver_upgrade_evicts_and_a_refusal_is_tried_again(
     Record(uid="claim", namespace="team", name="claim", pods=pods, shares=()).save(tmp_path / "claim.json")
     node, asked = {"metadata": {"labels": labels}, "spec": {"unschedulable": cordoned}}, []
 
-    def create(path, eviction):
+    def create(path, eviction, **query):
         asked.append((path, eviction["deleteOptions"]["preconditions"]["uid"]))
         if len(asked) == 1:
             raise ApiError(429, "it would violate the pod's disruption budget")
