@@ -28,9 +28,14 @@ class HoldGuard:
         name = review.object["metadata"]["name"]
         ours = [each for hold in holds for each in hold.bookings if each.namespace == review.namespace]
         booked = {place.pool for each in ours if name in each.claims for place in each.places}
-        if held := _closed_by(holds) & (pools - booked):
-            return Verdict(f"{min(held)} is held for another pod; the scheduler will try again")
-        if not pools <= booked and self._is_being_moved(review.object, name, ours):
+        # Only the leader allocates on a held GPU, and it alone does so without reserving the claim. A
+        # scheduler could give a booked pod what is meant for another, or a slot that a hold is taking.
+        if pools <= booked and not review.object["status"].get("reservedFor"):
+            return Verdict()
+        if held := _closed_by(holds) & pools:
+            whom = "this pod, and gpufrac will allocate it" if held <= booked else "another pod"
+            return Verdict(f"{min(held)} is held for {whom}; the scheduler will try again")
+        if self._is_being_moved(review.object, name, ours):
             return Verdict("this pod replaces one that is being moved, and gpufrac is giving it its new GPU")
         return Verdict()
 

@@ -130,7 +130,7 @@ class Rig:
                 self.__exit__()
                 self._elect()
 
-    def refusal(self, name, pool, pod=""):
+    def refusal(self, name, pool, by_scheduler=False):
         result = {"driver": "fractions.dra.internal", "pool": pool}
         metadata = {
             "namespace": "team",
@@ -138,6 +138,7 @@ class Rig:
             "ownerReferences": [{"kind": "Pod", "name": name}],
         }
         claim = {"metadata": metadata, "status": {"allocation": {"devices": {"results": [result]}}}}
+        claim["status"]["reservedFor"] = [{"resource": "pods", "name": name}] * by_scheduler
         return (
             HoldGuard(self.api, self.engine.store)
             .review_allocation(Review(uid="1", namespace="team", object=claim))
@@ -255,6 +256,20 @@ def test_at_the_deadline_the_hold_and_an_unused_allocation_go_and_no_more_pods_a
         rig.api.put(PODS.path("team", "newcomer"), world.pods["newcomer"])
         rig.turns()
         assert len(rig.api.evicted) == 1
+
+
+def test_a_pod_that_waits_its_turn_on_a_gpu_cannot_take_the_room_that_is_made_there_for_another():
+    world = crowded({"slots": 2}, size=40)
+    world.waiting("patient", 40, priority=5, preemptionPolicy="Never")
+    with Rig(world) as rig:
+        rig.turns()
+        assert {each.reason for each in rig.engine.store.in_force(rig.now)} == {"Priority", "Waiting"}
+        for name in ("patient", "high"):
+            assert "gpufrac will allocate it" in rig.refusal(name, "a/gpu-0", by_scheduler=True)
+        rig.api.end(*rig.api.evicted)
+        rig.turns()
+        assert rig.api.allocation("high")
+        assert not rig.api.allocation("patient")
 
 
 def test_a_slot_is_never_in_two_allocations_at_once():
