@@ -51,6 +51,7 @@ class Observer:
     def __init__(self, kube: Kube) -> None:
         # By the pod's name.
         self.lives: dict[str, Life] = {}
+        self.allocated_at: dict[str, float] = {}
         self._grants: dict[str, list[Grant]] = {}
         self._watchers = [
             Watcher(kube, PODS.path(), dict, self._pod_changed),
@@ -82,14 +83,15 @@ class Observer:
         life.ending = life.ending or (now if "deletionTimestamp" in new["metadata"] else None)
 
     def _claim_changed(self, key: str, old: Json | None, new: Json | None) -> None:
-        for user in new.get("status", {}).get("reservedFor", ()) if new else ():
-            assert new
-            self._grants.setdefault(user["name"], [])[:] = read_grants(allocation_of(new))
+        if new and (grants := list(read_grants(allocation_of(new)))):
+            [pod] = new["metadata"]["ownerReferences"]
+            self._grants.setdefault(pod["name"], [])[:] = grants
+            self.allocated_at.setdefault(pod["name"], time.monotonic())
 
 
 def needless(waiter: Life, victims: Sequence[Life], tenants: Sequence[Life], node: Capacity) -> list[Life]:
     """The victims that could have stayed, one at a time. `tenants` are the pods that did stay."""
-    staying = [waiter, *(each for each in tenants if each.node == waiter.node)]
+    staying = [waiter, *(each for each in tenants if each.grants[0].node == waiter.node)]
     return [
         each
         for each in victims

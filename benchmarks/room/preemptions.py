@@ -107,9 +107,9 @@ class _Lane:
         self, kube: Kube, observer: Observer, tally: _Tally, memory: int, number: int, seed: int
     ) -> None:
         self._kube, self._lives, self._tally, self._number = kube, observer.lives, tally, number
+        self._allocated_at = observer.allocated_at
         self._rng = random.Random(f"{seed}/{number}")
         self._names = (f"pod-{number}-{each}" for each in itertools.count())
-        self._gpus = sum(gpus for gpus, _ in _LANES[number])
         self._capacity = Capacity(_CPUS, memory, _LANES[number][0][1])
         self._teams = {team: f"{team}-{number}" for team in _GUARANTEES}
         for team, guarantee in _GUARANTEES.items():
@@ -164,7 +164,8 @@ class _Lane:
             counts["could never run" if hopeless else "fitted" if waiter.bound else "had no plan"] += 1
             return
         first = min(each.evicted or 0 for each in victims)
-        tenants = [each for each in self._pods if each.bound and each.bound < first and not each.ending]
+        had_room = (each for each in self._pods if self._allocated_at.get(each.name, first) < first)
+        tenants = [each for each in had_room if not each.ending]
         held: Counter[str] = Counter()
         for each in (waiter, *tenants):
             held[each.namespace] += sum(map(self._capacity.of, each.grants))
