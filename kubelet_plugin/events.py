@@ -5,7 +5,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
@@ -70,6 +70,26 @@ class Reporter:
 
         self._submit(report)
 
+    def amend_shares(self, record: Record, key: str, values: Mapping[int, Json]) -> None:
+        """Sets `key` in the status of the shares with these indexes, and removes it from the others.
+
+        Unlike the rest it waits for the API server, and raises ApiError.
+        """
+        claim = self._kube.find(CLAIMS.path(record.namespace, record.name))
+        if not claim or not _is_allocated(claim, record):
+            return
+        present = {
+            (each["device"], each.get("shareID")): each
+            for each in claim["status"].get("devices", [])
+            if each["driver"] == DRIVER
+        }
+        amended = []
+        for index, share in enumerate(record.shares):
+            status = present.get((share.device, share.share_id)) or _device_status(share)
+            data = {name: value for name, value in status.get("data", {}).items() if name != key}
+            amended.append(status | {"data": data | ({key: values[index]} if index in values else {})})
+        self._patch_status(record, claim, amended)
+
     def _event(self, subject: Json, kind: str, reason: str, message: str) -> None:
         level = logging.WARNING if kind == "Warning" else logging.INFO
         log.log(level, message, extra={"reason": reason, subject["kind"].lower(): subject["name"]})
@@ -90,10 +110,12 @@ class Reporter:
             self._kube.create(EVENTS.path(namespace), event)
 
     def _write_status(self, record: Record, claim: Json | None) -> None:
-        if not claim or claim["metadata"]["uid"] != record.uid or "allocation" not in claim["status"]:
-            return
+        if claim and _is_allocated(claim, record):
+            self._patch_status(record, claim, list(map(_device_status, record.shares)))
+
+    def _patch_status(self, record: Record, claim: Json, statuses: list[Json]) -> None:
         present = claim["status"].get("devices", [])
-        ours = {(share.device, share.share_id): _device_status(share) for share in record.shares}
+        ours = {(each["device"], each.get("shareID")): each for each in statuses}
         if [d.get("data") for d in present if d["driver"] == DRIVER] == [d["data"] for d in ours.values()]:
             return
         patch = {
@@ -129,6 +151,10 @@ class Reporter:
                 except Exception:
                     log.exception("a report failed")
                     break
+
+
+def _is_allocated(claim: Json, record: Record) -> bool:
+    return claim["metadata"]["uid"] == record.uid and "allocation" in claim["status"]
 
 
 def _device_status(share: Share) -> Json:

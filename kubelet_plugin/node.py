@@ -18,6 +18,8 @@ from kubelet_plugin.host.driver import DriverReplacedError
 from kubelet_plugin.host.files import remove_leftovers
 from kubelet_plugin.limits.enforcer import Enforcer
 from kubelet_plugin.limits.reclaim import ReclaimMonitor
+from kubelet_plugin.monitoring.idle import IdleClocks
+from kubelet_plugin.monitoring.idle_reports import IdleReports
 from kubelet_plugin.monitoring.usage import Usage
 from kubelet_plugin.mps.control import control_for, server_of
 from kubelet_plugin.mps.layout import Layout
@@ -32,6 +34,7 @@ from kubelet_plugin.publish.reconciler import SliceReconciler
 from kubelet_plugin.settings import Settings
 
 _EVICTION_SECONDS = 1.0
+_IDLE_REPORT_SECONDS = 2.0
 _SAMPLE_SECONDS = 5.0
 _TIDY_SECONDS = 30.0
 _ADOPTION_SECONDS = 20.0
@@ -42,7 +45,8 @@ class Node:
         """Loads what is stored. The caller must hold the node's lock."""
         state, changed = settings.state_dir, threading.Event()
         layout = Layout.under(state)
-        for directory in (state, state / "claims", state / "settings", layout.notes, settings.plugin_dir):
+        stores = (state / name for name in ("claims", "settings", "idle"))
+        for directory in (state, *stores, layout.notes, settings.plugin_dir):
             remove_leftovers(directory)
         self.settings = settings
         self.hardware = hardware
@@ -88,7 +92,9 @@ class Node:
             restart=settings.restart_evicted,
             on_borrowing=inventory.note_borrowing,
         )
-        self.usage = Usage(settings.node_name, hardware, inventory, bookings, enforcer, health)
+        idle = IdleClocks(state / "idle")
+        self.usage = Usage(settings.node_name, hardware, inventory, bookings, enforcer, health, idle)
+        self.idle_reports = IdleReports(bookings, idle, reporter.amend_shares, settings.idle_after_seconds)
         self.preparer = Preparer(
             kube,
             hardware,
@@ -118,6 +124,7 @@ class Node:
         self._spawn("health", self.health.run)
         self._spawn("reclaim", partial(repeat, self.evictions.check, _EVICTION_SECONDS))
         self._spawn("mps", partial(repeat, self._check_mps, _SAMPLE_SECONDS))
+        self._spawn("idle", partial(repeat, self.idle_reports.turn, _IDLE_REPORT_SECONDS))
         self._spawn("tidy", partial(repeat, self._tidy, _TIDY_SECONDS, self.inventory.ledger_read))
         self._spawn("driver", self._follow_driver)
 

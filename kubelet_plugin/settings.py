@@ -44,6 +44,7 @@ class Settings:
     hook_dir: Path | None = None
     application_xids: frozenset[int] = APPLICATION_XIDS
     wait_for_fabric: bool = True
+    idle_after_seconds: float = 60
 
     @cached_property
     def plugin_dir(self) -> Path:

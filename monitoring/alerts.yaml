@@ -118,3 +118,11 @@ groups:
     annotations:
       summary: "{{ $labels.container }} of {{ $labels.namespace }}/{{ $labels.pod }} is near its GPU memory limit."
       description: It uses over 95%. Unless it fills its share on purpose, raise the limit.
+
+  - alert: GpufracShareIdle
+    expr: gpufrac_container_idle_seconds > 8 * 3600 or gpufrac_gpu_whole_idle_seconds > 8 * 3600
+    labels:
+      severity: info
+    annotations:
+      summary: "A share of GPU {{ $labels.gpu }} on {{ $labels.node }} has used no compute for 8 hours."
+      description: It keeps its memory from others. `gpufrac top -A --idle 8h` says whose it is.

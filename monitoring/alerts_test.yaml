@@ -240,3 +240,27 @@ tests:
       exp_annotations:
         summary: app of ml/full is near its GPU memory limit.
         description: It uses over 95%. Unless it fills its share on purpose, raise the limit.
+
+- name: a container and a whole GPU pass 8 hours, and then the container computes
+  input_series:
+  - series: gpufrac_container_idle_seconds{node="a", gpu="0", pod="notebook"}
+    values: 28680+60x4 0x3
+  - series: gpufrac_gpu_whole_idle_seconds{node="a", gpu="1"}
+    values: 28380+60x9
+  alert_rule_test:
+  - {alertname: GpufracShareIdle, eval_time: 2m}
+  - alertname: GpufracShareIdle
+    eval_time: 3m
+    exp_alerts:
+    - exp_labels: {severity: info, node: a, gpu: "0", pod: notebook}
+      exp_annotations:
+        summary: A share of GPU 0 on a has used no compute for 8 hours.
+        description: It keeps its memory from others. `gpufrac top -A --idle 8h` says whose it is.
+  - {alertname: GpufracShareIdle, eval_time: 6m}
+  - alertname: GpufracShareIdle
+    eval_time: 8m
+    exp_alerts:
+    - exp_labels: {severity: info, node: a, gpu: "1"}
+      exp_annotations:
+        summary: A share of GPU 1 on a has used no compute for 8 hours.
+        description: It keeps its memory from others. `gpufrac top -A --idle 8h` says whose it is.

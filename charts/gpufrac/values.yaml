@@ -44,6 +44,7 @@ plugin:
   waitForFabric: true
   fallbackSlots: 8
   healthRecoverySeconds: 120
+  idleAfterSeconds: 60
   # Xids that do not make a GPU unhealthy. Empty means the plugin's own list.
   applicationXids: []
   cgroupBackend: ""

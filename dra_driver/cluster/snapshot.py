@@ -12,6 +12,7 @@ from dra_driver.cluster.holds import Hold
 from dra_driver.cluster.pods import Pod, read_amounts
 from dra_driver.cluster.teams import Teams
 from dra_driver.devices import PublishedGpu, Withheld, read_slice, read_withheld
+from dra_driver.idleness import Idleness, last_confirmations, read_idleness
 from dra_driver.kube import Json
 from dra_driver.names import DRIVER, IDLE, NO_GPU, Mode, gpu_of_pool
 from dra_driver.shares import allocation_of, node_of, read_grants
@@ -39,6 +40,12 @@ class Share:
     device: str = ""
     # Empty unless pods, and only pods, keep its claim allocated.
     pod_uids: tuple[str, ...] = ()
+    # What its node last said, which may be out of date: ask `idle_since`.
+    idleness: Idleness | None = None
+
+    def idle_since(self, now: float) -> float | None:
+        """None if it is in use, or nobody can tell. Ask a GPU's shares, which `assemble` has confirmed."""
+        return self.idleness.since if self.idleness and self.idleness.holds_at(now) else None
 
     @property
     def holder(self) -> str:
@@ -280,6 +287,7 @@ def read_shares(claim: Json) -> Iterator[Share]:
             pod_group=group,
             device=grant.device,
             pod_uids=uids if len(uids) == len(pods) else (),
+            idleness=read_idleness(report),
         )
 
 
@@ -287,7 +295,7 @@ def assemble(nodes: Iterable[Node], gpus: Iterable[Gpu], shares: Iterable[Share]
     """The nodes that have GPUs, by name. A GPU that is known only from a claim counts too."""
     by_pool = {gpu.pool: gpu for gpu in gpus}
     held: dict[str, list[Share]] = defaultdict(list)
-    for share in shares:
+    for share in with_confirmations(shares):
         if share.pool not in by_pool:
             by_pool[share.pool] = Gpu(share.node, share.pool)
         published = by_pool[share.pool].published
@@ -308,6 +316,16 @@ def assemble(nodes: Iterable[Node], gpus: Iterable[Gpu], shares: Iterable[Share]
         )
         for name, each in by_node.items()
     )
+
+
+def with_confirmations(shares: Iterable[Share]) -> Iterator[Share]:
+    """Gives each idle share the latest confirmation that its plugin has left on any of them."""
+    shares = list(shares)
+    latest = last_confirmations(share.idleness for share in shares if share.idleness)
+    for share in shares:
+        if (idleness := share.idleness) and idleness.confirmed_at != latest[idleness.plugin_run]:
+            share = replace(share, idleness=replace(idleness, confirmed_at=latest[idleness.plugin_run]))
+        yield share
 
 
 def with_their_pods(nodes: Iterable[Node], pods: Iterable[Pod]) -> tuple[Node, ...]:

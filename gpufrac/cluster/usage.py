@@ -1,6 +1,7 @@
 """Each container's use of its fraction, from the plugins' metrics or, failing those, from claims."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,9 @@ from dra_driver.names import Mode, gpu_of_pool
 from dra_driver.sizes import round_up_to_mib
 
 MARGIN = Fraction(115, 100)
+
+# A node confirms one of its idle claims a minute, in turn, and a tenant sees only its own.
+_OWN_REPORT_SECONDS = 3600
 
 _OF_CONTAINER, _OF_GPU = "gpufrac_container_", "gpufrac_gpu_"
 
@@ -33,6 +37,8 @@ class Use:
     peak: int | None = None
     sm_ratio: float | None = None
     capacity: int | None = None
+    # For how many seconds it has used no compute: 0 while it does.
+    idle: float | None = None
 
     @property
     def suggested(self) -> int | None:
@@ -48,6 +54,8 @@ class NodeMetrics:
     uses: tuple[Use, ...] = ()
     # Index and memory in use, by the GPU's name.
     gpus: Mapping[str, tuple[int, int | None]] = field(default_factory=dict)
+    # For how long the claim that has a whole GPU has been idle, by the GPU's name.
+    whole_idle: Mapping[str, float | None] = field(default_factory=dict)
 
 
 def read_metrics(node: str, text: str) -> NodeMetrics:
@@ -81,11 +89,14 @@ def read_metrics(node: str, text: str) -> NodeMetrics:
             peak=_size(values, "peak"),
             sm_ratio=values.get("sm_utilization_ratio"),
             capacity=_size(gpus[index], "capacity"),
+            idle=values.get("idle_seconds"),
         )
         for (namespace, pod, container, index), values in containers.items()
     )
     return NodeMetrics(
-        uses, {name: (int(index), _size(gpus[index], "used")) for index, name in names.items()}
+        uses,
+        {name: (int(index), _size(gpus[index], "used")) for index, name in names.items()},
+        {name: gpus[index].get("whole_idle_seconds") for index, name in names.items()},
     )
 
 
@@ -117,4 +128,14 @@ def _unmeasured(
     for share in shares:
         whole = share.mode is Mode.WHOLE  # All that is used on such a GPU is this pod's.
         limit = share.memory if whole else share.limit
-        yield Use(namespace, pod, None, node, gpu, index, share.memory, limit, used if whole else None)
+        idle = metrics[node].whole_idle.get(gpu) if node in metrics else _reported_idle(share)
+        yield Use(
+            namespace, pod, None, node, gpu, index, share.memory, limit, used if whole else None, idle=idle
+        )
+
+
+def _reported_idle(share: Share) -> float | None:
+    """Only as far as it was confirmed, since its plugin may have died after that."""
+    report = share.idleness
+    is_recent = report and report.holds_at(time.time(), within=_OWN_REPORT_SECONDS)
+    return report.confirmed_at - report.since if report and is_recent else None

@@ -57,6 +57,12 @@ def _parse_xids(text: str) -> frozenset[int]:
     help="How long a sick GPU must show no fault before it takes shares again.",
 )
 @click.option(
+    "--idle-after-seconds",
+    type=click.FloatRange(min=1),
+    default=Settings.idle_after_seconds,
+    help="How long a share must use no compute before its claim's status says that it is idle.",
+)
+@click.option(
     "--application-xids",
     type=_parse_xids,
     metavar="XID,...",

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from dra_driver.durations import format_duration
 from dra_driver.kube import Json
-from dra_driver.wording import short_size
+from dra_driver.wording import counted, short_size
 from gpufrac.cluster.usage import Use
 from gpufrac.output.layout import (
     UNKNOWN,
@@ -18,7 +19,7 @@ from gpufrac.output.layout import (
 )
 
 _NAMES = ("NAMESPACE", "POD", "CONTAINER", "NODE")
-_NUMBERS = ("GPU", "REQUEST", "LIMIT", "USED", "PEAK", "SM", "SUGGESTED")
+_NUMBERS = ("GPU", "REQUEST", "LIMIT", "USED", "PEAK", "SM", "IDLE", "SUGGESTED")
 _SHORTEST_NAME = 12
 
 
@@ -28,6 +29,26 @@ def draw_top(uses: Sequence[Use], unseen: Sequence[str], width: int, *, everywhe
     else:
         yield [piece(f"No pod holds a share{'' if everywhere else ' in this namespace; -A looks in all'}.")]
     yield from unseen_lines(unseen, width)
+
+
+def draw_idle(
+    uses: Sequence[Use], unseen: Sequence[str], width: int, *, everywhere: bool, least: float
+) -> Iterator[Line]:
+    idle, length = idle_for(uses, least), format_duration(least)
+    if idle:
+        yield from _table(idle, width, everywhere)
+        held = short_size(sum(use.request or 0 for use in idle))
+        yield [piece(f"Idle for {length} or more: {counted(len(idle), 'share')}, holding {held}.")]
+    else:
+        where = "" if everywhere else " in this namespace; -A looks in all"
+        yield [piece(f"No share has been idle for {length}{where}.")]
+    if unknown := sum(use.idle is None for use in uses):
+        yield [piece(f"Not known to be idle or in use: {counted(unknown, 'share')}.", "dim")]
+    yield from unseen_lines(unseen, width)
+
+
+def idle_for(uses: Sequence[Use], least: float | None) -> list[Use]:
+    return [use for use in uses if least is None or (use.idle and use.idle >= least)]
 
 
 def _table(uses: Sequence[Use], width: int, everywhere: bool) -> Iterator[Line]:
@@ -62,6 +83,7 @@ def _numbers(use: Use) -> list[Line]:
         size(use.used),
         size(use.peak),
         cell(UNKNOWN if use.sm_ratio is None else f"{use.sm_ratio:.0%}"),
+        cell(UNKNOWN if use.idle is None else format_duration(use.idle) if use.idle else "-"),
         cell(short_size(use.suggested, up=True) if use.suggested else unsized),
     ]
 
@@ -80,6 +102,7 @@ def top_json(uses: Sequence[Use], unseen: Sequence[str]) -> Json:
             "usedBytes": use.used,
             "peakBytes": use.peak,
             "smUtilizationRatio": use.sm_ratio,
+            "idleSeconds": None if use.idle is None else int(use.idle),
             "suggestedBytes": use.suggested,
         }
         for use in uses

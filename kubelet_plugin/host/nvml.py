@@ -38,6 +38,7 @@ EVENT_UNAVAILABLE = 0x4000
 
 _CALL_SECONDS = 10
 _RECOVERY_ACTION_FIELD = 230
+_GPU_UTILIZATION_SAMPLES = 1
 _FABRIC_NOT_STARTED, _FABRIC_IN_PROGRESS = 1, 2
 _ARCHITECTURES = {
     2: "Kepler",
@@ -242,6 +243,16 @@ class Device:
             raise
         samples = sorted(samples, key=lambda sample: sample.timeStamp)
         return {sample.pid: sample.smUtil for sample in samples if sample.pid and sample.smUtil <= 100}
+
+    def was_busy(self, since_microseconds: int) -> bool:
+        """Whether any kernel has run, whoever's it was."""
+        try:
+            _, samples = self._ask("nvmlDeviceGetSamples", _GPU_UTILIZATION_SAMPLES, since_microseconds)
+        except NvmlError as error:
+            if error.code == NOT_FOUND:
+                return False
+            raise
+        return any(sample.sampleValue.uiVal for sample in samples)
 
     def compute_mode(self) -> int:
         return int(self._ask("nvmlDeviceGetComputeMode"))

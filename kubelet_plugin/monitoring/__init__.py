@@ -1,1 +1,1 @@
-"""What Prometheus and the kubelet's probes read: each container's `usage`, and the HTTP `server`."""
+"""What is seen of the tenants: their `usage`, who is `idle`, and the HTTP `server` of metrics and probes."""

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from prometheus_client.core import GaugeMetricFamily
@@ -15,6 +15,7 @@ from kubelet_plugin.claims.store import ClaimStore, Holding
 from kubelet_plugin.devices.discovery import Gpu, Hardware
 from kubelet_plugin.host import cgroups
 from kubelet_plugin.limits.enforcer import Enforcer
+from kubelet_plugin.monitoring.idle import IdleClocks, who_computed
 from kubelet_plugin.publish.health import Health
 from kubelet_plugin.publish.reconciler import SliceReconciler
 
@@ -33,6 +34,7 @@ _CONTAINER_GAUGES = {
     "memory_borrowed_bytes": "GPU memory in use above the request, which a neighbour may take back.",
     "sm_utilization_ratio": "The container's use of the whole GPU's SMs, from 0 to 1.",
     "sm_fraction_utilization_ratio": "Its SM use over its computePercent, or else its share of the memory.",
+    "idle_seconds": "For how long it has used no compute. Absent while that cannot be told.",
 }
 _GPU_GAUGES = {
     "memory_capacity_bytes": "Memory that the GPU offers to claims.",
@@ -40,6 +42,7 @@ _GPU_GAUGES = {
     "memory_used_bytes": "Memory in use on it, less what the driver reserves.",
     "shares": "Shares prepared on it.",
     "healthy": "0 while the GPU is sick and takes no new shares.",
+    "whole_idle_seconds": "For how long a claim of the whole GPU has used no compute.",
 }
 
 
@@ -58,18 +61,21 @@ class Usage(Collector):
     bookings: ClaimStore
     enforcer: Enforcer
     health: Health
+    idle: IdleClocks = field(default_factory=lambda: IdleClocks(None))
 
     def __post_init__(self) -> None:
         self._samples: dict[str, dict[str, _Sample]] = {}
         self._used: dict[str, int] = {}
-        self._sampled_at: dict[str, int] = {}
+        # Each container's processes at the last reading, since one may have ended by the next.
+        self._pids: dict[str, dict[str, set[int]]] = {}
 
     def sample(self, gpu: str, charged: Mapping[str, int | None] | None = None) -> None:
         """Reads one GPU. What cannot be read becomes unknown. `charged` is what `verify_all` returns."""
         charged = self.enforcer.verify_all(gpu) if charged is None else charged
         device = self.hardware.device(gpu)
         holdings = [each for each in self.bookings.holdings(gpu) if each.is_running()]
-        since, self._sampled_at[gpu] = self._sampled_at.get(gpu, 0), time.time_ns() // 1000
+        whole = self._whole_claim(gpu)
+        since, now = int(self.idle.read_at(gpu) * 1e6), time.time()
         memory = _known(device.memory)
         if memory:
             self._used[gpu] = memory.used
@@ -79,12 +85,14 @@ class Usage(Collector):
             each.container.id for each in holdings if each.on(gpu)[0].enforcement is not Enforcement.CGROUP
         }
         processes = _known(device.processes) if by_process else None
-        busy = _known(lambda: device.sm_percent_by_process(since)) if holdings else None
+        busy = _known(lambda: device.sm_percent_by_process(since)) if holdings or whole else None
+        # Under MPS the driver may name no process, so only the GPU's own samples show that nobody computed.
+        in_use = None if busy is None else bool(busy) or _known(lambda: device.was_busy(since))
 
-        earlier, samples = self._samples.get(gpu, {}), {}
+        earlier, samples, found = self._samples.get(gpu, {}), {}, {}
         for holding in holdings:
             container = holding.container
-            pids = cgroups.processes(container.cgroup) if busy or processes else set()
+            found[container.id] = pids = cgroups.processes(container.cgroup) if busy or processes else set()
             used = _memory_of(pids, processes) if container.id in by_process else charged.get(container.id)
             peaks = (used, earlier[container.id].peak if container.id in earlier else None)
             samples[container.id] = _Sample(
@@ -93,6 +101,25 @@ class Usage(Collector):
                 sm_percent=None if busy is None else min(100, sum(busy.get(pid, 0) for pid in pids)),
             )
         self._samples[gpu] = samples
+
+        before, self._pids[gpu] = self._pids.get(gpu, {}), found
+        if in_use is None:
+            computed = {}
+        elif whole or not in_use:
+            computed = dict.fromkeys([whole] if whole else found, in_use)
+        else:
+            known = {name: found.get(name, set()) | before.get(name, set()) for name in found | before}
+            apart = self.bookings.mode_of(gpu) is not Mode.SM_SHARING
+            verdicts = who_computed(busy or (), known, can_tell_apart=apart)
+            computed = {name: did for name, did in verdicts.items() if name in found}
+        self.idle.note(gpu, now, computed)
+
+    def _whole_claim(self, gpu: str) -> str:
+        """The UID of the claim that has the whole GPU, if one does."""
+        if self.bookings.mode_of(gpu) is not Mode.WHOLE:
+            return ""
+        holders = (r.uid for r in self.bookings.records_on(gpu) for s in r.shares if s.gpu == gpu and s.mode)
+        return next(holders, "")
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         of_containers = _families("container", _CONTAINER_GAUGES, _CONTAINER_LABELS)
@@ -116,6 +143,7 @@ class Usage(Collector):
                 "memory_used_bytes": self._used.get(name),
                 "shares": len(shares),
                 "healthy": int(name not in faults),
+                "whole_idle_seconds": self.idle.seconds(name, self._whole_claim(name)),
             }
             _add(of_gpus, labels, values)
             current = self.inventory.mode_of(name) or IDLE
@@ -145,6 +173,7 @@ class Usage(Collector):
             "memory_borrowed_bytes": None if sample.used is None else max(0, sample.used - request),
             "sm_utilization_ratio": sm_ratio,
             "sm_fraction_utilization_ratio": None if sm_ratio is None else sm_ratio / entitled,
+            "idle_seconds": self.idle.seconds(gpu.name, holding.container.id),
         }
 
 

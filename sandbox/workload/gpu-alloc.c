@@ -13,12 +13,13 @@ enum { EXIT_OUT_OF_MEMORY = 2 };
 enum { CUDA_OUT_OF_MEMORY = 2, SM_COUNT = 16, MPS_ENABLED = 133, ATTACH_GLOBAL = 1, MIB = 1 << 20 };
 
 static const char usage[] =
-    "usage: gpu-alloc [--hold] [--info] [--managed] [SIZE...]\n"
+    "usage: gpu-alloc [--hold] [--idle] [--info] [--managed] [SIZE...]\n"
     "\n"
     "Prints each visible GPU's memory in MiB, then allocates each SIZE (3Gi, 500Mi) on each GPU.\n"
     "Exits 0, or 2 when out of memory, or 1 on any other error.\n"
     "\n"
     "  --hold     print \"holding\" and keep the memory until stopped\n"
+    "  --idle     as --hold, but leave the GPU no work; SIGUSR1 makes it work for a moment\n"
     "  --info     also print each GPU's SM count and whether MPS is on\n"
     "  --managed  allocate managed memory\n";
 
@@ -33,11 +34,15 @@ static int (*cuCtxSetCurrent)(void *);
 static int (*cuMemGetInfo_v2)(size_t *, size_t *);
 static int (*cuMemAlloc_v2)(uint64_t *, size_t);
 static int (*cuMemAllocManaged)(uint64_t *, size_t, unsigned);
+static int (*cuMemsetD8_v2)(uint64_t, unsigned char, size_t);
+static int (*cuCtxSynchronize)(void);
 
 struct gpu {
     int device;
     void *context;
     char uuid[41];
+    uint64_t last_address;
+    size_t last_size;
 };
 
 static void *loaded(void *address)
@@ -64,6 +69,8 @@ static void load_cuda(void)
     LOAD(cuMemGetInfo_v2);
     LOAD(cuMemAlloc_v2);
     LOAD(cuMemAllocManaged);
+    LOAD(cuMemsetD8_v2);
+    LOAD(cuCtxSynchronize);
 }
 
 static void check(int code, const char *action, const struct gpu *gpu)
@@ -116,7 +123,7 @@ static void print_compute(const struct gpu *gpu)
     printf("%s sms=%d mps=%s\n", gpu->uuid, sms, mps ? "on" : "off");
 }
 
-static void allocate(const struct gpu *gpu, const char *size_text, int managed)
+static void allocate(struct gpu *gpu, const char *size_text, int managed)
 {
     char action[80];
     uint64_t address;
@@ -124,6 +131,29 @@ static void allocate(const struct gpu *gpu, const char *size_text, int managed)
     snprintf(action, sizeof action, "allocate %s", size_text);
     check(cuCtxSetCurrent(gpu->context), "use the context", gpu);
     check(managed ? cuMemAllocManaged(&address, size, ATTACH_GLOBAL) : cuMemAlloc_v2(&address, size), action, gpu);
+    gpu->last_address = address;
+    gpu->last_size = size;
+}
+
+static void work_and_wait(const struct gpu *gpus, int count)
+{
+    for (const struct gpu *gpu = gpus; gpu < gpus + count; gpu++) {
+        check(cuCtxSetCurrent(gpu->context), "use the context", gpu);
+        if (gpu->last_size)
+            check(cuMemsetD8_v2(gpu->last_address, 0, gpu->last_size), "fill the memory", gpu);
+        check(cuCtxSynchronize(), "wait for the work", gpu);
+    }
+}
+
+static void idle_until_stopped(const struct gpu *gpus, int count, const sigset_t *wake)
+{
+    int received;
+    work_and_wait(gpus, count);
+    puts("holding");
+    while (sigwait(wake, &received) == 0) {
+        work_and_wait(gpus, count);
+        puts("worked");
+    }
 }
 
 /* A container's first process gets no signal that it does not handle. */
@@ -131,7 +161,7 @@ static void stop(int signal_number) { _exit(128 + signal_number); }
 
 int main(int argc, char **argv)
 {
-    int hold = 0, info = 0, managed = 0, size_count = 0, gpu_count;
+    int hold = 0, idle = 0, info = 0, managed = 0, size_count = 0, gpu_count;
     const char *sizes[argc];
     signal(SIGTERM, stop);
     signal(SIGINT, stop);
@@ -141,6 +171,8 @@ int main(int argc, char **argv)
             return fputs(usage, stdout) < 0;
         if (strcmp(argv[i], "--hold") == 0)
             hold = 1;
+        else if (strcmp(argv[i], "--idle") == 0)
+            idle = 1;
         else if (strcmp(argv[i], "--info") == 0)
             info = 1;
         else if (strcmp(argv[i], "--managed") == 0)
@@ -149,11 +181,18 @@ int main(int argc, char **argv)
             sizes[size_count++] = argv[i];
     }
 
+    sigset_t wake;
+    sigemptyset(&wake);
+    sigaddset(&wake, SIGUSR1);
+    if (idle) /* before CUDA starts threads, which would take the signal */
+        sigprocmask(SIG_BLOCK, &wake, NULL);
+
     load_cuda();
     check(cuInit(0), "start CUDA", NULL);
     check(cuDeviceGetCount(&gpu_count), "count the GPUs", NULL);
     struct gpu gpus[gpu_count + 1];
     for (int i = 0; i < gpu_count; i++) {
+        gpus[i].last_size = 0;
         open_gpu(&gpus[i], i);
         print_memory(&gpus[i]);
         if (info)
@@ -163,6 +202,8 @@ int main(int argc, char **argv)
         for (int i = 0; i < gpu_count; i++)
             allocate(&gpus[i], sizes[size], managed);
 
+    if (idle)
+        idle_until_stopped(gpus, gpu_count, &wake);
     if (hold)
         puts("holding");
     while (hold)

@@ -90,10 +90,10 @@ def test_top_shows_an_unknown_reading_as_unknown(width):
     shares = [share for claim in (CLAIMS[0], CLAIMS[4]) for share in read_shares(claim)]
     uses = combine(shares, {"a": read_metrics("a", METRICS)})
     lines = text(draw_top(uses, (), width, everywhere=True)).splitlines()
-    assert [line.split()[-7:] for line in lines] == [
-        ["GPU", "REQUEST", "LIMIT", "USED", "PEAK", "SM", "SUGGESTED"],
-        ["0", "10Gi", "?", "?", "1.9Gi", "?", "2.3Gi"],
-        ["4", "78.1Gi", "78.1Gi", "3Gi", "?", "?", "?"],
+    assert [line.split()[-8:] for line in lines] == [
+        ["GPU", "REQUEST", "LIMIT", "USED", "PEAK", "SM", "IDLE", "SUGGESTED"],
+        ["0", "10Gi", "?", "?", "1.9Gi", "?", "?", "2.3Gi"],
+        ["4", "78.1Gi", "78.1Gi", "3Gi", "?", "?", "?", "?"],
     ]
     assert uses[0].suggested == 2300 * MIB
     assert max(map(len, lines)) <= width

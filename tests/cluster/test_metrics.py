@@ -139,11 +139,13 @@ def check_readings(cluster, gpus):
     }
     names = [f"memory_{each}_bytes" for each in ("request", "limit", "used", "peak", "borrowed")]
     names += ["sm_utilization_ratio", "sm_fraction_utilization_ratio"]
+
+    def readings(name):
+        return {key: value for key, value in of_pod(cluster, name).items() if key != "idle_seconds"}
+
     for name, values in expected.items():
         wanted = pytest.approx(dict(zip(names, values, strict=True)))
-        cluster.wait_for(
-            lambda name=name, wanted=wanted: of_pod(cluster, name) == wanted, f"{name}: {wanted}"
-        )
+        cluster.wait_for(lambda name=name, wanted=wanted: readings(name) == wanted, f"{name}: {wanted}")
 
     uid = cluster.get("Pod", "burst")["metadata"]["uid"]
     assert read(cluster, "gpufrac_container_", uid=uid, container="main", UUID=gpus[1].uuid, gpu="1")
@@ -172,7 +174,7 @@ def check_the_reference(cluster):
     for family in families(cluster) + families(cluster, f"http://{controller}:{CONTROLLER_PORT}"):
         labels = {label for sample in family.samples for label in sample.labels} - {"le"}
         common = {"container": CONTAINER_LABELS, "gpu": GPU_LABELS}.get(family.name.split("_")[1], set())
-        assert labels >= common, family.name
+        assert labels >= common or not family.samples, family.name
         served[family.name + "_total" * (family.type == "counter")] = labels - common
     assert served == documented_metrics()
 

@@ -24,6 +24,7 @@ STRUCTURES = {
     "nvmlPciInfo_t": pynvml.nvmlPciInfo_t,
     "nvmlProcessInfo_t": pynvml.c_nvmlProcessInfo_t,
     "nvmlProcessUtilizationSample_t": pynvml.c_nvmlProcessUtilizationSample_t,
+    "nvmlSample_t": pynvml.c_nvmlSample_t,
     "nvmlSetMemoryLimits_v1_t": pynvml.c_nvmlSetMemoryLimits_v1_t,
 }
 ERRORS = ("NOT_SUPPORTED", "NOT_FOUND", "TIMEOUT", "FUNCTION_NOT_FOUND", "GPU_IS_LOST", "RESET_REQUIRED")
@@ -64,6 +65,7 @@ def test_the_products_numbers():
         "NVML_COMPUTEMODE_EXCLUSIVE_PROCESS": nvml.EXCLUSIVE_PROCESS,
         "NVML_DEVICE_MEMORY_LIMIT_MAX": nvml.NO_LIMIT,
         "NVML_FI_DEV_GET_GPU_RECOVERY_ACTION": nvml._RECOVERY_ACTION_FIELD,
+        "NVML_GPU_UTILIZATION_SAMPLES": nvml._GPU_UTILIZATION_SAMPLES,
         "NVML_GPU_FABRIC_STATE_IN_PROGRESS": nvml._FABRIC_IN_PROGRESS,
         "NVML_GPU_FABRIC_STATE_NOT_STARTED": nvml._FABRIC_NOT_STARTED,
         "nvmlEventTypeDoubleBitEccError": nvml.EVENT_DOUBLE_BIT_ECC,

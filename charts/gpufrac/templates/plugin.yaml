@@ -13,6 +13,7 @@
   "--mps-shm-dir=/dev/shm/gpufrac-mps"
   (print "--fallback-slots=" $plugin.fallbackSlots)
   (print "--health-recovery-seconds=" $plugin.healthRecoverySeconds)
+  (print "--idle-after-seconds=" $plugin.idleAfterSeconds)
   (ternary "--time-sliced-burst" "--no-time-sliced-burst" $plugin.timeSlicedBurst)
   (ternary "--restart-evicted" "--no-restart-evicted" $plugin.restartEvicted)
 }}

@@ -43,6 +43,8 @@ def _initialise(driver: Driver, request: Request) -> bytes:
     clients.join(driver, request, process, namespace)
 
     def exited() -> None:
+        for gpu in gpus:
+            process.finish_work(gpu)
         memory.cut_off(process, Cuda.UNKNOWN)
         del driver.processes[request.connection]
 
@@ -118,13 +120,27 @@ def _free_and_total(driver: Driver, process: Process, gpu: Gpu) -> tuple[int, in
 def _allocate(driver: Driver, process: Process, gpu: Gpu, size: int) -> bytes:
     if not size:
         raise Refused(Cuda.INVALID_VALUE)
+    process.resting_on.discard(gpu)
     return struct.pack("Q", memory.allocate(driver, process, gpu, size))
 
 
 def _allocate_managed(_: Driver, process: Process, gpu: Gpu, size: int) -> bytes:
     if not size:
         raise Refused(Cuda.INVALID_VALUE)
+    process.resting_on.discard(gpu)
     return struct.pack("Q", memory.allocate_managed(process, gpu, size))
+
+
+def _fill(_: Driver, process: Process, gpu: Gpu, address: int, size: int) -> bytes:
+    if address not in process.allocations or size > process.allocations[address].size:
+        raise Refused(Cuda.INVALID_VALUE)
+    process.resting_on.discard(gpu)
+    return b""
+
+
+def _synchronize(_: Driver, process: Process, gpu: Gpu) -> bytes:
+    process.finish_work(gpu)
+    return b""
 
 
 def _free(_: Driver, process: Process, __: Gpu, address: int) -> bytes:
@@ -145,7 +161,8 @@ _DEVICE_CALLS: dict[str, Callable[..., bytes]] = {
 
 _CONTEXT_CALLS: dict[str, Callable[..., bytes]] = {
     "cuDevicePrimaryCtxRelease_v2": _release_context,
-    "cuCtxSynchronize": lambda *_: b"",
+    "cuCtxSynchronize": _synchronize,
+    "cuMemsetD8_v2": _fill,
     "cuMemGetInfo_v2": lambda *call: struct.pack("QQ", *_free_and_total(*call)),
     "cuMemAlloc_v2": _allocate,
     "cuMemAllocManaged": _allocate_managed,

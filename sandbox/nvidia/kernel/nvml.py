@@ -13,6 +13,7 @@ from sandbox.nvidia.kernel.state import ComputeMode, Driver, EventSet, Gpu
 from sandbox.nvidia.spec import MIB
 
 _FIRST_HANDLE = 0x6E760000
+_GPU_UTILIZATION_SAMPLES = 1
 _NO_MIG_INSTANCE = 0xFFFFFFFF
 _NVIDIA_VENDOR = 0x10DE
 _RECOVERY_ACTION_FIELD = 230
@@ -181,13 +182,19 @@ def _processes(driver: Driver, request: Request, gpu: Gpu) -> bytes:
 
 def _process_utilization(driver: Driver, request: Request, gpu: Gpu) -> bytes:
     _check_supported(gpu.model.mig != "on")
-    now, use = time.time_ns() // 1000, readings.read_sm_use(driver, gpu)
-    if not use or int(request.args[1]) >= now:
+    if not (samples := readings.read_samples(driver, gpu, since=int(request.args[1]))):
         raise Refused(Nvml.NOT_FOUND)
     return b"".join(
-        struct.pack("IQ4I", request.caller.pid_of(process.caller), now, percent, percent // 2, 0, 0)
-        for process, percent in use.items()
+        struct.pack("IQ4I", request.caller.pid_of(process.caller), at, percent, percent // 2, 0, 0)
+        for process, (at, percent) in samples.items()
     )
+
+
+def _gpu_samples(driver: Driver, request: Request, gpu: Gpu) -> bytes:
+    since, kind = map(int, request.args[1:3])
+    _check_supported(gpu.model.mig != "on" and kind == _GPU_UTILIZATION_SAMPLES)
+    busy = sum(percent for _, percent in readings.read_samples(driver, gpu, since).values())
+    return struct.pack("QQ", time.time_ns() // 1000, min(100, busy))
 
 
 def _utilization(driver: Driver, _: Request, gpu: Gpu) -> bytes:
@@ -272,6 +279,7 @@ _DEVICE_CALLS: dict[str, Callable[[Driver, Request, Gpu], bytes]] = {
     "nvmlDeviceGetComputeRunningProcesses_v3": _processes,
     "nvmlDeviceGetMPSComputeRunningProcesses_v3": _processes,
     "nvmlDeviceGetProcessUtilization": _process_utilization,
+    "nvmlDeviceGetSamples": _gpu_samples,
     "nvmlDeviceGetUtilizationRates": _utilization,
     "nvmlDeviceGetTotalEccErrors": _ecc_errors,
     "nvmlDeviceGetFieldValues": _field_value,

@@ -1,5 +1,6 @@
 """The figures that NVML and nvidia-smi both report about a GPU."""
 
+import time
 from dataclasses import dataclass
 
 from sandbox.nvidia.kernel import memory
@@ -7,7 +8,7 @@ from sandbox.nvidia.kernel.caller import Caller
 from sandbox.nvidia.kernel.state import Driver, Gpu, Process
 from sandbox.nvidia.spec import MIB
 
-# Nothing computes here, so a process that holds memory beyond its context counts as this busy.
+# How busy a process is while it works.
 _BUSY_PERCENT = 60
 
 
@@ -55,10 +56,18 @@ def read_sm_use(driver: Driver, gpu: Gpu) -> dict[Process, int]:
     wanted = {
         process: min(_BUSY_PERCENT, process.thread_percentage)
         for process in driver.processes_on(gpu)
-        if not process.error and sum(held.gpu is gpu for held in process.allocations.values()) > 1
+        if process.works_on(gpu)
     }
     demand = max(100, sum(wanted.values()))
     return {process: max(1, int(percent * 100 / demand)) for process, percent in wanted.items()}
+
+
+def read_samples(driver: Driver, gpu: Gpu, since: int) -> dict[Process, tuple[int, int]]:
+    """The time and the percentage of each process's latest sample after `since`, in microseconds."""
+    now = time.time_ns() // 1000
+    samples = {process: (at, 1) for at, process in gpu.past_work}
+    samples |= {process: (now, percent) for process, percent in read_sm_use(driver, gpu).items()}
+    return {process: sample for process, sample in samples.items() if sample[0] > since}
 
 
 def read_utilization(driver: Driver, gpu: Gpu) -> tuple[int, int]:

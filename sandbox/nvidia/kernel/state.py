@@ -51,6 +51,8 @@ class Gpu:
         self.awaits_fabric = False
         # The processes that have a handle on it, until they shut NVML down.
         self.nvml_clients: set[Caller] = set()
+        # Work that has ended: when, in microseconds, and whose. The driver keeps only its latest samples.
+        self.past_work: deque[tuple[int, Process]] = deque(maxlen=100)
 
     @property
     def used(self) -> int:
@@ -81,6 +83,17 @@ class Process:
     accounted: bool = False  # whether it takes part in reclaim
     thread_percentage: float = 100
     pinned_limits: dict[Gpu, int] = field(default_factory=dict)
+    resting_on: set[Gpu] = field(default_factory=set)  # where it has waited for all its work to end
+
+    def works_on(self, gpu: Gpu) -> bool:
+        """Nothing computes here, so memory beyond the context stands for work, until that is waited for."""
+        holds_data = sum(held.gpu is gpu for held in self.allocations.values()) > 1
+        return holds_data and not self.error and gpu not in self.resting_on
+
+    def finish_work(self, gpu: Gpu) -> None:
+        if self.works_on(gpu):
+            gpu.past_work.append((time.time_ns() // 1000, self))
+        self.resting_on.add(gpu)
 
     def memory_on(self, gpu: Gpu) -> int:
         return sum(held.size for held in self.allocations.values() if held.gpu is gpu and not held.managed)

@@ -178,3 +178,9 @@ CUresult cuMemAllocManaged(CUdeviceptr *address, size_t size, unsigned flags)
     (void)flags;
     return call(address, sizeof *address, IN_CONTEXT(NUMBER(size)));
 }
+
+CUresult cuMemsetD8_v2(CUdeviceptr address, unsigned char value, size_t size)
+{
+    (void)value;
+    return call(NULL, 0, IN_CONTEXT(NUMBER(address), NUMBER(size)));
+}

@@ -309,6 +309,17 @@ nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUti
     return get_list(samples, count, sizeof *samples, ON(device, NUMBER(since)));
 }
 
+nvmlReturn_t nvmlDeviceGetSamples(nvmlDevice_t device, nvmlSamplingType_t type, unsigned long long since,
+                                  nvmlValueType_t *value_type, unsigned *count, nvmlSample_t *samples)
+{
+    if (!value_type)
+        return check(0);
+    *value_type = NVML_VALUE_TYPE_UNSIGNED_INT;
+    int code = get_list(samples, count, sizeof *samples, ON(device, NUMBER(since), NUMBER(type)));
+    /* Unlike the other lists, it succeeds when it is asked only for the count. */
+    return !samples && code == NVML_ERROR_INSUFFICIENT_SIZE ? NVML_SUCCESS : code;
+}
+
 /* Health */
 
 GETTER(nvmlDeviceGetSupportedEventTypes, unsigned long long)
