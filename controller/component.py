@@ -44,6 +44,7 @@ class Settings:
     preempt_kueue: bool = False
     pod_name: str = ""
     pod_uid: str = ""
+    steer_other_pods: bool = False
 
     @property
     def room(self) -> RoomSettings:

@@ -73,6 +73,7 @@ controller:
   translateWholeGpus: false
   placement: auto
   plainClaims: false
+  steerOtherPods: false
   templateGraceSeconds: 600
   # on, dry-run or off. Only with on does the controller get the right to evict pods.
   preemption: "on"

@@ -5,6 +5,7 @@ preferred node affinity. They are as of the pod's admission, and a stale name co
 """
 
 import heapq
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,10 @@ from dra_driver.names import Mode
 # Enough for a burst of pods not to use them all up, and for the scheduler's sample of nodes to hold some.
 _NAMED = 8
 _MOST_AVOIDED = 100
+# Enough to leave the choice among nodes without GPUs to the scheduler.
+_OTHERS_NAMED = 50
+# Added to a node's free GPUs, so that full nodes are still told apart by their CPU.
+_SLIVER = 0.05
 # Pods vary, so a node's CPU strands GPUs well before the average pod would use it all.
 _TIGHT = 0.7
 _TIGHT_GPUS = 0.25
@@ -125,7 +130,7 @@ def best_nodes(
             opening.append((_mismatch(node, wish.requests, part * wish.gpus), chance(), node.hostname))
     joined, opened = ([name for *_, name in heapq.nsmallest(_NAMED, each)] for each in (joining, opening))
     return [
-        *(Preference(100 - 8 * rank, (name,)) for rank, name in enumerate(joined)),
+        *_best_first(joined),
         *(Preference(40 - 4 * rank, tuple(opened[rank : rank + 2])) for rank in range(0, len(opened), 2)),
     ]
 
@@ -150,6 +155,28 @@ def away_from_borrowers(wish: Wish, nodes: Iterable[NodeRoom]) -> list[Preferenc
     return [
         Preference(weight, tuple(names[:_MOST_AVOIDED]), avoid=True) for weight, names in weighted if names
     ]
+
+
+def away_from_free_gpus(
+    requests: Amounts, nodes: Sequence[NodeRoom], others: Iterable[NodeRoom], chance: Callable[[], float]
+) -> list[Preference]:
+    """For a pod without a GPU: `others`, which have none, or else the most CPU left for each free GPU."""
+    fitting = [node for node in nodes if _has_room(node, requests)]
+    if not any(node.unbooked for node in fitting):
+        return []
+    roomy = (node.hostname for node in others if _has_room(node, requests))
+    if names := tuple(itertools.islice(roomy, _OTHERS_NAMED)):
+        return [Preference(100, names)]
+
+    def rank(node: NodeRoom) -> tuple[float, float]:
+        left = node.allocatable.cpu - node.requested.cpu - requests.cpu
+        return left / (node.unbooked + _SLIVER), chance()
+
+    return _best_first(node.hostname for node in heapq.nlargest(_NAMED, fitting, key=rank))
+
+
+def _best_first(hostnames: Iterable[str]) -> list[Preference]:
+    return [Preference(100 - 8 * rank, (name,)) for rank, name in enumerate(hostnames)]
 
 
 def _has_room(node: NodeRoom, wanted: Amounts) -> bool:

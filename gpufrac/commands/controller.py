@@ -50,6 +50,11 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 )
 @click.option("--plain-claims", is_flag=True, help="Apply --placement to nodes only, with no firstAvailable.")
 @click.option(
+    "--steer-other-pods",
+    is_flag=True,
+    help="Have pods without a GPU prefer nodes on which they leave CPU for the free GPUs.",
+)
+@click.option(
     "--preemption",
     type=click.Choice(["on", "dry-run", "off"], case_sensitive=False),
     default="on",

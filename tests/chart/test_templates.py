@@ -36,6 +36,7 @@ EVERYTHING = {
         "translateHami": True,
         "translateWholeGpus": True,
         "plainClaims": True,
+        "steerOtherPods": True,
         "preemption": "dry-run",
         "defragment": True,
         "preemptSchedulers": ["mine"],

@@ -4,10 +4,11 @@ Every watch but the one on pods is shared with other parts. Of a pod only its no
 """
 
 import operator
+import random
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 from controller.cluster.gpus import Inventory
 from controller.translation.node_choice import Amounts, GpuGroup, NodeRoom, Opening, is_cpu_short
 from controller.translation.packing import HOSTNAME
+from controller.translation.requests.annotations import WHOLE_GPU
 from dra_driver.approvals import lease_name, read_ledger
 from dra_driver.cluster.node_selectors import NodeConstraints
 from dra_driver.cluster.pods import LIVE_PODS, read_spec
@@ -67,6 +69,9 @@ class NodeRooms:
             self._follows_pods = True
             self._pods.start()
 
+    def knows_pods(self) -> bool:
+        return self._pods.synced.is_set() and self._pods.age() < _STALE_SECONDS
+
     def has_borrowers(self) -> bool:
         return bool(self._spare)
 
@@ -78,10 +83,24 @@ class NodeRooms:
         return verdict
 
     def open_to(self, spec: Json) -> list[NodeRoom]:
-        """The nodes on which a pod with this spec may run, going by their labels and taints."""
+        """The GPU nodes on which a pod with this spec may run, going by their labels and taints."""
+        rooms = self._current()
+        return [rooms[name] for name in self._names_open_to(spec) if name in rooms]
+
+    def others_open_to(self, spec: Json) -> Iterator[NodeRoom]:
+        """The same of the nodes without GPUs, ours or the device plugin's, in a random order."""
+        rooms = self._current()
+        names = [name for name in self._names_open_to(spec) if name not in rooms]
+        random.shuffle(names)
+        for name in names:
+            node = self._nodes.get(name)
+            if node and HOSTNAME in node.labels and not node.allocatable.get(WHOLE_GPU):
+                has, requested = amounts_in(node.allocatable), self._requested.get(name, Amounts())
+                yield NodeRoom(node.labels[HOSTNAME], (), 0, 0, has, requested)
+
+    def _names_open_to(self, spec: Json) -> list[str]:
         tolerations = tuple(tuple(each.items()) for each in spec.get("tolerations") or ())
-        names, rooms = self._reachable(NodeConstraints.of_pod(spec), tolerations), self._current()
-        return [rooms[name] for name in names if name in rooms]
+        return self._reachable(NodeConstraints.of_pod(spec), tolerations)
 
     def _find_reachable(
         self, constraints: NodeConstraints, tolerations: Iterable[Iterable[tuple[str, str]]]
@@ -96,7 +115,7 @@ class NodeRooms:
         ]
 
     def _current(self) -> Mapping[str, NodeRoom]:
-        knows_pods = self._pods.synced.is_set() and self._pods.age() < _STALE_SECONDS
+        knows_pods = self.knows_pods()
         with self._lock:
             if self._built_for != (wanted := (self._inventory.revision, knows_pods)):
                 self._built_for, self._rooms, self._outdated = wanted, {}, set(self._inventory.nodes())

@@ -4,16 +4,15 @@ A template is never changed. The pod gains its preference among nodes, and each 
 from the template gains the order among GPUs. Both are only preferences, so nothing here refuses anything.
 """
 
-import logging
 import time
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
 from controller.cluster.match_conditions import LiveClasses, names_class
-from controller.serving.json_patch import editable, patch_between
-from controller.serving.review import Kind, Review, Rule, Verdict, Webhook
+from controller.serving.json_patch import editable
+from controller.serving.review import Review, Rule, Webhook
 from controller.translation import keys
 from controller.translation.live.placement import Placer
+from controller.translation.live.preferring import preferring_webhook
 from controller.translation.packing import (
     Packing,
     Placement,
@@ -27,10 +26,8 @@ from controller.translation.templates import Template
 from dra_driver.cel import cel_literal
 from dra_driver.claim_specs import all_options
 from dra_driver.gate_probe import keeps_subrequests
-from dra_driver.kube import CLAIM_TEMPLATES, CLAIMS, PODS, ApiError, Json, Kube
+from dra_driver.kube import CLAIM_TEMPLATES, CLAIMS, PODS, Json, Kube
 from dra_driver.names import Mode
-
-log = logging.getLogger(__name__)
 
 # Kubernetes puts it on a claim that it makes from a pod's template.
 _FROM_TEMPLATE = "resource.kubernetes.io/pod-claim-name"
@@ -38,7 +35,6 @@ _FROM_TEMPLATE = "resource.kubernetes.io/pod-claim-name"
 _MOST_CLAIMS = 4
 _READ_SECONDS = 1.0
 _GATE_SECONDS = 60.0
-_FAILS_OPEN = {"failurePolicy": "Ignore", "timeoutSeconds": 2}
 
 
 class OwnClaims:
@@ -55,7 +51,6 @@ class OwnClaims:
         self._gate = False, 0.0
 
     def webhooks(self, scope: Json) -> list[Webhook]:
-        """`scope` has the fields that keep a webhook to the namespaces that gpufrac may change."""
         is_on = self._packing.placement is not Placement.NONE
         pods = {
             "placement-is-on": str(is_on).lower(),
@@ -72,14 +67,10 @@ class OwnClaims:
                 "names-a-fraction-class": names_class(self._fraction_classes()),
             }
 
+        claim_rule = Rule("resource.k8s.io", ["resourceclaims"])
         return [
-            Webhook(
-                name, Kind.MUTATING, [rule], conditions, partial(_patch, edit), overrides=scope | _FAILS_OPEN
-            )
-            for name, rule, conditions, edit in (
-                ("place-pods", Rule("", ["pods"]), pods.copy, self.placed_pod),
-                ("place-claims", Rule("resource.k8s.io", ["resourceclaims"]), claims, self.placed_claim),
-            )
+            preferring_webhook("place-pods", Rule("", ["pods"]), pods.copy, self.placed_pod, scope),
+            preferring_webhook("place-claims", claim_rule, claims, self.placed_claim, scope),
         ]
 
     def placed_pod(self, review: Review) -> Json:
@@ -132,12 +123,3 @@ class OwnClaims:
 
 def _is_annotated(key: str) -> str:
     return f"{cel_literal(key)} in object.metadata.?annotations.orValue({{}})"
-
-
-def _patch(edit: Callable[[Review], Json], review: Review) -> Verdict:
-    try:
-        return Verdict(patch=patch_between(review.object, edit(review)))
-    except Exception as error:  # The object has not been validated yet, and may be another driver's.
-        level = logging.INFO if isinstance(error, ApiError) else logging.WARNING
-        log.log(level, "a %s in %s gets no preference: %r", review.kind.kind, review.namespace, error)
-        return Verdict()

@@ -16,6 +16,7 @@ from controller.translation.live.cache import Replicas
 from controller.translation.live.gpu_nodes import LiveFleet
 from controller.translation.live.label_selectors import parse_selector
 from controller.translation.live.node_rooms import NodeRooms
+from controller.translation.live.other_pods import steering_webhook
 from controller.translation.live.own_claims import OwnClaims
 from controller.translation.live.placement import NodeNamer, Placer
 from controller.translation.live.template_gc import TICK_SECONDS, Collector
@@ -136,9 +137,11 @@ def translation(shared: Shared) -> Part:
         overrides=scope | {"failurePolicy": "Ignore", "timeoutSeconds": 1},
     )
     upkeep = Chore(collector.tick, min(TICK_SECONDS, options.template_grace_seconds / 2), collector.wake)
-    following = [Chore(rooms.follow_pods, every_seconds=3600)] if packing.placement is Placement.AUTO else []
+    steering = [steering_webhook(rooms, scope)] if options.steer_other_pods else []
+    needs_pods = packing.placement is Placement.AUTO or options.steer_other_pods
+    following = [Chore(rooms.follow_pods, every_seconds=3600)] if needs_pods else []
     return Part(
-        [*mutating, *own_claims.webhooks(scope), slips],
+        [*mutating, *own_claims.webhooks(scope), *steering, slips],
         [fleet.watcher, store.watcher, placer.watcher, *rooms.watchers],
         [upkeep, *following],
     )

@@ -59,8 +59,8 @@ class Cluster:
         for chore in part.chores[1:]:
             chore.run()
 
-    def node(self, name, **spec):
-        status = {"allocatable": {"cpu": "20", "memory": "100Gi", "pods": "110"}}
+    def node(self, name, more=None, **spec):
+        status = {"allocatable": {"cpu": "20", "memory": "100Gi", "pods": "110", **(more or {})}}
         labels = {"kubernetes.io/hostname": f"host-{name}", "zone": name}
         self.api.put(NODES.path(name=name), {"metadata": {"labels": labels}, "spec": spec, "status": status})
 
@@ -261,3 +261,46 @@ def test_a_claim_stays_as_it_is_where_the_api_server_would_drop_subrequests(clus
     cluster.api.put(PODS.path("team", "mine"), pod({}, **OWN))
     monkeypatch.setattr(cluster.api, "create", invalid)
     assert cluster.admit(own_claim(), "place-claims") == own_claim()
+
+
+def without_gpu(requests=None, **spec):
+    container = {"name": "web", "resources": {"requests": {"cpu": "2"} if requests is None else requests}}
+    return {"metadata": {"name": "web"}, "spec": {"containers": [container], **spec}}
+
+
+def test_pods_without_a_gpu_are_steered_only_on_request_and_never_wait_for_it(monkeypatch, cluster):
+    assert "steer-pods" not in cluster.webhooks
+    cluster = Cluster(monkeypatch, "--steer-other-pods", "--placement=none")
+    assert cluster.webhooks["steer-pods"].overrides["failurePolicy"] == "Ignore"
+
+    def steered():
+        return named(cluster.admit(without_gpu(), "steer-pods"))
+
+    cluster.book("b", 70, 70)
+    cluster.bind("c", "10")
+    assert steered() == ["b", "a", "c"]
+    cluster.node("device-plugin", more={"nvidia.com/gpu": "8"})
+    cluster.node("plain")
+    assert steered() == ["plain"]
+    cluster.bind("plain", "19")
+    assert steered() == ["b", "a", "c"]
+
+    cluster.bind("plain", None)
+    for name in "abc":
+        cluster.node(name, taints=[{"key": "nvidia.com/gpu", "effect": "NoSchedule"}])
+    assert steered() == []
+
+
+def test_a_pod_is_not_steered_blindly_or_against_its_own_needs(monkeypatch):
+    cluster = Cluster(monkeypatch, "--steer-other-pods")
+    spread = {"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "ScheduleAnyway"}
+    for written in (
+        without_gpu({}),
+        without_gpu({"cpu": "2", "nvidia.com/gpu": "1"}),
+        without_gpu(topologySpreadConstraints=[spread]),
+        without_gpu(containers=[{}]),
+    ):
+        assert cluster.admit(written, "steer-pods") == written
+    assert named(cluster.admit(without_gpu(), "steer-pods"))
+    monkeypatch.setattr(Watcher, "age", lambda watcher: 61)
+    assert cluster.admit(without_gpu(), "steer-pods") == without_gpu()

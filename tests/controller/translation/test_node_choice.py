@@ -11,6 +11,7 @@ from controller.translation.node_choice import (
     Opening,
     Wish,
     away_from_borrowers,
+    away_from_free_gpus,
     best_nodes,
     is_cpu_short,
 )
@@ -122,3 +123,17 @@ def test_few_nodes_are_named_each_once_and_all_have_room(frees, wanted):
     named = order(wanted, nodes.values())
     assert min(8, len(fitting)) <= len(named) == len(set(named) & fitting) <= 16
     assert all(1 <= each.weight <= 100 for each in best_nodes(wanted, nodes.values(), True, lambda: 0))
+
+
+def test_a_pod_without_a_gpu_prefers_nodes_that_have_none_and_else_the_most_cpu_for_each_free_gpu():
+    def steered(nodes, others=()):
+        return [
+            each.hostnames for each in away_from_free_gpus(wish(0, 10).requests, nodes, others, lambda: 0)
+        ]
+
+    full, half = room("full", *[0] * 8, used=80), room("half", 0, 0, 0, 0, used=30)
+    nodes = [room("empty"), half, room("no-cpu", *[0] * 8, used=90), full]
+    busy, plain = room("busy", gpus=0, used=90), [room(f"plain-{at}", gpus=0) for at in range(60)]
+    assert steered(nodes, [busy]) == [("full",), ("half",), ("empty",)]
+    assert steered(nodes, [busy, *plain]) == [tuple(each.hostname for each in plain[:50])]
+    assert steered([full], plain) == [], "it could strand nothing"
