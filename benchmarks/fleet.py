@@ -109,6 +109,15 @@ def fleet_pod(
     }
 
 
+def replica_set(pod: Json, replicas: int = 1) -> Json:
+    """It adopts the pods with the same label `workload`. Only a pod with an owner can be moved."""
+    name = pod["metadata"]["labels"]["workload"]
+    metadata = {field: pod["metadata"][field] for field in ("labels", "annotations")}
+    selector, template = {"matchLabels": {"workload": name}}, {"metadata": metadata, "spec": pod["spec"]}
+    spec = {"replicas": replicas, "selector": selector, "template": template}
+    return {"metadata": {"name": name}, "spec": spec}
+
+
 def in_parallel(work: Callable[[T], object], items: Iterable[T], threads: int = 8) -> None:
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(work, items))

@@ -23,12 +23,12 @@ from rich.table import Table
 
 from benchmarks.connection import SandboxKube
 from benchmarks.demand import MIX, Demand, arrivals, baselines
-from benchmarks.fleet import Fleet, fleet_pod, in_parallel, like_nodes, wait_until
+from benchmarks.fleet import Fleet, fleet_pod, in_parallel, like_nodes, replica_set, wait_until
 from benchmarks.settings import SETTINGS, control_plane
 from benchmarks.tenants import Tenants
 from controller.translation import keys
 from dra_driver.errors import GpufracError
-from dra_driver.kube import PODS, Json, Kube, Resource
+from dra_driver.kube import Json, Kube, Resource
 from dra_driver.sizes import format_size
 from sandbox.client import Sandbox
 
@@ -36,7 +36,6 @@ from sandbox.client import Sandbox
 TARGET = 1.07
 TARGET_AFTER_DEFRAG = 1.03
 _PACKERS = ("default", "pack")
-_REPLICA_SETS = Resource("apps/v1", "replicasets")
 _SERVICES = Resource("v1", "services")
 
 
@@ -70,7 +69,7 @@ class Run:
     """Whatever the scheduler does, one seed gives the same arrivals and departures."""
 
     def __init__(self, kube: Kube, fleet: Fleet, tenants: Tenants, plan: Plan) -> None:
-        self._kube, self._fleet, self._tenants, self._plan = kube, fleet, tenants, plan
+        self._fleet, self._tenants, self._plan = fleet, tenants, plan
         self._arrivals = arrivals(plan.seed)
         self._departures = random.Random(f"departures {plan.seed}")
         self._present: list[Demand] = []
@@ -99,23 +98,9 @@ class Run:
 
     def defragmented(self, defrag: Callable[[], None]) -> Json:
         """Only a pod with an owner can move, so ReplicaSets adopt them all first. None leaves after that."""
-        namespace = self._tenants.namespace
         replicas = Counter(map(_workload, self._present))
         like = {_workload(each): each for each in self._present}
-        in_parallel(
-            lambda name: self._kube.create(
-                _REPLICA_SETS.path(namespace), _replica_set(like[name], replicas[name])
-            ),
-            replicas,
-        )
-
-        def are_adopted() -> bool:
-            time.sleep(1)
-            return all(
-                "ownerReferences" in each["metadata"] for each in self._kube.items(PODS.path(namespace))
-            )
-
-        wait_until(are_adopted, "the ReplicaSets to adopt their pods")
+        self._tenants.have_adopted([replica_set(_pod(like[name]), replicas[name]) for name in replicas])
         before = {share.pod for share in self._tenants.settled_shares()}
         defrag()
         wait_until(lambda: self._sample().pods == len(before), "the moved pods to be replaced")
@@ -190,14 +175,6 @@ def _pod(demand: Demand) -> Json:
 
 def _workload(demand: Demand) -> str:
     return demand.service or f"{demand.kind.name}-{format_size(demand.memory).lower()}"
-
-
-def _replica_set(like: Demand, replicas: int) -> Json:
-    pod, name = _pod(like), _workload(like)
-    del pod["metadata"]["name"]
-    template = {"metadata": pod["metadata"], "spec": pod["spec"]}
-    spec = {"replicas": replicas, "selector": {"matchLabels": {"workload": name}}, "template": template}
-    return {"metadata": {"name": name}, "spec": spec}
 
 
 def _service(name: str) -> Json:

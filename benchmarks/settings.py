@@ -12,6 +12,8 @@ from sandbox.settings import Settings
 # The controller's arguments.
 SETTINGS = {
     "default": [],
+    "steer": ["--steer-other-pods"],
+    "steer-defragment": ["--steer-other-pods", "--defragment"],
     "pack": ["--placement=pack"],
     "pack-plain": ["--placement=pack", "--plain-claims"],
     "spread": ["--placement=spread"],

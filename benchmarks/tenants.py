@@ -14,6 +14,7 @@ from dra_driver.watching import Watcher
 
 _ATTEMPTS = 5
 _NO_ROOM = re.compile("cannot allocate all claims|Insufficient |Too many pods|didn't match Pod's node")
+_REPLICA_SETS = Resource("apps/v1", "replicasets")
 _ACCOUNTS = Resource("v1", "serviceaccounts")
 
 
@@ -31,6 +32,7 @@ class _Pod:
     # The scheduler looked at every node and found no room, which a refusal by the mode guard is not.
     unschedulable: bool
     has_claims: bool
+    is_owned: bool
 
 
 class Tenants:
@@ -83,6 +85,16 @@ class Tenants:
         gone = set(names)
         wait_until(lambda: not any(share.pod in gone for share in self._shares()), "claims to be released")
 
+    def have_adopted(self, replica_sets: Sequence[Json]) -> None:
+        """Returns when every bound pod with a claim has an owner."""
+        in_parallel(lambda each: self._kube.create(_REPLICA_SETS.path(self.namespace), each), replica_sets)
+        wait_until(
+            lambda: all(
+                pod.is_owned for pod in self._pods.snapshot().values() if pod.bound and pod.has_claims
+            ),
+            "the ReplicaSets to adopt their pods",
+        )
+
     def is_bound(self, name: str) -> bool:
         return bool((pod := self._pod(name)) and pod.bound)
 
@@ -134,7 +146,8 @@ class Tenants:
 def _read_pod(pod: Json) -> _Pod:
     conditions = pod["status"].get("conditions", ())
     no_room = any(_NO_ROOM.search(each.get("message", "")) for each in conditions)
-    return _Pod(bool(pod["spec"].get("nodeName")), no_room, bool(pod["spec"].get("resourceClaims")))
+    spec, is_owned = pod["spec"], "ownerReferences" in pod["metadata"]
+    return _Pod(bool(spec.get("nodeName")), no_room, bool(spec.get("resourceClaims")), is_owned)
 
 
 def _read_shares(claim: Json) -> tuple[Share, ...] | None:

@@ -9,7 +9,7 @@ import os
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -18,13 +18,14 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.connection import SandboxKube
-from benchmarks.fleet import Fleet, FleetNode, fleet_pod
+from benchmarks.fleet import Fleet, FleetNode, fleet_pod, replica_set, wait_until
 from benchmarks.settings import SETTINGS, control_plane
 from benchmarks.tenants import Tenants
 from benchmarks.trace_files import WHOLE, TraceNode, TracePod, draw, read_nodes, read_pods
 from controller.translation import keys
 from dra_driver.errors import GpufracError
-from dra_driver.kube import Json
+from dra_driver.kube import CLAIMS, Json, Kube
+from dra_driver.names import DEFAULT_NAMESPACE
 from dra_driver.sizes import MIB
 
 # Means of the ten seeds in the authors' result file, for the default list on all nodes, with no taint.
@@ -32,13 +33,15 @@ PUBLISHED = {"FGD": 0.954, "BestFit": 0.931, "Random": 0.875}
 _PUBLISHED_IN = 'Weng et al., "Beware of Fragmentation", USENIX ATC 2023'
 _MODEL = "gpufrac.invalid/model"
 _LARGE_POD_GPUS = 8
+# How long the controller gets to begin a plan for a refused pod.
+_PATIENCE_SECONDS = 1.5
 # How far the default may fall below `none`, by whether the nodes are tainted.
 _MOST_LOSS = {False: 0.01, True: 0.0}
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Each figure but the first two is a part of all GPUs."""
+    """Each float is a part of all GPUs."""
 
     gpus: int
     pods_offered: int
@@ -47,6 +50,32 @@ class Outcome:
     untouched: float
     # What had been asked for when the first pod of eight GPUs was refused that an empty node could hold.
     load_at_large_refusal: float | None
+    # Of those that were placed. One that is moved twice counts once.
+    pods_moved: int
+
+
+class Movable:
+    """Gives each placed pod a ReplicaSet, and lets a refused one wait for `--defragment`."""
+
+    def __init__(self, kube: Kube, tenants: Tenants) -> None:
+        self._kube, self._tenants = kube, tenants
+        self._ownerless: list[Json] = []
+
+    def still_refused(self, manifests: Mapping[str, Json], refused: Collection[str]) -> set[str]:
+        """`manifests` are those of a wave's pods that ask for a GPU."""
+        self._ownerless += [each for name, each in manifests.items() if name not in refused]
+        if waiting := manifests.keys() & refused:
+            self._tenants.have_adopted(list(map(replica_set, self._ownerless)))
+            wait_until(self._is_at_rest, "the controller's moves", timeout=900)
+            self._ownerless = [manifests[name] for name in waiting if self._tenants.is_bound(name)]
+        return {name for name in refused if not self._tenants.is_bound(name)}
+
+    def _is_at_rest(self) -> bool:
+        for _ in range(5):
+            time.sleep(_PATIENCE_SECONDS / 5)
+            if any(True for _ in self._kube.items(CLAIMS.path(DEFAULT_NAMESPACE))):
+                return False
+        return True
 
 
 def fleet_nodes(nodes: Sequence[TraceNode], tainted: bool) -> list[FleetNode]:
@@ -64,7 +93,12 @@ def fleet_nodes(nodes: Sequence[TraceNode], tainted: bool) -> list[FleetNode]:
 
 
 def replay(
-    fleet: Fleet, tenants: Tenants, nodes: Sequence[TraceNode], pods: Sequence[TracePod], wave: int
+    fleet: Fleet,
+    tenants: Tenants,
+    nodes: Sequence[TraceNode],
+    pods: Sequence[TracePod],
+    wave: int,
+    movable: Movable | None = None,
 ) -> Outcome:
     (size,) = {offer.capacity for offers in fleet.offers.values() for offer in offers.values()}
     gpus = sum(node.gpus for node in nodes)
@@ -75,7 +109,11 @@ def replay(
     asked, at_full_load, large_refusal = 0, None, None
     for start in range(0, len(pods), wave):
         coming = {f"pod-{start + offset}": pod for offset, pod in enumerate(pods[start : start + wave])}
-        refused = tenants.add([_manifest(name, pod, size) for name, pod in coming.items()])
+        manifests = {name: _manifest(name, pod, size) for name, pod in coming.items()}
+        refused = tenants.add(list(manifests.values()))
+        if movable:
+            with_gpus = {name: manifests[name] for name, pod in coming.items() if pod.gpus}
+            refused = movable.still_refused(with_gpus, refused)
         tenants.remove(refused)
         for name, pod in coming.items():
             asked += pod.demand
@@ -87,7 +125,8 @@ def replay(
     if over_booked := tenants.over_booked():
         raise GpufracError(f"the guard let {min(over_booked)} onto a GPU that had no room for it")
     untouched = 1 - len({(each.node, each.gpu) for each in tenants.settled_shares()}) / gpus
-    return Outcome(gpus, len(pods), at_full_load or end, end, untouched, large_refusal)
+    moved = {each.pod for each in tenants.settled_shares()} - {f"pod-{at}" for at in range(len(pods))}
+    return Outcome(gpus, len(pods), at_full_load or end, end, untouched, large_refusal, len(moved))
 
 
 def _manifest(name: str, pod: TracePod, gpu_size: int) -> Json:
@@ -95,7 +134,7 @@ def _manifest(name: str, pod: TracePod, gpu_size: int) -> Json:
     if pod.gpus and pod.gpu_milli < WHOLE:
         annotations = {keys.SIZE: str(gpu_size // MIB * pod.gpu_milli // WHOLE), keys.DEVICES: str(pod.gpus)}
     requests = {"cpu": f"{pod.cpu_milli}m", "memory": f"{pod.memory_mib}Mi"}
-    manifest = fleet_pod(name, annotations, requests=requests)
+    manifest = fleet_pod(name, annotations, labels={"workload": name}, requests=requests)
     if pod.gpu_milli == WHOLE:
         manifest["spec"]["containers"][0]["resources"]["limits"] = {"nvidia.com/gpu": str(pod.gpus)}
     if pod.models:
@@ -114,7 +153,9 @@ def _measure(
         Fleet(kube := SandboxKube(sandbox), fleet_nodes(nodes, tainted), tidy=False) as fleet,
         Tenants(kube, fleet, "trace", tidy=False) as tenants,
     ):
-        outcome = replay(fleet, tenants, nodes, [pod for pod in pods if pod.gpus or not tainted], wave)
+        movable = Movable(kube, tenants) if "--defragment" in SETTINGS[setting] else None
+        offered = [pod for pod in pods if pod.gpus or not tainted]
+        outcome = replay(fleet, tenants, nodes, offered, wave, movable)
         version = kube.get("/version")["gitVersion"]
     return asdict(outcome) | {"kubernetes": version, "seconds": round(time.monotonic() - started)}
 
@@ -137,6 +178,11 @@ def _show(results: dict[str, list[Json]], console: Console) -> None:
             each(runs, "load_at_large_refusal", "{:.0%}".format),
         )
     console.print(table)
+    for setting, runs in results.items():
+        if moved := _mean(runs, "pods_moved"):
+            console.print(
+                f"{setting} moved {moved:.0f} of the {_mean(runs, 'pods_offered'):.0f} pods offered."
+            )
     published = ", ".join(f"{policy} {ratio:.1%}" for policy, ratio in PUBLISHED.items())
     console.print(f"Published for the default list on all nodes, untainted: {published} ({_PUBLISHED_IN}).")
 
