@@ -11,11 +11,11 @@ def timestamp() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def new_event(subject: Json, kind: str, reason: str, message: str, source: Json) -> Json:
-    """`subject` refers to a pod or a node, and `kind` is Normal or Warning."""
+def new_event(subject: Json, kind: str, reason: str, message: str, source: Json, key: str = "") -> Json:
+    """`subject` refers to a pod or a node, and `kind` is Normal or Warning. `key` ends the event's name."""
     now = timestamp()
     return {
-        "metadata": {"name": f"{shorten(subject['name'], 230)}.{time.time_ns():x}"},
+        "metadata": {"name": f"{shorten(subject['name'], 230)}.{key or format(time.time_ns(), 'x')}"},
         "involvedObject": {"apiVersion": "v1", **subject},
         "type": kind,
         "reason": reason,

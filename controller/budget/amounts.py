@@ -1,4 +1,4 @@
-"""Checks a Namespace's budget and guarantee as they are set. Only such a write is sent here."""
+"""Checks a Namespace's budget, guarantee and idle timeout as they are set. Only such a write is sent here."""
 
 from collections.abc import Mapping
 
@@ -7,14 +7,15 @@ from controller.cluster.gpus import Inventory
 from controller.serving.review import Kind, Review, Rule, Verdict, Webhook
 from dra_driver.cel import cel_literal
 from dra_driver.charges import BUDGET_ANNOTATION, GUARANTEE_ANNOTATION, Budget, read_budget, read_guarantee
+from dra_driver.cluster.idle_timeouts import IDLE_TIMEOUT_ANNOTATION, read_idle_timeout
 from dra_driver.cluster.teams import above_budget, overpromised
 from dra_driver.kube import Json
 
 _TIMEOUT_SECONDS = 2
-_ANNOTATIONS = (BUDGET_ANNOTATION, GUARANTEE_ANNOTATION)
+_ANNOTATIONS = (BUDGET_ANNOTATION, GUARANTEE_ANNOTATION, IDLE_TIMEOUT_ANNOTATION)
 
 SETS_AN_AMOUNT = {
-    "sets-a-budget-or-guarantee": f"{cel_literal(list(_ANNOTATIONS))}.exists(key,"
+    "sets-an-amount": f"{cel_literal(list(_ANNOTATIONS))}.exists(key,"
     " object.metadata.?annotations[?key].hasValue() && (oldObject == null ||"
     " oldObject.metadata.?annotations[?key] != object.metadata.?annotations[?key]))"
 }
@@ -25,6 +26,9 @@ def check_amounts(new: Json, old: Json | None, guarantees: Mapping[str, Budget],
     name, before = new["metadata"]["name"], _annotations(old)
     changed = {key for key in _ANNOTATIONS if _annotations(new).get(key) != before.get(key)}
     budget, guarantee = read_budget(new), read_guarantee(new)
+    timeout = read_idle_timeout(new)
+    if timeout and timeout.problem and IDLE_TIMEOUT_ANNOTATION in changed:
+        return Verdict(timeout.problem)
     warnings = []
     if budget and BUDGET_ANNOTATION in changed:
         # Not refused, because a manifest with such a budget has always been accepted.

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from controller.cluster.view import ClusterView
 from controller.room.hold_store import HoldStore
+from controller.room.idle_notices import IdleNotices
 from controller.room.progress import Progress
 from controller.room.reports import HOLDS, PLANNING, Reports
 from controller.room.setbacks import Setbacks
@@ -53,6 +54,7 @@ class Engine:
         self._kube, self._settings, self._leading, self._clock = kube, settings, leading, clock
         self._setbacks, self._reports = Setbacks(), Reports(kube)
         self._progress = Progress(kube, self.store, settings, self._setbacks, self._look, leading)
+        self._notices = IdleNotices(self._reports, settings)
         self._has_holds = False
         # Since the last fresh start: the likenesses of the pods without a plan, the holds that a dry run
         # would have stored, and the time that all that took.
@@ -89,6 +91,7 @@ class Engine:
             except GpufracError as error:  # One hold's trouble must not keep the others waiting.
                 failure = GpufracError(f"{claim.name}: {error}")
         self._progress.forget_all_but({each.name for each in self.store.claims()}, self._clock())
+        self._notices.tick(self.view.snapshot, self._clock())
         if self.view.waiting:
             self._plan()
         if failure:
@@ -139,7 +142,7 @@ class Engine:
             pod.priority >= p for p in outlook.kept_from.values()
         )
         is_owed = (outlook.left_of_guarantee(pod.namespace) or 0) > 0
-        if not (outranks or is_owed or self._settings.defragment):
+        if not (outranks or is_owed or outlook.idle or self._settings.defragment):
             return
         like = outlook.likeness(pod), own and own.name
         if like in self._hopeless or (len(holds) >= MOST_HOLDS and not own):
@@ -158,6 +161,8 @@ class Engine:
 
     def _begin(self, hold: Hold, outlook: Outlook) -> None:
         assert hold.waiter
+        if idle := {each.uid for each in hold.victims if each.reason is Reason.IDLE}:
+            self._notices.warn(idle, outlook.snapshot, outlook.now)
         if self._settings.preemption is Preemption.ON:
             self.store.save(hold)
             self._reports.held(hold)

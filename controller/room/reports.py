@@ -7,9 +7,12 @@ from contextlib import ExitStack, contextmanager
 from prometheus_client import Counter, Gauge, Histogram
 
 from dra_driver.cluster.holds import Booking, Hold, Reason, Victim
+from dra_driver.cluster.pods import Pod
 from dra_driver.cluster.snapshot import Snapshot
-from dra_driver.kube import EVENTS, ApiError, Kube
+from dra_driver.durations import format_duration
+from dra_driver.kube import EVENTS, ApiError, Kube, tolerating
 from dra_driver.pod_actions import new_event
+from dra_driver.room.idle_pods import timeout_of
 from dra_driver.room.outlook import claims_of
 from dra_driver.sizes import format_size
 from dra_driver.tracing import claim_span, current_traceparent
@@ -23,7 +26,7 @@ PLANNING = Histogram(
 _EVICTIONS = Counter("gpufrac_room_evictions", "Pods evicted to make room.", ["reason", "namespace"])
 _FAILURES = Counter("gpufrac_holds_abandoned", "Holds that were given up before their pods had the room.")
 
-_EVENT_OF = {Reason.PRIORITY: "Preempted", Reason.RECLAIM: "Reclaimed", Reason.DEFRAGMENT: "Moved"}
+_EVENT_OF = {Reason.IDLE: "IdleReclaimed", Reason.PRIORITY: "Preempted", Reason.RECLAIM: "Reclaimed", Reason.DEFRAGMENT: "Moved"}
 _DRY_RUN = "PreemptionDryRun"
 
 
@@ -41,22 +44,22 @@ class Reports:
             message += ". No pod may be evicted for it, so it waits there ahead of pods of lower priority."
         else:
             message += ", and no pod has to be evicted."
-        self._tell(waiter, "Normal", "RoomHeld", message)
+        self.tell(waiter, "Normal", "RoomHeld", message)
 
     def would_hold(self, hold: Hold, snapshot: Snapshot) -> None:
         assert hold.waiter
         planned = f"room would be held for it on node {hold.waiter.node}, where {_pods(hold)} be evicted"
-        self._tell(hold.waiter, "Normal", _DRY_RUN, f"With preemption on, {planned} (reason: {hold.reason}).")
+        self.tell(hold.waiter, "Normal", _DRY_RUN, f"With preemption on, {planned} (reason: {hold.reason}).")
         for victim in hold.victims:
             message = f"With preemption on, it would be evicted {_why(victim, hold, snapshot)}."
-            self._tell(victim, "Normal", _DRY_RUN, message)
+            self.tell(victim, "Normal", _DRY_RUN, message)
 
     def abandoned(self, hold: Hold, why: str, detail: object = "") -> None:
         """`detail` may name anyone, so it goes only to the log."""
         _FAILURES.inc()
         log.warning("gave up %s, because %s. %s", hold.name, why, detail)
         if hold.waiter:
-            self._tell(hold.waiter, "Warning", "HoldAbandoned", f"Its room is no longer held, because {why}.")
+            self.tell(hold.waiter, "Warning", "HoldAbandoned", f"Its room is no longer held, because {why}.")
 
     @contextmanager
     def evicting(self, victim: Victim, hold: Hold, snapshot: Snapshot) -> Iterator[None]:
@@ -71,14 +74,16 @@ class Reports:
                     spans.enter_context(claim_span(name, claim.uid, about, [link]))
             yield
         _EVICTIONS.labels(victim.reason, victim.namespace).inc()
-        self._tell(victim, "Warning", _EVENT_OF[victim.reason], f"Evicted {_why(victim, hold, snapshot)}.")
+        self.tell(victim, "Warning", _EVENT_OF[victim.reason], f"Evicted {_why(victim, hold, snapshot)}.")
 
-    def _tell(self, pod: Booking | Victim, kind: str, reason: str, message: str) -> None:
+    def tell(self, pod: Booking | Victim | Pod, kind: str, reason: str, message: str, key: str = "") -> None:
+        """An event with a `key` is written only if the pod has none with that key."""
         log.info("%s/%s: %s", pod.namespace, pod.name, message, extra={"reason": reason})
         subject = {"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
-        event = new_event(subject, kind, reason, message, {"component": "gpufrac-controller"})
+        event = new_event(subject, kind, reason, message, {"component": "gpufrac-controller"}, key)
         try:
-            self._kube.create(EVENTS.path(pod.namespace), event)
+            with tolerating(409):
+                self._kube.create(EVENTS.path(pod.namespace), event)
         except ApiError as error:
             log.warning("cannot write that as an event: %s", error)
 
@@ -101,5 +106,8 @@ def _why(victim: Victim, hold: Hold, snapshot: Snapshot) -> str:
             f"because namespace {victim.namespace} holds more GPU memory than its guarantee of {guarantee}, "
             "and the namespace that lent it needs it back"
         )
+    if victim.reason is Reason.IDLE:
+        timeout = format_duration(timeout_of(snapshot.pods[victim.uid], snapshot) or 0)
+        return f"because it has been idle for longer than its timeout of {timeout}, and {other} needs the room"
     assert waiter
     return f"to make room for {other}, whose priority is {waiter.priority}"

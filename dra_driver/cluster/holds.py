@@ -25,7 +25,7 @@ class Reason(StrEnum):
     """Why room is made. Those that end pods are in order of cost, the cheapest first."""
 
     DEFRAGMENT = "Defragment"
-    # An idle timeout belongs here: a loss, but of a share that nobody uses.
+    IDLE = "Idle"
     RECLAIM = "Reclaim"
     PRIORITY = "Priority"
     # The room is free, or the pods that have it are ending already.

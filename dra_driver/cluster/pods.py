@@ -13,6 +13,7 @@ from datetime import datetime
 from functools import lru_cache
 
 from dra_driver.cluster.node_selectors import LabelSelector, View
+from dra_driver.cluster.idle_timeouts import IdleTimeout, read_idle_timeout
 from dra_driver.kube import Json
 from dra_driver.sizes import parse_exact_quantity
 
@@ -83,6 +84,7 @@ class Pod:
     # The UID of an owner that would put a like pod in its place.
     replaced_by: str = ""
     may_move: bool = True
+    idle_timeout: IdleTimeout | None = None
     is_pending: bool = True
     is_ready: bool = False
     is_queued_by_kueue: bool = False
@@ -123,6 +125,7 @@ def read_pod(pod: Json) -> Pod:
         ),
         replaced_by=sys.intern(replacing_owner(pod)),
         may_move=annotations.get(_SAFE_TO_EVICT, "").strip().lower() != "false",
+        idle_timeout=read_idle_timeout(pod),
         is_pending=status.get("phase", "Pending") == "Pending",
         is_ready=conditions.get("Ready", {}).get("status") == "True",
         is_queued_by_kueue=any(key.startswith("kueue.x-k8s.io/") for key in (*labels, *annotations)),

@@ -14,6 +14,7 @@ from dra_driver.charges import (
     read_demand,
     read_guarantee,
 )
+from dra_driver.cluster.idle_timeouts import IdleTimeout, read_idle_timeout
 from dra_driver.devices import GpuKind, PublishedGpu
 from dra_driver.kube import Json
 from dra_driver.policy.classes import read_reservations, reservation_of
@@ -59,6 +60,8 @@ class Teams:
     # The allocated memory of each namespace that has a guarantee, and the memory of all GPUs.
     allocated: Mapping[str, int] = field(default_factory=dict)
     capacity: int | None = None
+    # By namespace.
+    idle_timeouts: Mapping[str, IdleTimeout] = field(default_factory=dict)
 
     def steered(self, spec: Json, namespace: str) -> Json:
         """The spec of a claim that is created with `spec` now."""
@@ -117,6 +120,7 @@ def assemble_teams(
         guarantees=guarantees,
         allocated={name: tariff.usage(demands.by_namespace[name]).allocated for name in guarantees},
         capacity=sum(gpu.memory for gpu in gpus) if sees_gpus else None,
+        idle_timeouts={name: found for name in sorted(named) if (found := read_idle_timeout(named[name]))},
     )
 
 

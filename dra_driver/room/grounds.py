@@ -23,7 +23,9 @@ def reason_of(ranked: Rank) -> Reason:
     return _REASONS[ranked[0]]
 
 
-def for_loss(outlook: Outlook, waiter: Pod, *, by_guarantee: bool, heed_guarantees: bool = True) -> Grounds:
+def for_loss(
+    outlook: Outlook, waiter: Pod, *, by_guarantee: bool, heed_guarantees: bool, heed_replacements: bool
+) -> Grounds:
     """`by_guarantee` says that `waiter` keeps its namespace within its guarantee."""
 
     @cache
@@ -35,7 +37,25 @@ def for_loss(outlook: Outlook, waiter: Pod, *, by_guarantee: bool, heed_guarante
             return rank(Reason.RECLAIM, priority)
         return rank(Reason.PRIORITY, priority) if priority < waiter.priority else None
 
-    return lambda pod: judge(pod.namespace, pod.priority) if _may_be_evicted(outlook, pod) else None
+    def would_take_it_back(pod: Pod) -> bool:
+        """Whether the pod that replaces `pod` could evict `waiter`, so that both would end for nothing."""
+        if not (pod.replaced_by and pod.spec.may_preempt):
+            return False
+        if pod.namespace != waiter.namespace and outlook.left_of_guarantee(waiter.namespace) is not None:
+            if by_guarantee:
+                return False
+            if (left := outlook.left_of_guarantee(pod.namespace)) is not None and left >= 0:
+                return True
+        return pod.priority > waiter.priority
+
+    def grounds(pod: Pod) -> Rank | None:
+        if not _may_be_evicted(outlook, pod):
+            return None
+        if pod.uid in outlook.idle and not (heed_replacements and would_take_it_back(pod)):
+            return rank(Reason.IDLE, pod.priority)
+        return judge(pod.namespace, pod.priority)
+
+    return grounds
 
 
 def for_move(outlook: Outlook, waiter: Pod | None, has_somewhere_to_go: Callable[[Pod], bool]) -> Grounds:

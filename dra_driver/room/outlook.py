@@ -19,6 +19,7 @@ from dra_driver.cluster.node_filters import NodeFilter, Volumes, other_objection
 from dra_driver.cluster.pods import Pod, PodSpec
 from dra_driver.cluster.snapshot import ClaimSummary, Gpu, Node, Snapshot
 from dra_driver.room.bookings import has_room, with_booking, without
+from dra_driver.room.idle_pods import IdleSpell, past_their_timeouts
 from dra_driver.room.settings import RoomSettings
 
 # A pod that outlasts its grace period by this much is stuck, and its room is not counted on.
@@ -162,6 +163,11 @@ class Outlook:
     def lowest_priority(self) -> float:
         """Among the pods that have claims, whether they run or wait."""
         return min((pod.priority for pod in self.snapshot.pods.values() if pod.claims), default=math.inf)
+
+    @cached_property
+    def idle(self) -> dict[str, IdleSpell]:
+        """The pods that are past their idle timeouts, by UID."""
+        return past_their_timeouts(self.snapshot, self.now)
 
     @cached_property
     def _repelling(self) -> Sequence[Pod]:

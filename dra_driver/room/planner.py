@@ -53,6 +53,7 @@ class Obstacle(Enum):
     BUDGET = auto()
     DISRUPTION_BUDGET = auto()
     GUARANTEE = auto()
+    REPLACEMENT = auto()
     RESOURCES = auto()
     NODE = auto()
 
@@ -113,11 +114,11 @@ class Planner:
         """It has no victims if there is room, or soon will be."""
         self._best = None
         outlook, pod = self._outlook, self._pod
-        heed, may_evict = Obstacle.GUARANTEE not in self._ignoring, pod.spec.may_preempt
+        may_evict = pod.spec.may_preempt
         guaranteed = outlook.left_of_guarantee(pod.namespace) or 0
 
         def by(guarantee: bool) -> Grounds:
-            grounds = for_loss(outlook, pod, by_guarantee=guarantee, heed_guarantees=heed)
+            grounds = for_loss(outlook, pod, by_guarantee=guarantee, heed_guarantees=Obstacle.GUARANTEE not in self._ignoring, heed_replacements=Obstacle.REPLACEMENT not in self._ignoring)
             return grounds if losses and may_evict else lambda pod: None
 
         self._wanted_more = guaranteed <= 0
@@ -254,7 +255,7 @@ def limits_on(outlook: Outlook, candidates: Sequence[Candidate], taker: str | No
     for kind, name in {key for each in candidates for key in each.uses}:
         if kind is Kind.DISRUPTIONS:
             limits[kind, name] = max(0, outlook.disruptions_allowed[name])
-        elif taker not in (None, name) and (left := outlook.left_of_guarantee(name)) is not None:
+        elif kind is Kind.BORROWED and taker not in (None, name) and (left := outlook.left_of_guarantee(name)) is not None:
             limits[kind, name] = max(0, -left)
     return limits
 

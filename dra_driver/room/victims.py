@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+from dra_driver.cluster.holds import Reason
 from dra_driver.cluster.pods import Pod
 from dra_driver.cluster.snapshot import Node, Share
-from dra_driver.room.grounds import Grounds, Rank
+from dra_driver.room.grounds import Grounds, Rank, reason_of
 
 
 class Kind(Enum):
@@ -24,6 +25,8 @@ class Kind(Enum):
     # What its eviction uses up: by a disruption budget's "namespace/name", and by its namespace.
     DISRUPTIONS = auto()
     BORROWED = auto()
+    # In place of BORROWED for an idle pod, which no guarantee protects.
+    IDLE = auto()
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and these are the keys of every sum.
 
@@ -104,8 +107,9 @@ def candidates_on(
                 frees[Kind.SHARES, share.pool] += 1
             for name, amount in (each for pod in group for each in pod.spec.requests.items()):
                 frees[Kind.RESOURCE, name] += amount
-            borrowed = {(Kind.BORROWED, group[0].namespace): sum(share.memory or 0 for share in shares)}
             worst = max(each[0] for each in ranks), max(each[1] for each in ranks)
+            kind = Kind.IDLE if reason_of(worst) is Reason.IDLE else Kind.BORROWED
+            borrowed = {(kind, group[0].namespace): sum(share.memory or 0 for share in shares)}
             found.append(
                 Candidate(group, worst, max(map(age_of, group)), dict(frees), _sum([borrowed, *used]))
             )
@@ -131,6 +135,14 @@ class Search:
     # Whatever refuses a set must refuse every set that contains it.
     accept: Callable[[Victims], bool] = lambda victims: True
 
+    def _allows(self, victims: Victims) -> bool:
+        """Once its idle pods have gone, a namespace may have nothing borrowed left for its others to lose."""
+        for namespace in {name for each in victims for kind, name in each.uses if kind is Kind.IDLE}:
+            used, key = _sum(each.uses for each in victims), (Kind.BORROWED, namespace)
+            if key in used and used[key] + used[Kind.IDLE, namespace] > self.limits.get(key, math.inf):
+                return False
+        return self.accept(victims)
+
     def cheapest(self, candidates: Sequence[Candidate], short: Amounts) -> Victims | None:
         """`candidates` are youngest first, and every amount in `short` is above zero."""
         self.effort.spend()
@@ -154,7 +166,7 @@ class Search:
             return None
         needed = tuple(c for c in allowed if any(total[k] - c.frees.get(k, 0) < n for k, n in short.items()))
         rest, left = _remaining(short, needed), _left(self.limits, needed)
-        if min(left.values(), default=0) < 0 or (needed and not self.accept(needed)):
+        if min(left.values(), default=0) < 0 or (needed and not self._allows(needed)):
             return None
         if not rest:
             return needed
@@ -193,7 +205,7 @@ class Search:
             tries.spend()
             self.effort.spend(1 + len(among) // 8)
             pick = (among[at],)
-            if _size(pick) <= pods and self.accept(chosen + pick):
+            if _size(pick) <= pods and self._allows(chosen + pick):
                 rest, still = _remaining(short, pick), _left(left, pick)
                 if found := self._pick(among[:at], rest, still, pods - _size(pick), chosen + pick, tries):
                     return found
@@ -205,7 +217,7 @@ class Search:
             if not _remaining(short, others := tuple(each for each in victims if each is not spared)):
                 victims = others
         within = min(_left(self.limits, victims).values(), default=0) >= 0
-        return victims if within and self.accept(victims) else None
+        return victims if within and self._allows(victims) else None
 
 
 def _size(candidates: Iterable[Candidate]) -> int:

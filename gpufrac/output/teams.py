@@ -1,10 +1,11 @@
-"""Budgets, guarantees and reserved tiers, as `status` shows them."""
+"""Budgets, guarantees, idle timeouts and reserved tiers, as `status` shows them."""
 
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 from dra_driver.charges import Budget
 from dra_driver.cluster.teams import Account, Teams, above_budget, overpromised
+from dra_driver.durations import format_duration
 from dra_driver.kube import Json
 from dra_driver.wording import short_size, some
 
@@ -30,6 +31,11 @@ def describe_teams(teams: Teams, namespace: str | None) -> Iterator[str]:
             part = short_size(borrowed, up=True) if borrowed else "none"
             size = short_size(guarantee.memory)
             yield f"Guarantee of {name}: {size}. It holds {short_size(held)}, of which {part} is borrowed."
+    for name, timeout in _chosen(teams.idle_timeouts, namespace):
+        if timeout.seconds:
+            yield f"Idle timeout of {name}: {format_duration(timeout.seconds)}."
+        else:
+            yield f"No idle pod of {name} is evicted, because {timeout.problem}."
     yield from _warnings(teams, namespace)
 
 
@@ -101,6 +107,10 @@ def teams_json(teams: Teams, namespace: str | None) -> Json:
         "budgets": None if teams.accounts is None else budgets,
         "guarantees": None if teams.accounts is None else guarantees,
         "guaranteeWarnings": list(_warnings(teams, namespace)),
+        "idleTimeouts": [
+            {"namespace": name, "seconds": each.seconds, "problem": each.problem}
+            for name, each in _chosen(teams.idle_timeouts, namespace)
+        ],
         "reservedTiers": {tier: sorted(names) for tier, names in sorted(teams.reservations.items())},
     }
 

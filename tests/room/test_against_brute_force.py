@@ -10,7 +10,7 @@ from dra_driver.cluster.node_filters import Volumes
 from dra_driver.room.defragmenting import defragment
 from tests.room.worlds import World
 
-SEEDS = range(400)
+SEEDS = range(480)
 MODES = ("time-slicing", "time-slicing", "time-slicing", "sm-sharing")
 TEAMS = ("a", "b", "c")
 
@@ -29,6 +29,7 @@ class Tenant:
     cpu: int
     age: int
     app: str
+    is_idle: bool = False
 
     @property
     def memory(self):
@@ -89,7 +90,7 @@ class Case:
     def world(self, *waiters):
         world = World(**self.gpus)
         for name in TEAMS:
-            world.team(name, f"{self.guarantees[name]}Gi" if name in self.guarantees else None)
+            world.team(name, f"{self.guarantees[name]}Gi" if name in self.guarantees else None, idle="1s")
             world.protect("protected", self.allowed[name], name)
         for each in (*self.tenants, *waiters):
             fields = {key: getattr(each, key) for key in ("namespace", "priority", "cpu", "age", "app")}
@@ -99,6 +100,8 @@ class Case:
                 )
             else:
                 world.waiting(each.names[0], *(size for _, size in each.shares), mode=each.mode, **fields)
+            if each.is_idle:
+                world.idle(each.names[0], 60)
             for twin in each.names[1:]:
                 world.sharing(twin, each.names[0], **fields)
         return world
@@ -116,18 +119,19 @@ class Case:
         disrupted = Counter(v.namespace for v in victims for _ in v.names if v.app == "protected")
         if any(count > self.allowed[name] for name, count in disrupted.items()):
             return None
-        others = {each.namespace for each in victims} - {waiter.namespace}
+        busy = [each for each in victims if not each.is_idle]
+        others = {each.namespace for each in busy} - {waiter.namespace}
         if any(self.held(name, staying) < self.guarantees.get(name, 0) for name in others):
             return None
         costs = []
         for way in self.fits(waiter, node, staying):
             wanted = self.held(waiter.namespace) + sum(size for _, size in way)
             is_owed = wanted <= self.guarantees.get(waiter.namespace, -1)
-            losers = [v for v in victims if not (is_owed and v.namespace in others & self.guarantees.keys())]
+            losers = [v for v in busy if not (is_owed and v.namespace in others & self.guarantees.keys())]
             if all(each.priority < waiter.priority for each in losers):
                 ages = sorted((each.age for each in victims), reverse=True)
                 highest = max((each.priority for each in victims), default=-1)
-                costs.append((bool(losers), highest, sum(len(each.names) for each in victims), ages))
+                costs.append((bool(losers), bool(busy), highest, sum(len(each.names) for each in victims), ages))
         return min(costs, default=None)
 
     def least_cost(self, waiter):
@@ -169,6 +173,8 @@ def test_the_plan_is_the_cheapest_that_the_rules_allow():
             case.guarantees[waiter.namespace] = case.held(waiter.namespace) + case.random.choice(
                 [40, 80, 160]
             )
+        for each in case.tenants if seed % 3 == 0 else ():
+            each.is_idle = each.age > 0 and case.random.random() < 0.4
         hold = case.world(waiter).planner("waiter").cheapest()
         found = hold and case.cost(waiter, hold.waiter.node, case.victims_of(hold))
         assert (seed, found) == (seed, case.least_cost(waiter))
@@ -178,7 +184,7 @@ def test_the_plan_is_the_cheapest_that_the_rules_allow():
             case.evict(case.victims_of(hold))
             case.settle(waiter, hold.waiter)
     assert all(
-        seen[each] >= 10 for each in (None, Reason.FREED, Reason.RECLAIM, Reason.PRIORITY, "several")
+        seen[each] >= 10 for each in (None, Reason.FREED, Reason.IDLE, Reason.RECLAIM, Reason.PRIORITY, "several")
     ), seen
 
 

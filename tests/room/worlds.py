@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from dra_driver.charges import BUDGET_ANNOTATION, GUARANTEE_ANNOTATION
 from dra_driver.cluster.disruption_budgets import read_disruption_budget
+from dra_driver.cluster.idle_timeouts import IDLE_TIMEOUT_ANNOTATION
 from dra_driver.cluster.node_filters import Volumes
 from dra_driver.cluster.pods import read_pod
 from dra_driver.cluster.snapshot import (
@@ -46,8 +47,8 @@ class World:
         }
         self.pods, self.claims, self.namespaces, self.budgets, self.holds = {}, {}, {}, [], []
 
-    def team(self, name, guarantee=None, budget=None):
-        given = {GUARANTEE_ANNOTATION: guarantee, BUDGET_ANNOTATION: budget}
+    def team(self, name, guarantee=None, budget=None, idle=None):
+        given = {GUARANTEE_ANNOTATION: guarantee, BUDGET_ANNOTATION: budget, IDLE_TIMEOUT_ANNOTATION: idle}
         annotations = {key: value for key, value in given.items() if value is not None}
         self.namespaces[name] = {
             "metadata": {"name": name, "labels": {"team": name}, "annotations": annotations}
@@ -106,6 +107,13 @@ class World:
         pod = self._pod(name, **fields)
         pod["spec"] |= {"nodeName": on, "resourceClaims": []}
         return pod
+
+    def idle(self, name, seconds, confirmed=0, only=None, now=NOW):
+        """As its plugin reports it. `only` is how many of its shares are idle."""
+        said = {"since": timestamp(now - seconds), "confirmedAt": timestamp(now - confirmed), "pluginRun": name}
+        status = self.claims[name]["status"]
+        results = status["allocation"]["devices"]["results"][:only]
+        status["devices"] = [each | {"data": {"idle": said}} for each in results]
 
     def delete(self, name, ends_in=30):
         self.pods[name]["metadata"]["deletionTimestamp"] = timestamp(NOW + ends_in)
