@@ -1,7 +1,8 @@
 """Random preemptions through the real scheduler, on nodes without kubelets.
 
 Each lane has nodes and teams of its own. Round after round, it overfills them with tenants, and sends a pod
-that may evict. Tenants that found no room go on waiting, as rivals for whatever comes free.
+that may evict. Tenants that found no room go on waiting, as rivals for whatever comes free. Priorities rise
+with each round, so that the pods that won one round are the victims of a later one.
 """
 
 import itertools
@@ -17,7 +18,7 @@ import click
 from benchmarks.fleet import Fleet, FleetNode, wait_until
 from benchmarks.room.kubelets import Kubelets
 from benchmarks.room.observer import Capacity, Life, Observer, broken_rules, needless
-from benchmarks.room.workloads import HIGH, LOW, Want, add_priorities, add_team
+from benchmarks.room.workloads import HIGH, LOW, Want, add_team, priority_class
 from benchmarks.speed.figures import Figure, p50, p99
 from benchmarks.speed.stage import Stage
 from dra_driver.cluster.disruption_budgets import DISRUPTION_BUDGETS
@@ -66,7 +67,6 @@ class _Tally:
 def measure(stage: Stage, seed: int, count: int) -> Iterator[Figure]:
     kube, tally = stage.kube, _Tally()
     stage.sandbox.stop("node")
-    add_priorities(kube)
     nodes = {
         lane: [
             FleetNode(
@@ -92,10 +92,11 @@ def measure(stage: Stage, seed: int, count: int) -> Iterator[Figure]:
         poll(lambda: not list(kube.items(CLAIMS.path(DEFAULT_NAMESPACE))), 10, 0.2)
     counts, seconds = tally.counts, tally.seconds
     rounds = ", ".join(
-        f"{name} {n}" for name, n in sorted(counts.items()) if name not in ("wasted", "broken")
+        f"{name} {n}" for name, n in sorted(counts.items()) if name not in ("wasted", "broken", "missed")
     )
     yield Figure("wasted", f"Wasted evictions in {len(seconds)} preemptions", counts["wasted"], "", 0, rounds)
     yield Figure("broken", "Evictions against the rules", counts["broken"], "", 0, "")
+    yield Figure("missed", "Pods left waiting that plainly had a plan", counts["missed"], "", 0, "")
     left = len(list(kube.items(CLAIMS.path(DEFAULT_NAMESPACE))))
     yield Figure("holds", "Holds left at the end", left, "", 0, "")
     spread = f"p50 {p50(seconds):.2f} s, p99 {p99(seconds):.2f} s"
@@ -120,21 +121,23 @@ class _Lane:
             )
         self._pods: list[Life] = []
         self._protected: set[str] = set()
+        self._level = 0
 
     def run(self, is_done: Callable[[], bool]) -> None:
         while not is_done():
             self._overfill()
             self._preempt()
+            self._level += 10
         self._remove(self._pods)
 
     def _overfill(self) -> None:
-        """Until two pods in a row find no room. Then at most two are left waiting."""
-        misses = 0
-        while misses < 2:
+        """Until a pod finds no room. Then at most two are left waiting."""
+        while True:
             team = self._rng.choice(["borrower", "borrower", "plain", "plain", "owner"])
-            want, cpu = self._want((4, 8, 16, 24, 36)), self._rng.choice([1, 1, 2, 4, 12])
-            life = self._add(team, want, self._rng.choice(LOW), cpu, protected=self._rng.random() < 0.1)
-            misses = 0 if life.bound else misses + 1
+            want, cpu = self._want((8, 16, 24, 36)), self._rng.choice([1, 1, 2, 4, 12])
+            priority = priority_class(self._kube, self._level + self._rng.choice(LOW), evicts=False)
+            if not self._add(team, want, priority, cpu, protected=self._rng.random() < 0.05).bound:
+                break
         self._remove([each for each in self._pods if not each.bound][:-2])
 
     def _preempt(self) -> None:
@@ -142,16 +145,44 @@ class _Lane:
         hopeless = rng.choice(list(_HOPELESS)) if rng.random() < 0.1 else ""
         cpu = _CPUS + 1 if hopeless == "cpu" else rng.choice([1, 1, 4, 16])
         team, want = rng.choice(["owner", "plain"]), self._want((16, 30, 45, 60, 76))
-        waiter = self._add(team, want, rng.choice(HIGH), cpu, **_HOPELESS.get(hopeless, {}))
+        priority = priority_class(self._kube, self._level + rng.choice(HIGH), evicts=True)
+        waiter = self._add(team, want, priority, cpu, **_HOPELESS.get(hopeless, {}))
+
+        def is_owed_room() -> bool:
+            return not (hopeless or waiter.bound) and self._plainly_has_a_plan(waiter, want)
+
+        poll(lambda: not is_owed_room(), _PATIENCE_SECONDS, 0.05)
         if poll(lambda: bool(waiter.bound or any(each.ending for each in self._pods)), _QUIET_SECONDS, 0.02):
             poll(lambda: bool(waiter.bound), _PATIENCE_SECONDS, 0.02)
         # Whatever is evicted for it after all shows before it has gone.
-        poll(lambda: bool(waiter.bound) or not self._is_evicting_for(waiter), _PATIENCE_SECONDS, 0.05)
+        poll(lambda: bool(waiter.bound) or not self._is_evicting_for(waiter), _PATIENCE_SECONDS, 0.2)
         victims = [each for each in self._pods if each.evicted]
         with self._tally.lock:
             self._judge(waiter, victims, hopeless)
-        ended = [each for each in self._pods if each.ending or rng.random() < 0.1]
-        self._remove([waiter, *(each for each in ended if each is not waiter)])
+            if is_owed_room():
+                self._tally.counts["missed"] += 1
+                click.echo(f"nobody was evicted for {waiter}, {want}: {self._pods}", err=True)
+        has_lost = None if waiter.bound else waiter
+        self._remove([each for each in self._pods if each.ending or each is has_lost or rng.random() < 0.1])
+
+    def _plainly_has_a_plan(self, waiter: Life, want: Want) -> bool:
+        """Whether enough GPUs of one node have only tenants that nothing protects from it."""
+        others = [each for each in self._pods if each is not waiter and not each.ending]
+        if any(each.priority >= waiter.priority and not each.bound for each in others):
+            return False
+        staying = [
+            each
+            for each in others
+            if each.priority >= waiter.priority
+            or each.name in self._protected
+            or each.namespace not in (waiter.namespace, self._teams["plain"])
+        ]
+        for at, (gpus, _) in enumerate(_LANES[self._number]):
+            here = [each for each in staying if each.node == f"lane-{self._number}-{at}"]
+            taken = {grant.pool for each in here for grant in each.grants}
+            if gpus - len(taken) >= want.gpus and sum(each.cpu for each in (waiter, *here)) <= _CPUS:
+                return True
+        return False
 
     def _is_evicting_for(self, waiter: Life) -> bool:
         plans = (each["metadata"]["annotations"] for each in self._kube.items(CLAIMS.path(DEFAULT_NAMESPACE)))
@@ -181,13 +212,13 @@ class _Lane:
             self._tally.seconds.append(waiter.bound - max(each.gone or waiter.bound for each in victims))
 
     def _want(self, sizes: tuple[int, ...]) -> Want:
-        want = Want.random(self._rng, sizes)
+        want = Want.random(self._rng, sizes, most_gpus=min(2, max(_LANES[self._number])[0]))
         if self._capacity.slots:
             return Want(want.mode, min(want.size, 16), want.gpus) if want.size else self._want(sizes)
         return want
 
     def _add(
-        self, team: str, want: Want, priority: int, cpu: int, protected: bool = False, **spec: object
+        self, team: str, want: Want, priority: str, cpu: int, protected: bool = False, **spec: object
     ) -> Life:
         """Returns once the scheduler has tried it."""
         name, namespace = next(self._names), self._teams[team]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.fleet import Fleet, in_parallel, like_nodes, wait_until
-from benchmarks.room.workloads import HIGH, LOW, Want, add_priorities, add_team
+from benchmarks.room.workloads import HIGH, LOW, Want, add_team, priority_class
 from benchmarks.speed.admission import pod_creations
 from benchmarks.speed.figures import Figure, milliseconds, p50, p99
 from benchmarks.speed.scale import wait_until_quiet
@@ -37,7 +37,6 @@ _CALLS = 300
 def measure(stage: Stage, seed: int, count: int) -> Iterator[Figure]:
     kube, rng = stage.kube, random.Random(seed)
     stage.sandbox.stop("node")
-    add_priorities(kube)
     for team, guarantee in _GUARANTEES.items():
         add_team(kube, team, guarantee)
     # Never left: removing thousands of objects would take longer than the sandbox's end.
@@ -55,7 +54,8 @@ def measure(stage: Stage, seed: int, count: int) -> Iterator[Figure]:
 
     for _ in range(count):
         team, want = rng.choice(["owner", "plain"]), Want.random(rng, (16, 30, 45, 60, 76), most_gpus=8)
-        pod = want.pod(kube, team, stage.name("waiter"), rng.choice(HIGH), rng.choice([1, 4, 16, 64]))
+        priority = priority_class(kube, rng.choice(HIGH), evicts=True)
+        pod = want.pod(kube, team, stage.name("waiter"), priority, rng.choice([1, 4, 16, 64]))
         _create(kube, team, pod)
     wait_until(
         lambda: next(kube.items(EVENTS.path(), fieldSelector="reason=PreemptionDryRun"), None), "plans"
@@ -101,8 +101,8 @@ def plans(snapshot: Snapshot, *, moves: bool) -> Iterator[Figure]:
 def _settle(stage: Stage, rng: random.Random, gpu: PublishedGpu, mode: Mode, size: int) -> None:
     """A running pod of a ReplicaSet, and its claim, as the scheduler and a kubelet would leave them."""
     kube, name, team = stage.kube, stage.name("tenant"), rng.choice(["borrower", "plain"])
-    cpu = rng.choice([2, 8, 12])
-    manifest = Want(mode, size).pod(kube, team, name, rng.choice(LOW), cpu, nodeName=gpu.node)
+    priority, cpu = priority_class(kube, rng.choice(LOW), evicts=False), rng.choice([2, 8, 12])
+    manifest = Want(mode, size).pod(kube, team, name, priority, cpu, nodeName=gpu.node)
     owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": name, "uid": name, "controller": True}
     manifest["metadata"]["ownerReferences"] = [owner]
     pod, [claim] = _create(kube, team, manifest, phase="Running")

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from benchmarks.fleet import wait_until
-from benchmarks.room.workloads import add_priorities
+from benchmarks.room.workloads import priority_class
 from benchmarks.speed.figures import Figure, p50
 from benchmarks.speed.stage import NAMESPACE, Stage, pod
 from dra_driver.kube import PODS, Json
@@ -18,7 +18,6 @@ COUNT = 20
 
 def measure(stage: Stage, seed: int, count: int) -> Iterator[Figure]:
     """Every other pod needs the GPU in the other mode."""
-    add_priorities(stage.kube)
     running: dict[str, float] = {}
     gone: dict[str, float] = {}
 
@@ -33,7 +32,11 @@ def measure(stage: Stage, seed: int, count: int) -> Iterator[Figure]:
             "nvidia.com/container.main.gpu-compute.mode": str(mode),
         }
         for name in names:
-            manifest = pod(name, annotations=annotations, priorityClassName=f"priority-{priority}")
+            manifest = pod(
+                name,
+                annotations=annotations,
+                priorityClassName=priority_class(stage.kube, priority, evicts=True),
+            )
             stage.kube.create(PODS.path(NAMESPACE), manifest)
         wait_until(lambda: running.keys() >= set(names), f"{names} to run")
         return names

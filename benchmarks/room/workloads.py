@@ -6,7 +6,7 @@ from functools import cache
 
 from benchmarks.fleet import fleet_pod, wait_until
 from dra_driver.charges import GUARANTEE_ANNOTATION
-from dra_driver.kube import APPLY_PATCH, CLAIM_TEMPLATES, NAMESPACES, Json, Kube, Resource
+from dra_driver.kube import APPLY_PATCH, CLAIM_TEMPLATES, NAMESPACES, PODS, Json, Kube, Resource, tolerating
 from dra_driver.names import CLASS_OF_MODE, DRIVER, Mode
 
 _PRIORITY_CLASSES = Resource("scheduling.k8s.io/v1", "priorityclasses")
@@ -14,7 +14,7 @@ _SERVICE_ACCOUNTS = Resource("v1", "serviceaccounts")
 # The tenants' priorities. They evict nobody, so that each eviction is for the pod that is being watched.
 LOW = (0, 10, 20)
 # Of the pods that may evict.
-HIGH = (5, 15, 100)
+HIGH = (5, 15, 30)
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,14 @@ class Want:
     @classmethod
     def random(cls, rng: random.Random, sizes: tuple[int, ...], *, most_gpus: int = 2) -> "Want":
         [mode] = rng.choices([Mode.TIME_SLICING, Mode.SM_SHARING, Mode.WHOLE], [6, 3, 1])
-        gpus = rng.randint(2, most_gpus) if rng.random() < 0.2 else 1
+        gpus = rng.randint(2, most_gpus) if most_gpus > 1 and rng.random() < 0.2 else 1
         if mode is Mode.WHOLE:
             return cls(mode, 0, gpus)
         return cls(mode, rng.choice(sizes), gpus, rng.random() < 0.5)
 
-    def pod(self, kube: Kube, namespace: str, name: str, priority: int, cpu: int, **spec: object) -> Json:
-        """Its manifest. A template that it needs is created."""
-        spec = {"priorityClassName": f"priority-{priority}", "terminationGracePeriodSeconds": 30} | spec
+    def pod(self, kube: Kube, namespace: str, name: str, priority: str, cpu: int, **spec: object) -> Json:
+        """Its manifest. `priority` is a class's name. A template that it needs is created."""
+        spec = {"priorityClassName": priority, "terminationGracePeriodSeconds": 30} | spec
         annotations = {}
         if self.is_annotated:
             annotations = {
@@ -63,11 +63,27 @@ class Want:
         return name
 
 
-def add_priorities(kube: Kube) -> None:
-    for value in (*LOW, *HIGH):
-        policy = "Never" if value in LOW else "PreemptLowerPriority"
-        body = {"metadata": {"name": f"priority-{value}"}, "value": value, "preemptionPolicy": policy}
-        kube.create(_PRIORITY_CLASSES.path(), body)
+@cache
+def priority_class(kube: Kube, value: int, *, evicts: bool) -> str:
+    """Its name, once the API server admits pods of it."""
+    name, policy = (
+        f"{'urgent' if evicts else 'patient'}-{value}",
+        "PreemptLowerPriority" if evicts else "Never",
+    )
+    with tolerating(409):
+        kube.create(
+            _PRIORITY_CLASSES.path(), {"metadata": {"name": name}, "value": value, "preemptionPolicy": policy}
+        )
+
+    def is_known() -> bool:
+        with tolerating(403):
+            return bool(
+                kube.create(PODS.path("default"), fleet_pod(name, {}, priorityClassName=name), dryRun="All")
+            )
+        return False
+
+    wait_until(is_known, f"the priority class {name}")
+    return name
 
 
 def add_team(kube: Kube, name: str, guarantee: int | None) -> None:

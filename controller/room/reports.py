@@ -26,7 +26,12 @@ PLANNING = Histogram(
 _EVICTIONS = Counter("gpufrac_room_evictions", "Pods evicted to make room.", ["reason", "namespace"])
 _FAILURES = Counter("gpufrac_holds_abandoned", "Holds that were given up before their pods had the room.")
 
-_EVENT_OF = {Reason.IDLE: "IdleReclaimed", Reason.PRIORITY: "Preempted", Reason.RECLAIM: "Reclaimed", Reason.DEFRAGMENT: "Moved"}
+_EVENT_OF = {
+    Reason.IDLE: "IdleReclaimed",
+    Reason.PRIORITY: "Preempted",
+    Reason.RECLAIM: "Reclaimed",
+    Reason.DEFRAGMENT: "Moved",
+}
 _DRY_RUN = "PreemptionDryRun"
 
 
@@ -108,6 +113,8 @@ def _why(victim: Victim, hold: Hold, snapshot: Snapshot) -> str:
         )
     if victim.reason is Reason.IDLE:
         timeout = format_duration(timeout_of(snapshot.pods[victim.uid], snapshot) or 0)
-        return f"because it has been idle for longer than its timeout of {timeout}, and {other} needs the room"
+        return (
+            f"because it has been idle for longer than its timeout of {timeout}, and {other} needs the room"
+        )
     assert waiter
     return f"to make room for {other}, whose priority is {waiter.priority}"

@@ -30,6 +30,10 @@ def past_their_timeouts(snapshot: Snapshot, now: float) -> dict[str, IdleSpell]:
         for uid, times in since.items():
             pod = snapshot.pods.get(uid) if max(times) < now else None
             # A pod that has just joined an idle claim has had no time to use it.
-            if pod and (timeout := timeout_of(pod, snapshot)) and (last := max(pod.since, *times)) + timeout <= now:
+            if (
+                pod
+                and (timeout := timeout_of(pod, snapshot))
+                and (last := max(pod.since, *times)) + timeout <= now
+            ):
                 found[uid] = IdleSpell(last, timeout)
     return found

@@ -118,7 +118,13 @@ class Planner:
         guaranteed = outlook.left_of_guarantee(pod.namespace) or 0
 
         def by(guarantee: bool) -> Grounds:
-            grounds = for_loss(outlook, pod, by_guarantee=guarantee, heed_guarantees=Obstacle.GUARANTEE not in self._ignoring, heed_replacements=Obstacle.REPLACEMENT not in self._ignoring)
+            grounds = for_loss(
+                outlook,
+                pod,
+                by_guarantee=guarantee,
+                heed_guarantees=Obstacle.GUARANTEE not in self._ignoring,
+                heed_replacements=Obstacle.REPLACEMENT not in self._ignoring,
+            )
             return grounds if losses and may_evict else lambda pod: None
 
         self._wanted_more = guaranteed <= 0
@@ -255,7 +261,11 @@ def limits_on(outlook: Outlook, candidates: Sequence[Candidate], taker: str | No
     for kind, name in {key for each in candidates for key in each.uses}:
         if kind is Kind.DISRUPTIONS:
             limits[kind, name] = max(0, outlook.disruptions_allowed[name])
-        elif kind is Kind.BORROWED and taker not in (None, name) and (left := outlook.left_of_guarantee(name)) is not None:
+        elif (
+            kind is Kind.BORROWED
+            and taker not in (None, name)
+            and (left := outlook.left_of_guarantee(name)) is not None
+        ):
             limits[kind, name] = max(0, -left)
     return limits
 

@@ -131,7 +131,9 @@ class Case:
             if all(each.priority < waiter.priority for each in losers):
                 ages = sorted((each.age for each in victims), reverse=True)
                 highest = max((each.priority for each in victims), default=-1)
-                costs.append((bool(losers), bool(busy), highest, sum(len(each.names) for each in victims), ages))
+                costs.append(
+                    (bool(losers), bool(busy), highest, sum(len(each.names) for each in victims), ages)
+                )
         return min(costs, default=None)
 
     def least_cost(self, waiter):
@@ -184,7 +186,8 @@ def test_the_plan_is_the_cheapest_that_the_rules_allow():
             case.evict(case.victims_of(hold))
             case.settle(waiter, hold.waiter)
     assert all(
-        seen[each] >= 10 for each in (None, Reason.FREED, Reason.IDLE, Reason.RECLAIM, Reason.PRIORITY, "several")
+        seen[each] >= 10
+        for each in (None, Reason.FREED, Reason.IDLE, Reason.RECLAIM, Reason.PRIORITY, "several")
     ), seen
 
 

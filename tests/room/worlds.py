@@ -110,7 +110,11 @@ class World:
 
     def idle(self, name, seconds, confirmed=0, only=None, now=NOW):
         """As its plugin reports it. `only` is how many of its shares are idle."""
-        said = {"since": timestamp(now - seconds), "confirmedAt": timestamp(now - confirmed), "pluginRun": name}
+        said = {
+            "since": timestamp(now - seconds),
+            "confirmedAt": timestamp(now - confirmed),
+            "pluginRun": name,
+        }
         status = self.claims[name]["status"]
         results = status["allocation"]["devices"]["results"][:only]
         status["devices"] = [each | {"data": {"idle": said}} for each in results]
