@@ -19,7 +19,8 @@ def parse_duration(text: str) -> float:
 
 def format_duration(seconds: float) -> str:
     """In its two largest units, rounded down, as in 1d4h."""
-    parts, left = [], int(seconds)
+    parts: list[str] = []
+    left = int(seconds)
     for unit in "dhms":
         count, left = divmod(left, _UNITS[unit])
         if count or parts:

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 
-from dra_driver.cluster.node_selectors import LabelSelector, View
 from dra_driver.cluster.idle_timeouts import IdleTimeout, read_idle_timeout
+from dra_driver.cluster.node_selectors import LabelSelector, View
 from dra_driver.kube import Json
 from dra_driver.sizes import parse_exact_quantity
 

@@ -120,7 +120,7 @@ def assemble_teams(
         guarantees=guarantees,
         allocated={name: tariff.usage(demands.by_namespace[name]).allocated for name in guarantees},
         capacity=sum(gpu.memory for gpu in gpus) if sees_gpus else None,
-        idle_timeouts={name: found for name in sorted(named) if (found := read_idle_timeout(named[name]))},
+        idle_timeouts={name: given for name in sorted(named) if (given := read_idle_timeout(named[name]))},
     )
 
 

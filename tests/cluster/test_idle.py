@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from dra_driver.cluster.idle_timeouts import IDLE_TIMEOUT_ANNOTATION
 from dra_driver.cluster.snapshot import assemble, read_shares
 from dra_driver.sizes import GIB
 from tests.cluster.asking import ask, gpufrac
@@ -62,3 +63,13 @@ def test_idle_shares_are_found_and_any_use_resets_them(cluster, quick_plugin):
         return found.get("notebook", 0) > max(began, before["notebook"]) and "client" in found and found
 
     assert cluster.wait_for(after, "a new clock for the notebook")["hoarder"] == before["hoarder"]
+
+    annotate = ["kubectl", "annotate", "--overwrite", "namespace", cluster.namespace]
+    refused = cluster.run(*annotate, f"{IDLE_TIMEOUT_ANNOTATION}=2", check=False)
+    assert "not a duration with a unit" in refused.stderr
+    cluster.run(*annotate, f"{IDLE_TIMEOUT_ANNOTATION}=1s")
+    cluster.apply(pod("newcomer", templates=["sliced"]))
+    assert "pod newcomer needs the room" in cluster.wait_for_event("notebook", "IdleReclaimed")
+    cluster.wait_for_event("hoarder", "IdleTimeoutPassed")
+    cluster.wait_for_phase("newcomer")
+    assert cluster.phases() == dict.fromkeys(["newcomer", "trainer", "client", "hoarder"], "Running")

@@ -77,6 +77,19 @@ def test_neither_priority_nor_a_guarantee_protects_an_idle_pod_and_it_goes_befor
     assert [(each.name, each.reason) for each in hold.victims] == [("notebook", Reason.IDLE)]
 
 
+@pytest.mark.parametrize(("guarantee", "victims"), [("20Gi", {"idle", "young"}), ("40Gi", None)])
+def test_a_busy_pod_is_not_taken_from_a_namespace_that_its_idle_pods_leave_at_its_guarantee(
+    guarantee, victims
+):
+    world = World(a=1)
+    world.team("lab", guarantee, idle="1m")
+    for name, size, age in (("idle", 30, 500), ("young", 20, 100), ("old", 20, 900)):
+        world.running(name, "a", (0, size), namespace="lab", age=age)
+    world.idle("idle", 300)
+    world.waiting("job", 60, priority=9)
+    assert world.victims("job") == victims
+
+
 @pytest.mark.parametrize(
     ("theirs", "ours", "priority", "goes"),
     [
