@@ -45,6 +45,7 @@ class Settings:
     pod_name: str = ""
     pod_uid: str = ""
     steer_other_pods: bool = False
+    hami_resource: Sequence[str] = ()
 
     @property
     def room(self) -> RoomSettings:

@@ -100,9 +100,12 @@ MODULES = {
 # A name that has changed or has left a module, by that module's present path, and where it is now.
 # A place that names no module is in the same one.
 NAMES = {
+    "controller.advice.webhook:ClaimReader": "controller.advice.containers:ClaimReader",
+    "controller.advice.webhook:ClassReader": "controller.advice.containers:ClassReader",
     "controller.cluster.gpus:GpuKind": "dra_driver.devices:GpuKind",
     "controller.guard.rules:COMMIT_SECONDS": "dra_driver.leases:COMMIT_SECONDS",
     "controller.serving.review:cel_literal": "dra_driver.cel:cel_literal",
+    "controller.translation.claims.near_misses:unread_keys": "controller.translation.operators:unread_keys",
     "controller.translation.live.webhooks:Translator": ":TranslationWebhook",
     "controller.translation.pods:Requirement": "dra_driver.cluster.node_selectors:Requirement",
     "controller.translation.pods:Term": "dra_driver.cluster.node_selectors:Term",

@@ -17,6 +17,8 @@ FINALIZER = "resource.kubernetes.io/delete-protection"
 MEMORY = "memory"
 SHARES = "shares"
 IDLE = "idle"
+# An attribute of the slots that are kept for a resource name: which of its GPU's slots each is.
+SLOT_NUMBER = "slotNumber"
 # Only on a GPU with a container above its request: what a new share could take at nobody's cost.
 SPARE_ATTRIBUTE = "spareMemoryMiB"
 # In place of a GPU's name, for the one empty slice of a node whose driver shows none.

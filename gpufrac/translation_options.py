@@ -32,6 +32,13 @@ def translation_options(
             "--translate-hami", is_flag=True, help="Translate HAMi's resource names, like nvidia.com/gpumem."
         ),
         click.option(
+            "--hami-resource",
+            metavar="ROLE=NAME",
+            multiple=True,
+            help="Another name for HAMi's count, memory, percentage, cores or priority, like "
+            "count=nvidia.com/vgpu. Implies --translate-hami. Repeatable.",
+        ),
+        click.option(
             "--translate-whole-gpus", is_flag=True, help="Translate plain nvidia.com/gpu to whole-device."
         ),
         click.option(

@@ -70,6 +70,7 @@ controller:
   tolerate: [nvidia.com/gpu]
   translateNamespaces: ""
   translateHami: false
+  hamiResources: {}
   translateWholeGpus: false
   placement: auto
   plainClaims: false

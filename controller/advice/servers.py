@@ -110,6 +110,16 @@ def advise(container: str, sizing: Sizing, allowance: Allowance) -> str | None:
     return None
 
 
+def advise_on_slots(container: str, sizing: Sizing) -> str | None:
+    """Under a device plugin's time-slicing, a small part was the only way to leave room for others."""
+    if sizing.part >= WASTEFUL_BELOW:
+        return None
+    return (
+        f"container {container}: {sizing.flag} {float(sizing.part):g} is a part of its slots and not of the "
+        f"whole GPU, so it leaves the rest of them unused: set {float(_USUAL):g}"
+    )
+
+
 def _spellings(flag: str) -> str:
     """vLLM takes underscores too."""
     return "--" + flag.removeprefix("--").replace("-", "[-_]")

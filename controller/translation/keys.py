@@ -1,7 +1,8 @@
 """The annotation keys that translation reads and writes. The API server matches on the same patterns."""
 
+import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from dra_driver.names import DRIVER
 
@@ -29,6 +30,24 @@ POD_KEYS = (PORTION, PORTION_LIMIT, SIZE, SIZE_LIMIT, DEVICES, CONTAINER, COMPUT
 # In the syntax that Python and RE2 share, with no backslash to escape in CEL.
 CONTAINER_KEY_PATTERN = "^(nvidia[.]com|kai[.]scheduler)/container[.](.+?)[.](gpu-.*|gpus[.]devices)$"
 CONTAINER_KEY = re.compile(CONTAINER_KEY_PATTERN)
+_CONTAINER_FIELDS = (REQUEST, LIMIT, MODE, CONTAINER_PORTION_LIMIT)
+
+
+def one_slip_from(*words: str) -> str:
+    """A pattern for any of `words` with a letter lost, added or changed, or with two letters swapped."""
+    slips = (f"{word[:at]}.{{0,3}}{word[at + 2 :]}" for word in words for at in range(len(word) - 1))
+    return f"(?:{'|'.join(slips).replace('-', '[-_.]?')})"
+
+
+# What may be one of our keys, mistyped or under another domain. It is loose: `meant_key` has the last word.
+LOOKALIKE_PATTERN = (
+    "(?i)^([^/]*(nvidia|kai|run[.]?ai|fractions|dra[.]int)[^/]*/)?"
+    f"(gpus?[-_.]?(fr|mem|comp)|{one_slip_from(PORTION, SIZE)}|memory-(budget|guarantee)$)"
+    f"|containers?[-_.].*gpu[-_.]?[mc]|{one_slip_from('compute-percent')}"
+    f"|{one_slip_from(SIZE, 'gpu-compute')}[-_.]?(request|limit|mode|portion)"
+)
+_LOOKALIKE = re.compile(LOOKALIKE_PATTERN)
+_OF_A_CONTAINER = re.compile(r"(?i)(?:[^/]*/)?[a-z]{7,11}[-_.](.+)[-_./]([gpu]{2,4}[-_.]?[mc][^/]*)")
 
 
 def container_key(container: str, field: str) -> str:
@@ -37,6 +56,29 @@ def container_key(container: str, field: str) -> str:
 
 def is_fraction_key(key: str) -> bool:
     return key in POD_KEYS or CONTAINER_KEY.match(key) is not None
+
+
+def meant_key(key: str) -> str | None:
+    """The fraction annotation that `key` is nearly."""
+    if len(key) > 320 or is_fraction_key(key) or not _LOOKALIKE.search(key) or "cpu-" in key.lower():
+        return None
+    if (match := _OF_A_CONTAINER.fullmatch(key)) and (field := nearest(match[2], _CONTAINER_FIELDS, 0.65)):
+        return container_key(match[1], field)
+    long_keys = [container_key("<name>", field) for field in _CONTAINER_FIELDS]
+    # A slip may hide where the container's name ends.
+    ending = key[-len(REQUEST) :] if "container" in key else ""
+    return nearest(key, [*POD_KEYS, *long_keys]) or nearest(ending, long_keys)
+
+
+def nearest(key: str, known: Iterable[str], cutoff: float = 0.77) -> str | None:
+    """Whatever the domains, the case and the separators."""
+
+    def letters(name: str) -> str:
+        return re.sub(r".*/|container\.<name>|[^a-z]", "", name.lower()[:320])
+
+    by_letters = {letters(each): each for each in reversed(list(known))}
+    found = difflib.get_close_matches(letters(key), by_letters, n=1, cutoff=cutoff)
+    return by_letters[found[0]] if found else None
 
 
 def fraction_annotations(annotations: Mapping[str, str]) -> dict[str, str]:

@@ -8,6 +8,12 @@ from dra_driver.names import Mode
 
 # Before Kubernetes 1.36, a search for N slots that fails tries every order of the N - 1 that are free.
 MOST_SLOTS = 8
+# A search for slots on distinct GPUs does that once for each slot of a GPU, so six cost about as much.
+MOST_SLOTS_APART = 6
+
+
+class Blocker(str):
+    """A warning about something that keeps a pod from running on gpufrac's nodes."""
 
 
 class TranslationError(GpufracError):
@@ -69,3 +75,5 @@ class Supply:
     shares: bool = True
     # Whether a share must be kept off slots, which it would take whole however little it asked for.
     avoids_slots: bool = False
+    # Whether a resource name's slots prefer distinct GPUs.
+    apart: bool = False

@@ -29,6 +29,8 @@ class RecordedClaim(ApiModel):
     avoids_slots: bool = False
     # The policy's resource that it stands for.
     resource: str | None = None
+    # Whether that resource's slots prefer distinct GPUs.
+    apart: bool = False
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -37,7 +39,7 @@ class RecordedClaim(ApiModel):
     @property
     def supply(self) -> Supply:
         shares = not (self.slots and self.slots_only)
-        return Supply(self.sizes, tuple(dict.fromkeys(self.slots)), shares, self.avoids_slots)
+        return Supply(self.sizes, tuple(dict.fromkeys(self.slots)), shares, self.avoids_slots, self.apart)
 
 
 class Record(ApiModel):
@@ -51,6 +53,8 @@ class Record(ApiModel):
     annotations: dict[str, str] = Field(default_factory=dict)
     # Likewise the resources, by container.
     resources: dict[str, dict[str, str]] = Field(default_factory=dict)
+    # For each of those that is HAMi's under another name, its usual name.
+    renamed: dict[str, str] = Field(default_factory=dict)
 
     def supply_for(self, container: str) -> Supply | None:
         """None unless the container's claim depended on the GPUs of the time."""

@@ -7,12 +7,20 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from controller.serving.json_patch import editable
-from controller.translation import keys, rewriting, volcano
+from controller.translation import keys, operators, rewriting, volcano
 from controller.translation.claims import near_misses
+from controller.translation.claims.findings import claim_warnings
 from controller.translation.claims.fleet import Fleet
 from controller.translation.claims.spec import plan_claim
-from controller.translation.claims.supply import slot_warnings, supply_for
-from controller.translation.model import Slots, TranslationError, UnknownSizeError
+from controller.translation.claims.supply import slot_warnings, supply_for, why_not_apart
+from controller.translation.model import (
+    Blocker,
+    GpuFraction,
+    Slots,
+    Supply,
+    TranslationError,
+    UnknownSizeError,
+)
 from controller.translation.pods import PodSpec, view_pod
 from controller.translation.record import Record, RecordedClaim, read_record
 from controller.translation.requests.annotations import Reading, read_fractions
@@ -23,6 +31,7 @@ from controller.translation.requests.resources import (
     asked_by,
     asks_for_resources,
     read_resources,
+    translated_names,
     untranslated_hami,
 )
 from controller.translation.rewriting import Taint
@@ -122,14 +131,22 @@ def translate(manifest: Json, fleet: Fleet, settings: Settings, old: Json | None
 
 
 def translate_to_native(manifest: Json, fleet: Fleet, settings: Settings) -> Translation:
-    """Rewrites every pod template, whatever its kind, so that it needs no translation any more."""
+    """Rewrites every pod template that can hold claims, so that it needs no translation any more."""
     manifest = editable(manifest)
-    sites = sites_of(manifest)
+    sites = operators.every_site(manifest)
     templates: list[Template] = []
-    warnings = near_misses.misplaced_in(sites) if sites else list(near_misses.unread_keys(manifest))
+    warnings = near_misses.misplaced_in(sites)
     for site in sites:
         warnings += untranslated_hami(site.template, settings.names)
         if not _concerns_us(site, settings.names):
+            continue
+        if site.left_because:
+            asked = [
+                *keys.fraction_annotations(site.annotations),
+                *translated_names(site.template, settings.names),
+            ]
+            warnings += [operators.left_for_the_controller(site, key) for key in asked[:1]]
+            warnings += preview(site, fleet, settings.names).warnings
             continue
         with _located(site):
             source = _read(site, settings.names)
@@ -137,7 +154,34 @@ def translate_to_native(manifest: Json, fleet: Fleet, settings: Settings) -> Tra
         _rewrite(source, plan, _Edit.NATIVE, settings)
         templates += plan.templates
         warnings += [*source.reading.warnings, *plan.warnings]
+        warnings += operators.tell_ray(
+            manifest, site, source.resources.get(source.pod.containers[0].name, {})
+        )
+        if plan.claims:
+            warnings += operators.after_rewriting(manifest, site, had_names=bool(source.resources))
     return _translation(manifest, templates, warnings)
+
+
+def fractions_of(site: Site, names: ResourceNames) -> Mapping[str, GpuFraction]:
+    """What each container asks for, before translation or after. Raises TranslationError."""
+    return _read(site, names).reading.fractions if _concerns_us(site, names) else {}
+
+
+def preview(site: Site, fleet: Fleet, names: ResourceNames) -> Reading:
+    """What admission would make of the site's pods, as far as the fleet is known. Raises TranslationError."""
+    if not _concerns_us(site, names):
+        return Reading({})
+    if operators.has_parameters(site):
+        return Reading(
+            {}, (f"{site.path} takes an amount from a parameter, so only its pods can be checked",)
+        )
+    with _located(site):
+        source = _read(site, names)
+        try:
+            warnings = _plan(source, fleet, is_child=False).warnings
+        except UnknownSizeError as error:
+            warnings = (Blocker(f"its pods will be refused for now: {error}"),) if fleet.kinds else ()
+    return replace(source.reading, warnings=source.reading.warnings + warnings)
 
 
 def recorded_templates(site: Site) -> tuple[Template, ...]:
@@ -258,6 +302,9 @@ def _plan(source: _Source, fleet: Fleet, *, is_child: bool) -> _Plan:
         supply = recorded = record.supply_for(containers[0]) if record else None
         if not (charged and supply):
             supply = supply_for(fraction, recorded, reachable, fleet, queued=queued)
+        if isinstance(fraction.amount, Slots) and fraction.amount.count > 1:
+            supply, together = _slot_supply(source, containers[0], fraction.amount, fleet, queued=queued)
+            warnings += together
         template = Template(plan_claim(fraction, supply, queued=queued))
         taken.add(name := rewriting.claim_name(containers[0], taken))
         claims.append(
@@ -270,20 +317,40 @@ def _plan(source: _Source, fleet: Fleet, *, is_child: bool) -> _Plan:
                 slots_only=not supply.shares,
                 avoids_slots=supply.avoids_slots,
                 resource=fraction.amount.resource if isinstance(fraction.amount, Slots) else None,
+                apart=supply.apart,
             )
         )
         templates.append(template)
         warnings += volcano.quota_warnings(source.site, containers[0], template.claim_spec)
         warnings += slot_warnings(containers[0], fraction, supply)
+        warnings += claim_warnings(containers[0], fraction, template.claim_spec, reachable)
         if (fleet.nodes or fleet.declared) and (
             warning := near_misses.never_fits(containers[0], fraction, reachable, in_slots=bool(supply.slots))
         ):
             warnings.append(warning)
     if claims and source.pod.node_name:
         warnings.append(
-            "nodeName bypasses the scheduler, which allocates the GPU: use a nodeSelector instead"
+            Blocker("nodeName bypasses the scheduler, which allocates the GPU: use a nodeSelector instead")
         )
     return _Plan(tuple(claims), queued, tuple(templates), tuple(warnings))
+
+
+def _slot_supply(
+    source: _Source, container: str, slots: Slots, fleet: Fleet, *, queued: bool
+) -> tuple[Supply, list[str]]:
+    """With a warning, if they cannot prefer distinct GPUs. A pod that got no preference keeps to that."""
+    scheduler = "Volcano" if volcano.is_scheduled_by_volcano(source.site) else source.pod.scheduler_name
+    if obstacle := why_not_apart(slots.count, fleet, queued=queued, scheduler=scheduler):
+        return Supply(), [
+            f"container {container}: its {slots.count} of {slots.resource} may all be on one GPU, because "
+            f"{obstacle}: for distinct GPUs, use the annotation {keys.DEVICES}"
+        ]
+    earlier = (
+        [claim.apart for claim in source.record.claims if container in claim.containers]
+        if source.record
+        else []
+    )
+    return Supply(apart=all(earlier)), []
 
 
 def _our_claim_names(source: _Source) -> set[str]:
@@ -313,6 +380,11 @@ def _rewrite(source: _Source, plan: _Plan, edit: _Edit, settings: Settings) -> N
         queued=plan.queued,
         annotations=removed,
         resources=resources,
+        renamed={
+            name: usual
+            for name, usual in source.names.remembering(source.record).renamed.items()
+            if any(name in amounts for amounts in resources.values())
+        },
     )
     if edit is _Edit.NATIVE:
         note = {keys.TRANSLATED_FROM: json.dumps(removed | ({"resources": resources} if resources else {}))}

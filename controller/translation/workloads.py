@@ -1,5 +1,6 @@
 """The kinds that hold pod templates, and where in an object its templates are."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -37,8 +38,8 @@ def _ray(cluster: str) -> tuple[str, ...]:
     return f"{cluster}.headGroupSpec.template", f"{cluster}.workerGroupSpecs.[].template"
 
 
-def _kubeflow(kind: str, field: str) -> Kind:
-    return Kind("kubeflow.org", kind, f"{kind.lower()}s", (f"spec.{field}.{{}}.template",), Claims.ALWAYS)
+def _kubeflow(kind: str, specs: str) -> Kind:
+    return Kind("kubeflow.org", kind, f"{kind.lower()}s", (f"spec.{specs}.{{}}.template",), Claims.ALWAYS)
 
 
 JOB = Kind("batch", "Job", "jobs", _TEMPLATE, Claims.ALWAYS)
@@ -72,8 +73,12 @@ KINDS = (*_WRAPPABLE, Kind("workload.codeflare.dev", "AppWrapper", "appwrappers"
 _BY_NAME = {(kind.group, kind.kind): kind for kind in KINDS}
 
 
+def group_of(manifest: Mapping[str, Any]) -> str:
+    return str(manifest.get("apiVersion")).rpartition("/")[0]
+
+
 def kind_of(manifest: Mapping[str, Any]) -> Kind | None:
-    return _BY_NAME.get((str(manifest.get("apiVersion")).rpartition("/")[0], str(manifest.get("kind"))))
+    return _BY_NAME.get((group_of(manifest), str(manifest.get("kind"))))
 
 
 def is_pod(manifest: Mapping[str, Any]) -> bool:
@@ -96,6 +101,12 @@ class Site:
     template: Json
     # What encloses it and has metadata, the object first, by path.
     holders: Mapping[str, Json]
+    # What has it as a field, such as one of Ray's groups.
+    parent: Json | None = None
+    # Why only its pods can be translated. Then `template` is a stand-in, and no part of the object.
+    left_because: str = ""
+    # In a stand-in, the path at which each annotation and resource name was written.
+    places: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def annotations(self) -> Mapping[str, Any]:
@@ -113,13 +124,13 @@ def sites_of(manifest: Json) -> list[Site]:
         return [Site("", manifest, {})]
     return [
         site
-        for field, value in manifest.items()
-        if field not in ("metadata", "status")
-        for site in _search(value, field, {"": manifest})
+        for key, value in manifest.items()
+        if key not in ("metadata", "status")
+        for site in _search(value, key, {"": manifest})
     ]
 
 
-def _search(value: Any, path: str, holders: Mapping[str, Json]) -> Iterator[Site]:
+def _search(value: Any, path: str, holders: Mapping[str, Json], parent: Json | None = None) -> Iterator[Site]:
     if isinstance(value, list):
         for index, item in enumerate(value):
             if isinstance(item, dict):
@@ -127,10 +138,12 @@ def _search(value: Any, path: str, holders: Mapping[str, Json]) -> Iterator[Site
                 yield from _search(item, f"{path}[{name if isinstance(name, str) else index}]", holders)
     elif isinstance(value, dict):
         if isinstance(value.get("spec"), dict) and "containers" in value["spec"]:
-            yield Site(path, value, holders)
+            yield Site(path, value, holders, parent)
             return
         within = {**holders, path: value} if "metadata" in value else holders
-        inner = [site for field, item in value.items() for site in _search(item, f"{path}.{field}", within)]
+        inner = [
+            site for key, item in value.items() for site in _search(item, f"{path}.{key}", within, value)
+        ]
         yield from inner
         # One that has lost its containers to a typo should be refused, not passed over.
         if not inner and path.lower().endswith("template") and "metadata" in value:

@@ -1,11 +1,13 @@
 """`gpufrac translate`."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 import click
 
+from dra_driver.errors import GpufracError
 from dra_driver.sharing import MOST_FALLBACK_SLOTS
 from gpufrac.kubectl import cluster_options
 from gpufrac.translation_options import translation_options
@@ -25,6 +27,7 @@ from gpufrac.translation_options import translation_options
     type=click.IntRange(1, MOST_FALLBACK_SLOTS),
     help="Translate for a cluster without consumable capacity, whose GPUs have N slots.",
 )
+@click.option("--strict", is_flag=True, help="Fail on any warning too, and then print no manifest. For CI.")
 @click.option("-o", "--output", type=click.Choice(["yaml", "json"], case_sensitive=False), default="yaml")
 @cluster_options
 def command(
@@ -33,9 +36,11 @@ def command(
     tolerate: tuple[str, ...],
     policy: Path | None,
     translate_hami: bool,
+    hami_resource: tuple[str, ...],
     translate_whole_gpus: bool,
     fallback_slots: int | None,
     placement: str,
+    strict: bool,
     output: str,
     kubeconfig: str | None,
     context: str | None,
@@ -45,6 +50,7 @@ def command(
     Each FILE holds YAML or JSON, and - is standard input. Prints the ResourceClaimTemplates and every object,
     and changes nothing in the cluster.
     """
+    from controller.advice.files import Advisor
     from controller.translation.claims.fleet import Fleet, parse_declared_size
     from controller.translation.files import manifests, translate
     from controller.translation.live.gpu_nodes import read_fleet
@@ -70,7 +76,7 @@ def command(
         return as_told(read_fleet(Kube.connect(kubeconfig, context)))
 
     fleet = as_told(Fleet(declared=[parse_declared_size(text) for text in gpu_memory]))
-    names = ResourceNames(rules.resources, translate_hami, translate_whole_gpus)
+    names = ResourceNames.of_options(rules.resources, translate_hami, translate_whole_gpus, hami_resource)
     settings = Settings(parse_taints(tolerate), names)
     found = []
     repeats: list[str] = []
@@ -79,10 +85,22 @@ def command(
         text = read_text(source, name=name, limit=manifests.LARGEST_FILE)
         found += manifests.read_manifests(text, name, repeats.append)
 
-    translated, warnings = translate.translate_documents(
-        found, fleet, settings, None if gpu_memory else ask_cluster, Placement(placement)
-    )
-    for warning in [*repeats, *warnings] if found else ["the input holds no objects"]:
-        click.echo(f"Warning: {warning}", err=True)
+    cluster, advise = None if gpu_memory else ask_cluster, Advisor(found, names).findings
+    try:
+        translated, warnings = translate.translate_documents(
+            found, fleet, settings, cluster, Placement(placement), advise
+        )
+    except translate.RefusalsError as error:
+        _warn([*repeats, *error.warnings])
+        raise
+    warnings = [*repeats, *warnings] if found else ["the input holds no objects"]
+    _warn(warnings)
+    if strict and warnings:
+        raise GpufracError("with --strict a warning is a failure: mend what is listed above")
     # As bytes: a manifest is UTF-8 whatever the locale says.
     click.echo((manifests.as_json if output == "json" else manifests.as_yaml)(translated).encode(), nl=False)
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        click.echo(f"Warning: {warning}", err=True)

@@ -10,6 +10,7 @@ from dra_driver.names import (
     MEMORY,
     OFFER_ATTRIBUTE,
     SHARES,
+    SLOT_NUMBER,
     SPARE_ATTRIBUTE,
     Mode,
     object_name,
@@ -62,7 +63,10 @@ def describe_devices(
         device["attributes"][SPARE_ATTRIBUTE] = {"int": max(0, offer.capacity - taken) // MIB}
     if fault:
         device["taints"] = [{"key": UNHEALTHY_TAINT, "value": fault, "effect": "NoSchedule"}]
-    return [{"name": name, **device} for name in offer.device_names]
+    devices = [{"name": name, **device} for name in offer.device_names]
+    for number, slot in enumerate(devices if offer.shape.sharing.resource_name else (), start=1):
+        slot["attributes"] = device["attributes"] | {SLOT_NUMBER: {"int": number}}
+    return devices
 
 
 def _attributes(machine: Machine, offer: Offer, mode: Mode | None) -> Json:

@@ -34,6 +34,7 @@ EVERYTHING = {
     "controller": {
         "gpuMemory": ["80Gi,pool=a"],
         "translateHami": True,
+        "hamiResources": {"count": "nvidia.com/vgpu"},
         "translateWholeGpus": True,
         "plainClaims": True,
         "steerOtherPods": True,

@@ -1,17 +1,23 @@
 """Pods written for the device plugin or for HAMi, with the device plugin's own file as the policy."""
 
+import json
 import re
 from collections import Counter
 
 import pytest
+import yaml
 
 from controller.cluster.device_classes import GENERATED_LABEL
+from controller.translation.operators import OPERATOR_KINDS
 from dra_driver import assets
+from dra_driver.charges import BUDGET_ANNOTATION
 from dra_driver.names import Mode
 from dra_driver.policy import resource_class_name
 from sandbox.api import ApiError
 from tests.cluster.harness import claim_template, container, pod
 from tests.cluster.node import published, seen_by, totals
+from tests.cluster.test_translation_workloads import definition
+from tests.controller.test_moving_in import WARNED, assert_says, text_of
 
 EXAMPLES = assets.folder("examples")
 LIGHT, HEAVY, SHARED = "nvidia.com/gpu-light", "nvidia.com/gpu-heavy", "nvidia.com/gpu.shared"
@@ -21,6 +27,12 @@ MPS = """\
     renameByDefault: true
     resources:
     - {name: nvidia.com/gpu, devices: ["7"], replicas: 4}
+"""
+PAIR = """\
+version: v1
+sharing:
+  timeSlicing:
+    resources: [{name: nvidia.com/gpu, rename: example.com/slot, devices: [2, 3], replicas: 4}]
 """
 TIER = """\
 apiVersion: fractions.dra.internal/v1alpha1
@@ -50,6 +62,41 @@ def refusal(cluster, manifest):
     return ""
 
 
+def warnings_for(cluster, *manifests):
+    text = "\n".join(map(json.dumps, manifests))
+    return cluster.kubectl("create", "--dry-run=server", "-f-", input=text).stderr.splitlines()
+
+
+def objects_in(name):
+    for each in yaml.safe_load_all(text_of(name)):
+        each["metadata"].pop("namespace", None)
+        yield each | {"apiVersion": f"{each['apiVersion'].rpartition('/')[0]}/v1".lstrip("/")}
+
+
+def check_that_apply_warns_as_translate_does(cluster):
+    custom = [kind for kind in OPERATOR_KINDS if kind.kind in ("InferenceService", "Workflow", "TrainJob")]
+    cluster.apply(*map(definition, custom), claim_template("own", "4Gi"))
+    found = warnings_for(cluster, *(each for name in WARNED for each in objects_in(name)))
+    expected = [pattern for patterns in WARNED.values() for pattern in patterns]
+    assert [pattern for pattern in expected if not re.search(pattern, "\n".join(found))] == []
+    assert len(found) == len(expected)
+
+    namespace = {"name": "a", "annotations": {BUDGET_ANNOTATION.replace("budget", "budgt"): "80Gi"}}
+    privileged = {"securityContext": {"privileged": True}}
+    found = warnings_for(
+        cluster,
+        *objects_in("names-outside-templates"),
+        pod("typo", annotations={"gup-fraction": "0.5"}),
+        pod("by-hand", templates=["own"], containers=[container("mine", claims=["own"], **privileged)]),
+        pod("no-gpu", containers=[container(**privileged)]),
+        {"apiVersion": "v1", "kind": "Namespace", "metadata": namespace},
+    )
+    refusals = ("will be refused.*'6Gi'", "will be refused.*use-gputype")
+    assert_says(found, *refusals, "Did you mean gpu-fraction", "mine: .*privileged", BUDGET_ANNOTATION)
+    for kind in custom:
+        cluster.api.delete("CustomResourceDefinition", f"{kind.plural}.{kind.group}")
+
+
 @pytest.fixture
 def write_policy(cluster, tmp_path):
     path = tmp_path / "policy.yaml"
@@ -74,6 +121,8 @@ def test_pods_run_unchanged_and_the_classes_follow_the_file(cluster, write_polic
     cluster.wait_for(lambda: slots(cluster) == {0: 2, 1: 8}, "two GPUs in slots")
     gpus = published(cluster)
     assert classes(cluster) == {resource_class_name(LIGHT), resource_class_name(HEAVY)}
+
+    check_that_apply_warns_as_translate_does(cluster)
 
     written = EXAMPLES / "migration/device-plugin-pods.yaml"
     assert cluster.kubectl("apply", "-f", written).stderr == ""
@@ -134,3 +183,11 @@ def test_pods_run_unchanged_and_the_classes_follow_the_file(cluster, write_polic
     assert list(seen_by(cluster, "small").values()) == [2048]
     [entry] = cluster.get("Pod", "small")["status"]["resourceClaimStatuses"]
     assert ".slots)" in str(cluster.get("ResourceClaim", entry["resourceClaimName"])["spec"])
+
+    cluster.clear()
+    write_policy(PAIR)
+    cluster.wait_for(lambda: slots(cluster) == {2: 4, 3: 4}, "two GPUs that serve one name")
+    # Whichever GPU has the first, the second finds room on both, and the last only on one.
+    for name, count, sizes in (("first", 3, [60000]), ("second", 2, [20000] * 2), ("last", 2, [40000])):
+        cluster.apply(asking(name, "example.com/slot", count))
+        assert list(seen_by(cluster, name).values()) == sizes

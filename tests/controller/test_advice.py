@@ -4,8 +4,8 @@ import re
 
 import pytest
 
+from controller.advice.findings import advice_for
 from controller.advice.servers import MENTION
-from controller.advice.webhook import advice_for
 
 VLLM, TGI = "vllm/vllm-openai:v0.11.0", "ghcr.io/huggingface/text-generation-inference:3.3"
 FLAG = "--gpu-memory-utilization"

@@ -171,6 +171,9 @@ def test_slips_and_model_servers_are_sent_for_a_warning(called):
     for template, webhook in ((slip, "annotation-slips"), (server, "server-advice")):
         for place, manifest in ({"Pod": as_pod(template)} | workloads(template)).items():
             assert webhook in called(manifest) or place.startswith("AppWrapper"), place
+    asking = limiting("volcano.sh/vgpu-number", 1)
+    for place, manifest in ({"Pod": as_pod(asking)} | workloads(asking)).items():
+        assert called(manifest) == {"moving-in"}, place
     by_class = "deviceclass.resource.kubernetes.io/fraction-sm-sharing"
     assert called(as_pod(limiting(by_class, 1))) == {"annotation-slips"}
     assert called(as_pod(limiting(by_class, 0))) == set()

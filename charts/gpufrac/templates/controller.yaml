@@ -19,6 +19,7 @@
 {{- /* Left out by default, since an older image would refuse it. */}}
 {{- with without (list (include "gpufrac.preemption" .)) "on" }}{{ $args = append $args (print "--preemption=" (first .)) }}{{ end }}
 {{- range $controller.preemptSchedulers }}{{ $args = append $args (print "--preempt-scheduler=" .) }}{{ end }}
+{{- range $role, $name := $controller.hamiResources }}{{ $args = append $args (print "--hami-resource=" $role "=" $name) }}{{ end }}
 {{- range $controller.gpuMemory }}{{ $args = append $args (print "--gpu-memory=" .) }}{{ end }}
 {{- range $controller.tolerate | default (list "") }}{{ $args = append $args (print "--tolerate=" .) }}{{ end }}
 {{- if .Values.certManager.enabled }}

@@ -61,6 +61,8 @@ class Fleet:
     reservations: Mapping[str, Collection[str]] = field(default_factory=dict)
     # The reserved tier that claims are steered to, for each mode that has one. `seen_from` sets it.
     homes: Mapping[Mode, str] = field(default_factory=dict)
+    # Whether something in the cluster cannot read `firstAvailable`, so that no preference may use it.
+    plain_claims: bool = False
 
     def seen_from(self, namespace: str) -> "Fleet":
         reservations = Reservations(self.reservations, self._kinds)
@@ -90,6 +92,11 @@ class Fleet:
             mode: tuple(sorted(declared | {gpu.memory for gpu in divisible if self.serves(gpu, mode)}))
             for mode in Mode
         }
+
+    @cached_property
+    def kinds(self) -> frozenset[GpuKind]:
+        """Those that are published, and those that are declared."""
+        return self._kinds | {GpuKind(each.memory) for each in self.declared}
 
     def reachable_by(self, pod: PodSpec) -> "Fleet":
         """Taints are left aside: they come and go while a pod waits."""

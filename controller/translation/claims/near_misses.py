@@ -5,21 +5,27 @@ from collections.abc import Iterator, Sequence
 
 from controller.translation import keys
 from controller.translation.claims.fleet import DeclaredSize, Fleet, GpuNode
-from controller.translation.model import GpuFraction, Size, Slots
+from controller.translation.model import Blocker, GpuFraction, Size, Slots
 from controller.translation.requests.resources import amounts_in
 from controller.translation.requests.values import is_zero
 from controller.translation.workloads import Site, metadata_map
+from dra_driver.charges import BUDGET_ANNOTATION, GUARANTEE_ANNOTATION
+from dra_driver.kube import Json
 from dra_driver.names import CLASS_OF_MODE, Mode
 from dra_driver.sizes import MIB, format_size
 
 NODE_MEMORY_LABEL = "nvidia.com/gpu.memory"
-# Our short keys in another case, with other separators, or under a domain of NVIDIA's, KAI's or ours.
-LOOKALIKE_PATTERN = (
-    "(?i)^((nvidia[.]com|kai[.]scheduler|fractions[.]dra[.]internal)/)?"
-    "(containers?[.].*[.]gpu.*|gpu[-_.]?(fraction|memory)s?([-_.]?(limit|num|container).*)?"
-    "|compute[-_.]?percent(age)?)$"
+LOOKALIKE_PATTERN = keys.LOOKALIKE_PATTERN
+_RESOURCE_AS_KEY = (
+    r"(?i)[^/]+/(v?gpus?(\.shared|-?(count|number|mem|cores?)(-percentage)?)?|vgpu-?(memory|cores)\S*"
+    r"|vcuda-(core|memory))|nvidia\.com/(mig-[0-9]\S*|priority)"
 )
-_LOOKALIKE = re.compile(LOOKALIKE_PATTERN)
+# What may be meant for one of a Namespace's annotations.
+NAMESPACE_KEY_PATTERN = (
+    "(?i)^([^/]*(fractions|dra[.]int|gpufrac)[^/]*/)?(gpu.?)?"
+    f"({keys.one_slip_from('memory-budget', 'memory-guarantee')}|mem.?(budget|guarantee))"
+)
+NAMESPACE_KEYS = (BUDGET_ANNOTATION, GUARANTEE_ANNOTATION)
 # The resource name that Kubernetes gives every DeviceClass, for the fraction classes and their tiers'.
 CLASS_RESOURCE_PATTERN = (
     "^deviceclass[.]resource[.]kubernetes[.]io/"
@@ -30,22 +36,54 @@ CLASS_RESOURCE_PATTERN = (
 def misplaced_keys(site: Site) -> Iterator[str]:
     """Keys that translation passes over, because of their place or their spelling."""
     here = f"{site.path}.metadata".lstrip(".")
-    for key in site.annotations:
+    for key, value in site.annotations.items():
+        place = site.places.get(key, f"{here}.annotations")
         if key == NODE_MEMORY_LABEL:
-            yield f"{key} is a node label, and has no effect in {here}.annotations: did you mean {keys.SIZE}?"
-        elif _LOOKALIKE.match(key) and not keys.is_fraction_key(key):
-            yield f"{key} in {here}.annotations is not a fraction annotation: check its spelling and case"
+            yield f"{key} is a node label, and has no effect in {place}: did you mean {keys.SIZE}?"
+        elif _is_resource(key, value):
+            yield f"{key:.320} has no effect in {place}: it belongs in a container's resources.limits"
+        elif key in NAMESPACE_KEYS:
+            yield f"{key} has no effect in {place}: move it to the Namespace's annotations"
+        elif meant := keys.meant_key(key):
+            yield f"{key} in {place} is not a fraction annotation: check its spelling. Did you mean {meant}?"
 
     places = {f"{here}.labels": metadata_map(site.template, "labels")} | {
         f"{path}.metadata.annotations".lstrip("."): metadata_map(holder, "annotations")
         for path, holder in site.holders.items()
     }
-    for place, found in places.items():
-        # After translation a pod's own keys are in its record.
-        if keys.RECORD not in site.annotations:
-            for key in filter(keys.is_fraction_key, found):
-                if key not in site.annotations:
-                    yield f"{key} has no effect in {place}: move it to {here}.annotations"
+    # After translation a pod's own keys are in its record.
+    for place, found in places.items() if keys.RECORD not in site.annotations else ():
+        for key, value in found.items():
+            if key in site.annotations:
+                continue
+            if keys.is_fraction_key(key):
+                yield f"{key} has no effect in {place}: move it to {here}.annotations"
+            elif _is_resource(key, value):
+                yield f"{key:.320} has no effect in {place}: move it to a container's resources.limits"
+            elif _is_amount(value) and (meant := keys.meant_key(key)) and meant not in site.annotations:
+                yield f"{key} has no effect in {place}: did you mean {meant}, in {here}.annotations?"
+
+
+def namespace_keys(namespace: Json) -> Iterator[str]:
+    """Keys that leave a Namespace without the budget or the guarantee that it was meant to have."""
+    annotations = metadata_map(namespace, "annotations")
+    for field in ("annotations", "labels"):
+        for key in metadata_map(namespace, field):
+            meant = re.match(NAMESPACE_KEY_PATTERN, key) and keys.nearest(key, NAMESPACE_KEYS)
+            if meant and (meant not in annotations or (key != meant and field == "annotations")):
+                yield f"{key:.320} has no effect in metadata.{field}: did you mean the annotation {meant}?"
+
+
+def _is_amount(value: object) -> bool:
+    return re.match(r"\s*\.?[0-9]", str(value)) is not None
+
+
+def _is_resource(key: str, value: object) -> bool:
+    """Systems note much under like names, such as a GPU's product or a time, but they ask by a number."""
+    return (
+        re.fullmatch(_RESOURCE_AS_KEY, key[:320]) is not None
+        and re.fullmatch(r"\s*[0-9.]{1,9}\s*[A-Za-z%]{0,3}\s*", str(value)) is not None
+    )
 
 
 def class_resources(site: Site) -> Iterator[str]:
@@ -62,18 +100,6 @@ def class_resources(site: Site) -> Iterator[str]:
 def misplaced_in(sites: Sequence[Site]) -> list[str]:
     warnings = (each for site in sites for each in (*misplaced_keys(site), *class_resources(site)))
     return list(dict.fromkeys(warnings))
-
-
-def unread_keys(value: object, path: str = "") -> Iterator[str]:
-    """Fraction annotations that a custom resource keeps outside any pod template."""
-    if isinstance(value, list):
-        for index, item in enumerate(value):
-            yield from unread_keys(item, f"{path}[{index}]")
-    elif isinstance(value, dict):
-        if path.lower().endswith("annotations") and (key := next(filter(keys.is_fraction_key, value), None)):
-            yield f"{key} in {path} is in no pod template, so it is left for the controller to translate"
-        for field, item in value.items():
-            yield from unread_keys(item, f"{path}.{field}".lstrip("."))
 
 
 def nominal_sizes(declared: Sequence[DeclaredSize]) -> list[str]:
@@ -101,7 +127,7 @@ def never_fits(container: str, fraction: GpuFraction, reachable: Fleet, *, in_sl
         if isinstance(amount, Slots)
         else f"{gpus}{size} for {fraction.mode}"
     )
-    return (
+    return Blocker(
         f"container {container} needs {what}, and no node that the pod may use has that: "
         "it will wait until one joins"
     )

@@ -18,7 +18,7 @@ from controller.translation.model import (
     UnknownSizeError,
 )
 from dra_driver.kube import Json
-from dra_driver.names import CLASS_OF_MODE, CONFIG_API_VERSION, CONFIG_KIND, DRIVER, MEMORY, Mode
+from dra_driver.names import CLASS_OF_MODE, CONFIG_API_VERSION, CONFIG_KIND, DRIVER, MEMORY, SLOT_NUMBER, Mode
 from dra_driver.policy import resource_class_name
 from dra_driver.sizes import MIB, format_size, portion_of
 
@@ -54,6 +54,8 @@ def bands_of(sizes: Iterable[int]) -> list[Band]:
 def plan_claim(fraction: GpuFraction, supply: Supply, *, queued: bool = False) -> Json:
     """Under Kueue (`queued`) a portion's sizes must be one. Raises TranslationError."""
     amount = fraction.amount
+    if isinstance(amount, Slots) and supply.apart:
+        return {"devices": _apart(resource_class_name(amount.resource), amount.count)}
     if isinstance(amount, Slots):
         slots = _devices(resource_class_name(amount.resource), amount.count)
         return {"devices": {"requests": [{"name": "gpu", "exactly": slots}]}}
@@ -72,6 +74,19 @@ def plan_claim(fraction: GpuFraction, supply: Supply, *, queued: bool = False) -
     if fields := _config(fraction):
         devices["config"] = [_opaque(fields)]
     return {"devices": devices}
+
+
+def _apart(device_class: str, count: int) -> Json:
+    """Slots on distinct GPUs, as under the device plugin, or else any.
+
+    Slots with one number are on distinct GPUs. `distinctAttribute` would say so directly, but it needs a
+    feature gate, and Kubernetes 1.34 takes two slots of one GPU for distinct.
+    """
+    slots = _devices(device_class, count)
+    return {
+        "requests": [{"name": "gpu", **_one_of({"apart": slots, "any": slots})}],
+        "constraints": [{"requests": ["gpu/apart"], "matchAttribute": f"{DRIVER}/{SLOT_NUMBER}"}],
+    }
 
 
 def _with_slots(

@@ -7,6 +7,7 @@ from controller.translation.claims.fleet import Fleet
 from controller.translation.claims.slots import slot_counts
 from controller.translation.model import (
     MOST_SLOTS,
+    MOST_SLOTS_APART,
     GpuFraction,
     Portion,
     Size,
@@ -42,6 +43,17 @@ def supply_for(
     if has_slots and not found.slots and fraction.mode is not Mode.WHOLE:
         return replace(found, avoids_slots=True)
     return found
+
+
+def why_not_apart(count: int, fleet: Fleet, *, queued: bool, scheduler: str) -> str:
+    """What keeps a resource name's slots from preferring distinct GPUs, if anything does."""
+    obstacles = {
+        f"the scheduler can spread only {MOST_SLOTS_APART} in time": count > MOST_SLOTS_APART,
+        "Kueue refuses a claim with preferences": queued,
+        f"{scheduler:.64} may not read a claim's preferences": scheduler not in ("", "default-scheduler"),
+        "the controller has --plain-claims": fleet.plain_claims,
+    }
+    return next((text for text, applies in obstacles.items() if applies), "")
 
 
 def slot_warnings(container: str, fraction: GpuFraction, supply: Supply) -> list[str]:

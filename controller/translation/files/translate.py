@@ -1,6 +1,6 @@
 """Translation of the objects in manifest files, for `gpufrac translate`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from controller.translation.claims.fleet import Fleet
 from controller.translation.claims.near_misses import nominal_sizes
@@ -13,18 +13,29 @@ from dra_driver.errors import GpufracError
 from dra_driver.kube import Json
 
 
+class RefusalsError(GpufracError):
+    """Every object that was refused, so that one run shows all that there is to mend."""
+
+    def __init__(self, refusals: Sequence[str], warnings: Sequence[str]) -> None:
+        super().__init__("\nError: ".join(refusals))
+        self.warnings = warnings
+
+
 def translate_documents(
     found: Iterable[Document],
     fleet: Fleet,
     settings: Settings,
     ask_cluster: Callable[[], Fleet] | None,
     placement: Placement = Placement.NONE,
+    advise: Callable[[Document, Fleet], Sequence[str]] = lambda document, fleet: (),
 ) -> tuple[list[Json], list[str]]:
     """Each object after the templates that it is the first to need, and the warnings.
 
-    `ask_cluster` is called only once a portion turns out to need it.
+    `ask_cluster` is called only once a portion turns out to need it. `advise` adds to an object's warnings.
+    Raises RefusalsError.
     """
     output: list[Json] = []
+    refusals: list[str] = []
     warnings = nominal_sizes(fleet.declared)
     printed: set[tuple[str, str]] = set()
     for document in found:
@@ -36,27 +47,32 @@ def translate_documents(
             except UnknownSizeError:
                 if ask_cluster is None:
                     raise
-                fleet, ask_cluster = _cluster_fleet(ask_cluster), None
+                fleet, ask_cluster = _cluster_fleet(ask_cluster, document), None
                 translation = translate_to_native(
                     document.manifest, fleet.seen_from(document.namespace), settings
                 )
             if placement is not Placement.NONE:
                 translation = place(translation, Packing(placement))
+            advice = advise(document, fleet)
         except TranslationError as error:
-            raise GpufracError(document.describe(error)) from None
+            refusals.append(document.describe(error))
+            continue
         output += [*_new_templates(document, translation, printed), translation.manifest]
-        warnings += map(document.describe, translation.warnings)
+        warnings += map(document.describe, dict.fromkeys([*translation.warnings, *advice]))
+    if refusals:
+        raise RefusalsError(refusals, warnings)
     return output, warnings
 
 
-def _cluster_fleet(ask_cluster: Callable[[], Fleet]) -> Fleet:
+def _cluster_fleet(ask_cluster: Callable[[], Fleet], document: Document) -> Fleet:
     try:
         return ask_cluster()
     except GpufracError as error:
-        raise TranslationError(
+        problem = (
             "gpu-fraction, percentages and slots need the GPUs' size: give it, like --gpu-memory 80000Mi. "
             f"The cluster could not tell it: {error}"
-        ) from None
+        )
+        raise GpufracError(document.describe(problem)) from None
 
 
 def _new_templates(document: Document, translation: Translation, printed: set[tuple[str, str]]) -> list[Json]:

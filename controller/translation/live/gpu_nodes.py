@@ -42,7 +42,9 @@ class LiveFleet:
         gate: CapacityGate,
         policy: PolicyKeeper,
         declared: Sequence[DeclaredSize],
+        plain_claims: bool = False,
     ) -> None:
+        self._plain_claims = plain_claims
         self.watcher = Watcher(kube, NODES.path(), _labels, self._relabelled)
         self._inventory = inventory
         self._gate = gate
@@ -67,7 +69,9 @@ class LiveFleet:
                 self._declared,
                 gate,
             )
-            fleet = replace(fleet, expects_slots=slots, reservations=reservations)
+            fleet = replace(
+                fleet, expects_slots=slots, reservations=reservations, plain_claims=self._plain_claims
+            )
             self._cached = revision, fleet
         return fleet
 

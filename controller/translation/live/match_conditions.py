@@ -1,19 +1,31 @@
 """What the API server sends to the webhooks on pods and workloads, in CEL. Nothing else depends on them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from controller.serving.review import Rule
 from controller.translation import keys
-from controller.translation.claims.near_misses import CLASS_RESOURCE_PATTERN, LOOKALIKE_PATTERN
-from controller.translation.workloads import KINDS
+from controller.translation.claims.near_misses import (
+    CLASS_RESOURCE_PATTERN,
+    LOOKALIKE_PATTERN,
+    NAMESPACE_KEY_PATTERN,
+    NAMESPACE_KEYS,
+)
+from controller.translation.requests.gpu_names import MARK_PATTERN, is_gpu_name
+from controller.translation.workloads import KINDS, Kind
 from dra_driver.cel import cel_literal
 
+
+def rules_for(kinds: Sequence[Kind]) -> tuple[Rule, ...]:
+    return tuple(
+        Rule(group, [kind.plural for kind in kinds if kind.group == group], ("CREATE", "UPDATE"), ("*",))
+        for group in dict.fromkeys(kind.group for kind in kinds)
+    )
+
+
 POD_RULES = (Rule("", ["pods"], ("CREATE", "UPDATE")),)
-WORKLOAD_RULES = tuple(
-    Rule(group, [kind.plural for kind in KINDS if kind.group == group], ("CREATE", "UPDATE"), ("*",))
-    for group in dict.fromkeys(kind.group for kind in KINDS)
-)
+WORKLOAD_RULES = rules_for(KINDS)
 SLIP_RULES = (Rule("", ["pods"]), *WORKLOAD_RULES)
 
 # The chart's policy gpufrac-untranslated has the same test.
@@ -21,6 +33,8 @@ _FRACTION = f"key in {cel_literal(keys.POD_KEYS)} || key.matches({cel_literal(ke
 _RECORD = f"key == {cel_literal(keys.RECORD)}"
 _OURS = f"{_RECORD} || {_FRACTION}"
 _LOOKALIKE = f"key.matches({cel_literal(LOOKALIKE_PATTERN)})"
+# In an object's text: such a key with a value other than 0, or such a name before Spark's or Kueue's amount.
+_GPU_KEY_PATTERN = rf'(?i:{MARK_PATTERN})[\w.-]*[\\"]*(:[\\" ]*([^0\\" ]|0[.])|, "?(quantity|nominalQuota))'
 # Resources are looked for only here: the API server takes too long to compile that test for every kind.
 _USUAL_TEMPLATES = ("object.?spec.?template", "object.?spec.?jobTemplate.?spec.?template")
 
@@ -67,29 +81,37 @@ def slip_conditions() -> dict[str, str]:
 
 
 def mention_conditions(pattern: str) -> dict[str, str]:
-    """A pod template with a fraction or a claim, and a container whose image or command has `pattern`."""
+    """An object with a fraction or a claim, in whose text `pattern` is found."""
+    return _text_conditions(f"resourceClaims|{_GPU_KEY_PATTERN}", pattern)
 
-    def matches(value: str) -> str:
-        return f"(type({value}) == string && {value}.matches({cel_literal(pattern)}))"
 
-    def mentions(_: str) -> str:
-        lists = (
-            _each(f"c.?{field}", "list", "word", lambda _: matches("word")) for field in ("command", "args")
-        )
-        return " || ".join([matches("dyn(c.?image.orValue(''))"), *lists])
+def moving_in_conditions(pattern: str, resources: Sequence[str]) -> dict[str, str]:
+    """An object that has a key with a GPU in it, one of `resources`, or `pattern`."""
+    others = (f'{re.escape(name)}"?:' for name in resources if not is_gpu_name(name))
+    return _text_conditions("|".join([_GPU_KEY_PATTERN, *others, pattern]))
 
-    def serves(template: str) -> str:
-        has_gpu = (
-            f"{_has_key(template, 'annotations', _FRACTION)} || {template}.?spec.?resourceClaims.hasValue()"
-        )
-        return f"(({has_gpu}) && {_each(f'{template}.?spec.?containers', 'list', 'c', mentions)})"
 
-    workload = _by_kind(lambda path: _any("object", path, serves), but="AppWrapper")
-    return {
-        # Nobody reads a warning that is given to a controller.
-        "has-no-owner": "!object.?metadata.?ownerReferences.hasValue()",
-        "may-run-a-model-server": f"request.kind.kind == 'Pod' ? {serves('object')} : {workload}",
-    }
+def namespace_conditions() -> dict[str, str]:
+    suspect = f"key.matches({cel_literal(NAMESPACE_KEY_PATTERN)})"
+    unknown = f"{suspect} && !(key in {cel_literal(NAMESPACE_KEYS)})"
+    found = _either(_has_key("object", "annotations", unknown), _has_key("object", "labels", suspect))
+    return {"has-a-lookalike-key": found}
+
+
+def _text_conditions(*patterns: str) -> dict[str, str]:
+    """Text serves every kind and shape at once. Only for a webhook that fails open: a huge spec is an error.
+
+    Nobody reads a warning that is given to a controller, so most pods are passed over with no text made.
+    """
+    names = ", ".join(
+        f"dyn(object.?metadata.?{field}.orValue({{}}).map(key, key + ':1'))"
+        for field in ("annotations", "labels")
+    )
+    text = f"'%s %s %s'.format([dyn(object.?spec.orValue({{}})), {names}])"
+    found = " && ".join(f"text.matches({cel_literal(pattern)})" for pattern in patterns)
+    has_no_owner = "!object.?metadata.?ownerReferences.hasValue()"
+    is_news = "(request.operation == 'CREATE' || object.?spec != oldObject.?spec)"
+    return {"mentions-a-gpu": f"{has_no_owner} && {is_news} && [{text}].exists(text, {found})"}
 
 
 def _by_kind(test: Callable[[Sequence[str]], str], but: str = "") -> str:

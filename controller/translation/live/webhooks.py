@@ -83,17 +83,26 @@ def warn_of_slips(review: Review) -> Verdict:
     return Verdict(warnings=misplaced_in(sites_of(review.object))[:_MOST_WARNINGS])
 
 
+def resource_names(shared: Shared) -> ResourceNames:
+    options = shared.settings
+    return ResourceNames.of_options(
+        shared.policy.resources(), options.translate_hami, options.translate_whole_gpus, options.hami_resource
+    )
+
+
 def translation(shared: Shared) -> Part:
     options = shared.settings
     declared = [parse_declared_size(each) for each in options.gpu_memory]
     for warning in nominal_sizes(declared):
         log.warning("%s", warning)
-    fleet = LiveFleet(shared.kube, shared.inventory, shared.gate, shared.policy, declared)
+    fleet = LiveFleet(
+        shared.kube, shared.inventory, shared.gate, shared.policy, declared, options.plain_claims
+    )
     store = TemplateStore(shared.kube)
     taints = parse_taints(options.tolerate)
 
-    def names() -> ResourceNames:
-        return ResourceNames(shared.policy.resources(), options.translate_hami, options.translate_whole_gpus)
+    names = partial(resource_names, shared)
+    names()  # A mistake in the options stops the start.
 
     packing = Packing(Placement(options.placement), options.plain_claims)
     rooms = NodeRooms(shared.kube, shared.inventory, options.namespace)

@@ -1,15 +1,18 @@
 """What HAMi's resource names mean here, and what of HAMi cannot be honoured."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
 from typing import Any
 
-from controller.translation.model import GpuFraction, Portion, Size, whole_gpus
+from controller.translation.model import Blocker, GpuFraction, Portion, Size, whole_gpus
 from controller.translation.pods import PodSpec
 from controller.translation.requests.annotations import WHOLE_GPU
 from controller.translation.requests.values import Annotation, ResourceAmount, is_zero
 from dra_driver.claim_specs import MOST_DEVICES
+from dra_driver.errors import GpufracError
 from dra_driver.names import Mode
+from dra_driver.policy.fields import RESOURCE_NAME
 from dra_driver.sizes import LARGEST_SIZE, MIB
 
 MEMORY = "nvidia.com/gpumem"
@@ -18,18 +21,39 @@ CORES = "nvidia.com/gpucores"
 PRIORITY = "nvidia.com/priority"
 NAMES = (MEMORY, PERCENTAGE, CORES, PRIORITY)
 ALL_NAMES = frozenset({WHOLE_GPU, *NAMES})
+# What --hami-resource calls each.
+ROLES = {"count": WHOLE_GPU, "memory": MEMORY, "percentage": PERCENTAGE, "cores": CORES, "priority": PRIORITY}
 
-_SCHEDULER = "hami-scheduler"
+SCHEDULER = "hami-scheduler"
 # Passing over one of these would put the pod on a GPU that its owner has ruled out.
 _CHOOSE_GPUS = tuple(
     f"nvidia.com/{use}-{what}" for use in ("use", "nouse") for what in ("gputype", "gpuuuid")
+)
+_CHOOSE_OTHERWISE = (
+    "choose the nodes with a nodeSelector, or write a claim that selects on productName or uuid"
 )
 _IGNORED = (
     "nvidia.com/numa-bind",
     "nvidia.com/vgpu-mode",
     "hami.io/node-scheduler-policy",
     "hami.io/gpu-scheduler-policy",
+    "hami.io/device-scoring-weights",
 )
+
+
+def parse_renamed(texts: Iterable[str]) -> dict[str, str]:
+    """Reads `ROLE=NAME` from each, and gives the usual name of each NAME that is not the usual one."""
+    renamed: dict[str, str] = {}
+    for text in texts:
+        role, _, name = (part.strip() for part in text.partition("="))
+        if not ((usual := ROLES.get(role.lower())) and re.fullmatch(RESOURCE_NAME, name)):
+            raise GpufracError(
+                f"--hami-resource {text[:80]!r} is not a role and a resource name: write it like "
+                f"count=nvidia.com/vgpu, with one of the roles {', '.join(ROLES)}"
+            )
+        if renamed.setdefault(name, name if name in ALL_NAMES else usual) != usual:
+            raise GpufracError(f"--hami-resource gives {name} a second role: keep one")
+    return {name: usual for name, usual in renamed.items() if name != usual}
 
 
 def is_used_by(amounts: Mapping[str, Any]) -> bool:
@@ -74,13 +98,21 @@ def read_container(amounts: Mapping[str, ResourceAmount], warn: Callable[[str], 
 
 def check_pod(annotations: Mapping[str, str], pod: PodSpec) -> list[str]:
     """Warnings. Raises TranslationError."""
-    for key in _CHOOSE_GPUS:
-        if text := annotations.get(key, "").strip():
-            raise Annotation(key, text).refusal(
-                "cannot be honoured: choose the nodes with a nodeSelector, "
-                "or write a claim that selects on productName or uuid"
-            )
-    warnings = [f"annotation {key} has no effect without HAMi" for key in _IGNORED if key in annotations]
-    if pod.scheduler_name == _SCHEDULER:
-        warnings.append(f"schedulerName: {_SCHEDULER} leaves the pod waiting once HAMi is gone: remove it")
+    if choices := _choices(annotations):
+        raise choices[0].refusal(f"cannot be honoured: {_CHOOSE_OTHERWISE}")
+    return unheeded(annotations, pod)
+
+
+def unheeded(annotations: Mapping[str, str], pod: PodSpec) -> list[str]:
+    """Warnings about what only HAMi would act on."""
+    warnings = [f"annotation {each} has no effect: {_CHOOSE_OTHERWISE}" for each in _choices(annotations)]
+    warnings += (f"annotation {key} has no effect without HAMi" for key in _IGNORED if key in annotations)
+    if pod.scheduler_name == SCHEDULER:
+        warnings.append(
+            Blocker(f"schedulerName: {SCHEDULER} leaves the pod waiting once HAMi is gone: remove it")
+        )
     return warnings
+
+
+def _choices(annotations: Mapping[str, str]) -> list[Annotation]:
+    return [Annotation(key, text) for key in _CHOOSE_GPUS if (text := annotations.get(key, "").strip())]

@@ -19,6 +19,7 @@ from controller.translation.translator import Settings, recorded_templates, tran
 from controller.translation.workloads import sites_of
 from controller.validation.rules import ClusterFacts, validate
 from dra_driver import assets
+from dra_driver.claim_specs import options_of
 from dra_driver.names import Mode
 from dra_driver.policy import Resource, resource_class_name
 from tests.controller.translation.samples import (
@@ -56,7 +57,7 @@ def admit(manifest, names=EVERYTHING, old=None, fleet=FLEET):
 
 def requests(translated):
     (made,) = translated.templates
-    asks = (request["exactly"] for request in made.claim_spec["devices"]["requests"])
+    asks = (options_of(request)[0] for request in made.claim_spec["devices"]["requests"])
     return [(ask["deviceClassName"], ask["count"]) for ask in asks]
 
 
