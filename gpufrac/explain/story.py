@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from controller.translation.claims.near_misses import misplaced_in
 from controller.translation.keys import fraction_annotations
+from controller.translation.workloads import Site
 from dra_driver.cluster.needs import Need, PodClaim, read_needs
 from dra_driver.cluster.snapshot import Gpu, Snapshot, assemble, read_shares
 from dra_driver.kube import Json
@@ -70,6 +72,9 @@ def explain(facts: PodFacts) -> Explanation:
         for need in read_needs(pod, entry, facts.classes)
     )
     findings = list(_before_scheduling(facts, outcomes)) if phase in ("Pending", "Running") else []
+    if not facts.claims:
+        fix = "Correct that, and create the pod again. Until then gpufrac gives it no GPU."
+        findings += (Finding(Reason.NOT_TRANSLATED, slip, fix) for slip in misplaced_in([Site("", pod, {})]))
     if node:
         findings += [*(() if findings else _start_failures(facts)), *_incidents(facts, outcomes)]
     elif not findings and phase == "Pending":

@@ -46,6 +46,12 @@ def test_what_keeps_a_pod_from_the_scheduler():
     assert reasons(explained(CLUSTER, TEMPLATE, claim=unallocated, nodeName="a")) == ["SchedulerBypassed"]
 
 
+def test_a_mistyped_key_is_named_with_the_one_that_was_meant():
+    explanation = explained(CLUSTER, annotations={"gpu-fracton": "0.5"}, status=RUNNING, nodeName="a")
+    assert reasons(explanation) == ["NotTranslated"]
+    assert "Did you mean gpu-fraction?" in text(draw_explanation(explanation, 2000))
+
+
 def test_other_drivers_claims_are_not_ours_to_explain():
     classes = {"nic": {"spec": {"selectors": [{"cel": {"expression": 'device.driver == "nic.example"'}}]}}}
     explanation = explained(CLUSTER, claim_template("c", device_class="nic"), classes=classes)
