@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 SUDO := $(if $(filter 0,$(shell id -u)),,$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(shell command -v sudo)))
 AS_ROOT := $(if $(SUDO),echo "The sandbox needs root for its namespaces and cgroups: using sudo." && $(SUDO) --preserve-env=CI --preserve-env=NO_COLOR PYTHONDONTWRITEBYTECODE=1)
 
-.PHONY: bench bench-packing bench-room bench-trace demo soak test test-fast test-upstream test-vm node-check lint image lock protos
+.PHONY: bench bench-migration bench-packing bench-room bench-trace demo soak test test-fast test-upstream test-vm node-check lint image lock protos
 
 demo: $(INSTALLED)
 	@$(AS_ROOT) $(BIN)/gpufrac demo
@@ -39,6 +39,9 @@ bench: $(INSTALLED)
 bench-packing: $(INSTALLED)
 	@mkdir -p build
 	@$(AS_ROOT) $(BIN)/python -m benchmarks.packing $(ARGS)
+
+bench-migration: $(INSTALLED)
+	@$(AS_ROOT) $(BIN)/python -m benchmarks.migration $(ARGS)
 
 bench-room: $(INSTALLED)
 	@$(AS_ROOT) $(BIN)/python -m benchmarks.room $(ARGS)

@@ -42,7 +42,7 @@ state_dir_option = click.option(
 
 @contextmanager
 def loading_for_good() -> Iterator[None]:
-    """For the imports: the collector need not search them, now or in a later pause that a pod waits out."""
+    """For imports and the like: the collector need not search them, now or in a later pause."""
     gc.disable()
     try:
         yield

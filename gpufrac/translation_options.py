@@ -1,6 +1,6 @@
 """The options that `gpufrac controller` and `gpufrac translate` share, so that both translate alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,22 +9,10 @@ import click
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
-def translation_options(
-    *, gpu_memory_help: str, policy_help: str, placement: str
-) -> Callable[[_Command], _Command]:
-    """Passes each under its own name. `placement` is the default of that option.
-
-    Only a command that has `auto` for its default offers it, since that needs a view of the cluster.
-    """
+def request_options(*, gpu_memory_help: str, policy_help: str) -> Callable[[_Command], _Command]:
+    """Those that decide what a pod gets, which `migrate check` takes too."""
     options = [
         click.option("--gpu-memory", metavar="SIZE[,LABEL=VALUE...]", multiple=True, help=gpu_memory_help),
-        click.option(
-            "--tolerate",
-            metavar="KEY[:EFFECT]",
-            multiple=True,
-            default=["nvidia.com/gpu"],
-            help="A taint of GPU nodes for translated pods to tolerate, or '' for none. Repeatable.",
-        ),
         click.option(
             "--policy", metavar="FILE", type=click.Path(dir_okay=False, path_type=Path), help=policy_help
         ),
@@ -41,6 +29,26 @@ def translation_options(
         click.option(
             "--translate-whole-gpus", is_flag=True, help="Translate plain nvidia.com/gpu to whole-device."
         ),
+    ]
+    return _together(options)
+
+
+def translation_options(
+    *, gpu_memory_help: str, policy_help: str, placement: str
+) -> Callable[[_Command], _Command]:
+    """Passes each under its own name. `placement` is the default of that option.
+
+    Only a command that has `auto` for its default offers it, since that needs a view of the cluster.
+    """
+    options = [
+        request_options(gpu_memory_help=gpu_memory_help, policy_help=policy_help),
+        click.option(
+            "--tolerate",
+            metavar="KEY[:EFFECT]",
+            multiple=True,
+            default=["nvidia.com/gpu"],
+            help="A taint of GPU nodes for translated pods to tolerate, or '' for none. Repeatable.",
+        ),
         click.option(
             "--placement",
             type=click.Choice(
@@ -51,7 +59,10 @@ def translation_options(
             + (" auto packs as far as the nodes' CPU and RAM allow." if placement == "auto" else ""),
         ),
     ]
+    return _together(options)
 
+
+def _together(options: Sequence[Callable[[_Command], _Command]]) -> Callable[[_Command], _Command]:
     def decorate(command: _Command) -> _Command:
         for option in reversed(options):
             command = option(command)

@@ -4,13 +4,14 @@ import json
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from controller.advice.containers import within
+from controller.advice.containers import SeenPod, name_of, within
 from controller.advice.findings import findings_for
 from controller.cluster.claim_specs import STANDARD_CLASSES
 from controller.translation.claims.fleet import Fleet
 from controller.translation.files.manifests import Document
 from controller.translation.model import Blocker, TranslationError
 from controller.translation.requests.resources import ResourceNames
+from controller.translation.workloads import Site
 from controller.validation.rules import ClusterFacts, validate
 from dra_driver.charges import read_budget, read_guarantee
 from dra_driver.kube import CLAIMS, Json
@@ -38,6 +39,15 @@ class Advisor:
             return _validated(spec, fleet)
         read_claim = partial(self._read_claim, document.namespace)
         return [*findings_for(manifest, self._names, read_claim, _parameters_of), *_amounts(document)]
+
+    def claimers(self, document: Document, site: Site) -> list[str]:
+        """The containers that have a claim of this driver's, and need no translation."""
+        pod = SeenPod(site, self._names, partial(self._read_claim, document.namespace), _parameters_of)
+        return [
+            name_of(each)
+            for each in pod.containers
+            if any(pod.claimed(each)) and name_of(each) not in pod.fractions
+        ]
 
     def _read_claim(self, namespace: str, entry: Json) -> Json | None:
         found = (self._claims.get((namespace, key, str(entry.get(key)))) for key in _REFERENCES.values())

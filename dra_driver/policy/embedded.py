@@ -6,18 +6,20 @@ HelmRelease, an Argo CD Application or another chart's values, and may be text t
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import yaml
 
-from dra_driver.documents import compose_documents, line_of
+from dra_driver.documents import DocumentError, compose_documents, line_of
 from dra_driver.policy.own_format import HEADER, KIND
 from dra_driver.policy.values import Value, closest
 
 MOST_NODES = 50_000  # each costs the plugin about 300 bytes
 
 _PROFILE = re.compile(
-    r"""(?m)(?:^|[{,])[ \t]*["']?(?:timeSlicing|mps|migStrategy)["']?\s*:|\bSharingPolicy\b"""
+    r"""\b(timeSlicing|migStrategy)["']? ?:|\bsharing["']? ?:[\s{"']{0,99}mps\b"""
+    r"""|\bkind["']?: ?["']?SharingPolicy"""
 )
 _VALUES_AS_TEXT = re.compile(r"values(Content|.*\.ya?ml)?")
 _DEEPEST_TEXT = 2
@@ -63,8 +65,8 @@ def opened(value: Value) -> Value | None:
 
 
 def find_configs(roots: Sequence[Value]) -> list[Configs]:
-    """A ConfigMap gets its default from a ClusterPolicy or values that name it. Raises DocumentError."""
-    mappings = [each for root in roots for each in _mappings(root, _DEEPEST_TEXT)]
+    """A ConfigMap gets its default from a ClusterPolicy or values that name it."""
+    mappings = [each for root in roots for each in mappings_in(root)]
     defaults = {
         config.text_at("name"): config.text_at("default")
         for each in mappings
@@ -99,14 +101,20 @@ def _are_profiles(data: Value) -> bool:
     )
 
 
-def _mappings(value: Value, texts: int) -> Iterator[Value]:
+def mappings_in(value: Value, texts: int = _DEEPEST_TEXT) -> Iterator[Value]:
+    """Those in values that are kept as text too, unless that text is a template and no YAML."""
     if value.is_list:
         for item in value.items(value.name, ""):
-            yield from _mappings(item, texts)
+            yield from mappings_in(item, texts)
     elif value.is_mapping:
         yield value
         for child in value.children.values():
-            if child.name != "status":
-                yield from _mappings(child, texts)
-    elif texts and _VALUES_AS_TEXT.fullmatch(value.name) and "config" in value.text_at():
-        yield from _mappings(inner, texts - 1) if (inner := opened(value)) else ()
+            if child.name not in ("metadata", "status", "containers"):
+                yield from mappings_in(child, texts)
+    elif (
+        texts
+        and _VALUES_AS_TEXT.fullmatch(value.name)
+        and re.search("config|resourceMem|devicePlugin", value.text_at())
+    ):
+        with suppress(DocumentError):
+            yield from mappings_in(inner, texts - 1) if (inner := opened(value)) else ()

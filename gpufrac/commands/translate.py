@@ -9,6 +9,7 @@ import click
 
 from dra_driver.errors import GpufracError
 from dra_driver.sharing import MOST_FALLBACK_SLOTS
+from gpufrac.daemon import loading_for_good
 from gpufrac.kubectl import cluster_options
 from gpufrac.translation_options import translation_options
 
@@ -80,10 +81,11 @@ def command(
     settings = Settings(parse_taints(tolerate), names)
     found = []
     repeats: list[str] = []
-    for file in files:
-        name, source = ("<stdin>", sys.stdin.buffer) if file == "-" else (file, Path(file))
-        text = read_text(source, name=name, limit=manifests.LARGEST_FILE)
-        found += manifests.read_manifests(text, name, repeats.append)
+    with loading_for_good():
+        for file in files:
+            name, source = ("<stdin>", sys.stdin.buffer) if file == "-" else (file, Path(file))
+            text = read_text(source, name=name, limit=manifests.LARGEST_FILE)
+            found += manifests.read_manifests(text, name, repeats.append)
 
     cluster, advise = None if gpu_memory else ask_cluster, Advisor(found, names).findings
     try:

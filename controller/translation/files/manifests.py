@@ -33,9 +33,12 @@ class Document:
     def namespace(self) -> str:
         return str(self.metadata.get("namespace") or "")
 
+    @property
+    def name(self) -> str:
+        return str(self.metadata.get("name") or self.metadata.get("generateName") or "with no name")
+
     def describe(self, problem: object) -> str:
-        name = self.metadata.get("name") or self.metadata.get("generateName") or "with no name"
-        return f"{self.file}:{self.line}: {self.manifest['kind']:.64} {name!s:.253}: {problem}"
+        return f"{self.file}:{self.line}: {self.manifest['kind']:.64} {self.name:.253}: {problem}"
 
 
 def read_manifests(text: str, file: str, warn: Callable[[str], None] = lambda _: None) -> list[Document]:
