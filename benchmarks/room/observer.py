@@ -26,6 +26,12 @@ class Life:
     ending: float | None = None
     gone: float | None = None
 
+    def __repr__(self) -> str:
+        shares = ", ".join(f"{each.amount or 'a slot'} {each.mode} on {each.pool}" for each in self.grants)
+        return (
+            f"{self.namespace}/{self.name} (priority {self.priority}, {self.cpu} CPUs, {shares or 'no GPU'})"
+        )
+
 
 @dataclass(frozen=True)
 class Capacity:

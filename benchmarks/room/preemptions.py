@@ -205,7 +205,7 @@ class _Lane:
         broken = [*broken_rules(waiter, victims, held, guarantees)]
         broken += [f"{each.name} had a disruption budget" for each in victims if each.name in self._protected]
         for problem in (*(f"{each.name} was evicted for nothing" for each in wasted), *broken):
-            click.echo(f"{problem}: {waiter}, {victims}", err=True)
+            click.echo(f"{problem}, for {waiter}. Gone: {victims}. Staying: {tenants}", err=True)
         counts.update(evictions=len(victims), wasted=len(wasted), broken=len(broken))
         counts["took back"] += any(each.priority >= waiter.priority for each in victims)
         if waiter.bound:

@@ -154,6 +154,8 @@ class Engine:
         if hold and not hold.victims and (outlook.is_free_now(hold) or not (outranks or is_owed)):
             outlook.book(hold)  # The scheduler needs no help, but the next pod must not count on this room.
             self._hopeless.add(like)
+        elif hold and self._settings.preemption is Preemption.ON and outlook.rests_on_another_plan(hold):
+            outlook.book(hold)  # Its turn comes when those evictions show, within a second or so.
         elif hold:
             self._begin(hold, outlook)
         elif not (pod.priority > outlook.lowest_priority and self._wait(pod, own, planner, outlook, volumes)):

@@ -15,7 +15,7 @@ from dra_driver.claim_specs import requests_of
 from dra_driver.cluster.disruption_budgets import DisruptionBudget
 from dra_driver.cluster.holds import Booking, Hold, Reason
 from dra_driver.cluster.needs import Need, needs_of
-from dra_driver.cluster.node_filters import NodeFilter, Volumes, other_objection
+from dra_driver.cluster.node_filters import NodeFilter, Volumes, lacking, other_objection
 from dra_driver.cluster.pods import Pod, PodSpec
 from dra_driver.cluster.snapshot import ClaimSummary, Gpu, Node, Snapshot
 from dra_driver.room.bookings import has_room, with_booking, without
@@ -74,6 +74,9 @@ class Outlook:
         self.disruptions_allowed = {each.title: each.allowed for each in snapshot.disruption_budgets}
         self.booked_claims: set[str] = set()
         self._arriving: list[Pod] = []
+        # The pods that plans have yet to evict, and the GPUs of those plans.
+        self._doomed: list[Pod] = []
+        self._unsettled: set[str] = set()
         self._held: Counter[str] | None = None
         for hold in snapshot.holds:
             self.honour(hold)
@@ -93,6 +96,8 @@ class Outlook:
         for victim in hold.victims:
             if (pod := self.snapshot.pods.get(victim.uid)) and pod.node in self.nodes and not pod.ends_by:
                 self.nodes[pod.node] = without(self.nodes[pod.node], {pod.uid})
+                self._doomed.append(pod)
+                self._unsettled.update(hold.pools)
                 for budget in self.budgets_of(pod):
                     self.disruptions_allowed[budget.title] -= budget.counts(pod)
         for booking in hold.bookings:
@@ -106,6 +111,16 @@ class Outlook:
         assert hold.waiter
         node = next(each for each in self.snapshot.nodes if each.name == hold.waiter.node)
         return self._closed.isdisjoint(hold.pools) and has_room(node, hold.waiter)
+
+    def rests_on_another_plan(self, hold: Hold) -> bool:
+        """Whether `hold` may count on evictions that have not been made, and can still be called off."""
+        own = {each.uid for each in hold.victims}
+        for booking in hold.bookings:
+            node = without(self.nodes[booking.node], own)
+            doomed = [pod for pod in self._doomed if pod.node == node.name]
+            if doomed and lacking(replace(node, pods=(*node.pods, *doomed)), booking.requests):
+                return True
+        return not self._unsettled.isdisjoint(hold.pools)
 
     def held(self, namespace: str) -> int:
         """The GPU memory that is allocated to it, or booked for it."""

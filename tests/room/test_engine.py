@@ -272,6 +272,20 @@ def test_a_pod_that_waits_its_turn_on_a_gpu_cannot_take_the_room_that_is_made_th
         assert not rig.api.allocation("patient")
 
 
+@pytest.mark.parametrize("priority", [5, 9])
+def test_a_second_pod_gets_what_a_plan_leaves_over_without_upsetting_that_plan(priority):
+    world = crowded(size=16, mode="sm-sharing", age=200)
+    world.waiting("second", 16, mode="sm-sharing", priority=priority)
+    with Rig(world) as rig:
+        rig.turns()
+        rig.api.end(*rig.api.evicted)
+        rig.turns()
+        assert sorted(rig.api.evicted) == ["one", "two"]
+        assert rig.api.allocation("high")
+        assert rig.api.allocation("second")
+        assert "HoldAbandoned" not in [reason for _, reason, _ in rig.api.events]
+
+
 def test_a_slot_is_never_in_two_allocations_at_once():
     world = World(a=[{"slots": 4}])
     for name in ("one", "two", "three"):
