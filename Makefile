@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 SUDO := $(if $(filter 0,$(shell id -u)),,$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(shell command -v sudo)))
 AS_ROOT := $(if $(SUDO),echo "The sandbox needs root for its namespaces and cgroups: using sudo." && $(SUDO) --preserve-env=CI --preserve-env=NO_COLOR PYTHONDONTWRITEBYTECODE=1)
 
-.PHONY: bench bench-migration bench-packing bench-room bench-trace demo soak test test-fast test-upstream test-vm node-check lint image lock protos
+.PHONY: bench bench-migration bench-packing bench-room bench-trace bench-usage demo soak test test-fast test-upstream test-vm node-check lint image lock protos
 
 demo: $(INSTALLED)
 	@$(AS_ROOT) $(BIN)/gpufrac demo
@@ -45,6 +45,9 @@ bench-migration: $(INSTALLED)
 
 bench-room: $(INSTALLED)
 	@$(AS_ROOT) $(BIN)/python -m benchmarks.room $(ARGS)
+
+bench-usage: $(INSTALLED)
+	@$(BIN)/python -m benchmarks.usage $(ARGS)
 
 bench-trace: $(INSTALLED)
 	$(if $(TRACE),,$(error Name the folder with the trace's CSV files, as in make bench-trace TRACE=DIR: docs/packing.md says where to get them))

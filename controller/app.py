@@ -28,6 +28,7 @@ from controller.serving.server import admission_app, status_app
 from controller.serving.tls import Credentials, ServerTls, SharedSecret, read_files
 from controller.tiers.webhook import reserved_tiers
 from controller.translation.live.webhooks import translation
+from controller.usage.part import usage
 from controller.validation.webhook import claim_validation
 from dra_driver.errors import GpufracError
 from dra_driver.kube import Kube
@@ -44,6 +45,7 @@ PARTS: Sequence[Callable[[Shared], Part]] = (
     budgets,
     translation,
     server_advice,
+    usage,
 )
 
 _POLL_SECONDS = 0.05
@@ -120,7 +122,8 @@ async def serve(kube: Kube, settings: Settings) -> None:
             return "reading the cluster; if this lasts, the log says why"
         return staleness.problem or doorway.problem()
 
-    async with _listen(status_app(not_ready), settings.bind_address, settings.status_port):
+    status = status_app(not_ready, [text for part in parts for text in part.metrics])
+    async with _listen(status, settings.bind_address, settings.status_port):
         start_together(watchers, _SPREAD_SECONDS)
         while not all(watcher.synced.is_set() for watcher in watchers):
             if stopping.is_set():

@@ -107,3 +107,5 @@ class Part:
     allocation_checks: Sequence[AllocationCheck] = ()
     # Called after SIGTERM, if this replica was the leader, once it has resigned.
     on_resigning: Sequence[Callable[[], None]] = ()
+    # Each gives more of /metrics, in Prometheus's text format.
+    metrics: Sequence[Callable[[], str]] = ()

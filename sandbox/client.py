@@ -235,9 +235,12 @@ class Sandbox:
         toolkit = programs.toolkit_from(Path(settings.toolkit_bin)) if settings.toolkit_bin else []
         cache = default_cache()
         found = programs.fetch(cache, settings.kubernetes_bin, self._progress, settings.runtime_bin)
+        commands = found.commands | (
+            programs.prometheus(cache, self._progress) if settings.prometheus else {}
+        )
         return {
             "settings": dataclasses.asdict(settings),
-            "commands": {name: str(path.absolute()) for name, path in found.commands.items()},
+            "commands": {name: str(path.absolute()) for name, path in commands.items()},
             "toolkit": {path.name: str(path.resolve()) for path in toolkit},
             "cni": str(found.cni),
             "busybox": str(found.busybox),

@@ -5,11 +5,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dra_driver.errors import GpufracError
-from sandbox.configuration import API_QPS, kubeconfig
-from sandbox.settings import CONFIG, DRIVER_ROOT, NAMESPACE, NODE_ADDRESS, NODE_NAME, SERVICE_RANGE, Settings
+from sandbox.configuration import API_QPS, PROMETHEUS_CONFIG, kubeconfig
+from sandbox.settings import (
+    CONFIG,
+    DRIVER_ROOT,
+    NAMESPACE,
+    NODE_ADDRESS,
+    NODE_NAME,
+    PROMETHEUS_ADDRESS,
+    SERVICE_RANGE,
+    Settings,
+)
 
 ETCD_URL = "http://127.0.0.1:2379"
 NODE = ("driver", "containerd", "mps", "plugin", "kubelet")
+_PROMETHEUS = (
+    "prometheus",
+    f"--config.file={PROMETHEUS_CONFIG}",
+    f"--storage.tsdb.path={CONFIG}/prometheus",
+    f"--web.listen-address={PROMETHEUS_ADDRESS}",
+    "--scrape.discovery-reload-interval=100ms",
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +41,8 @@ def plan(
     kubernetes, ours = _kubernetes(settings), _gpufrac(settings)
     kubelet = kubernetes.pop("kubelet")
     commands = {**kubernetes, "driver": list(driver_command), **ours, "kubelet": kubelet}
+    if settings.prometheus:
+        commands["prometheus"] = list(_PROMETHEUS)
     for name in (*settings.args, *settings.env):
         if name != "controller" or not settings.controllers:
             select(name, [*commands], allow_node=False)

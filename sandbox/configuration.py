@@ -6,6 +6,7 @@ import json
 import secrets
 import shlex
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,18 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from sandbox.settings import CONFIG, NODE_ADDRESS, NODE_NAME, OCI_RUNTIMES, POD_RANGE
+from dra_driver import assets
+from sandbox.settings import (
+    CONFIG,
+    CONTROLLER_PORT,
+    NODE_ADDRESS,
+    NODE_NAME,
+    OCI_RUNTIMES,
+    PLUGIN_PORT,
+    POD_RANGE,
+)
 
+PROMETHEUS_CONFIG = CONFIG / "prometheus.json"
 API_QPS = 1000
 
 # All are administrators, which exempts them from the API server's fair queuing.
@@ -110,6 +121,23 @@ def write_all(commands: dict[str, str], cni: str, pause_image: str, cgroup_drive
         _CONTAINERD.format(pause_image=pause_image, config=CONFIG, oci_runtime=runtimes[-1])
         + "".join(_HANDLER.format(name=name, systemd=systemd) for name in runtimes)
     )
+
+
+def write_prometheus(controllers: Iterable[str]) -> None:
+    jobs = {
+        "gpufrac-plugin": [f"{NODE_ADDRESS}:{PLUGIN_PORT}"],
+        "gpufrac-controller": [f"{address}:{CONTROLLER_PORT}" for address in controllers],
+    }
+    rules = (assets.folder("charts") / "gpufrac/monitoring").glob("*.yaml")
+    config = {
+        "global": {"scrape_interval": "2s", "evaluation_interval": "2s"},
+        "rule_files": [str(path) for path in sorted(rules) if not path.stem.endswith("_test")],
+        "scrape_configs": [
+            {"job_name": job, "honor_labels": True, "static_configs": [{"targets": targets}]}
+            for job, targets in jobs.items()
+        ],
+    }
+    _write_json(PROMETHEUS_CONFIG, config)
 
 
 def kubeconfig(user: str) -> Path:

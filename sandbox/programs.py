@@ -30,6 +30,7 @@ _CONDA_PACKAGES = (
 )
 _KUBERNETES = ("kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet")
 _CONTAINERD = ("containerd", "containerd-shim-runc-v2", "ctr")
+_PROMETHEUS = ("prometheus", "promtool")
 _FIRST_CONTAINERD_WITH_CDI = (1, 7, 2)
 
 
@@ -61,6 +62,24 @@ def fetch(
 def cluster_programs(cache: Path, progress: Progress) -> Path:
     announce = partial(progress, "Fetching Kubernetes, etcd, runc and Helm (once, about 200 MB)")
     return conda_prefix(cache, _CONDA_PACKAGES, announce)
+
+
+def prometheus(cache: Path, progress: Progress) -> dict[str, Path]:
+    """prometheus and promtool: from PATH, or else apt's, unpacked into the cache."""
+
+    def fill(folder: Path) -> None:
+        progress("Fetching Prometheus (once)")
+        apt.unpack(["prometheus"], folder)
+        if not (folder / "usr/bin/promtool").exists():  # Newer releases package it apart.
+            apt.unpack(["promtool"], folder)
+
+    found = {name: Path(path) for name in _PROMETHEUS if (path := shutil.which(name))}
+    if len(found) == len(_PROMETHEUS):
+        return found
+    if not apt.is_available():
+        raise GpufracError("There is no apt to fetch Prometheus with. Put prometheus and promtool on PATH.")
+    cache.mkdir(parents=True, exist_ok=True)
+    return {name: fill_once(cache / "prometheus", fill) / "usr/bin" / name for name in _PROMETHEUS}
 
 
 def fill_once(folder: Path, fill: Callable[[Path], None]) -> Path:

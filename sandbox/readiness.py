@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dra_driver.names import DRIVER
 from sandbox.api import Api, Response, fetch
-from sandbox.settings import CONFIG, CONTROLLER_PORT, NODE_ADDRESS, NODE_NAME, PLUGIN_PORT
+from sandbox.settings import CONFIG, CONTROLLER_PORT, NODE_ADDRESS, NODE_NAME, PLUGIN_PORT, PROMETHEUS_ADDRESS
 
 _SETTLE_SECONDS = 3
 _TASKS = Path("/run/containerd/io.containerd.runtime.v2.task/k8s.io")
@@ -40,6 +40,10 @@ def plugin_awaits_kubelet() -> bool:
 
 def controller(address: str) -> bool:
     return _is_ok(f"http://{address}:{CONTROLLER_PORT}/readyz")
+
+
+def prometheus() -> bool:
+    return _is_ok(f"http://{PROMETHEUS_ADDRESS}/-/ready")
 
 
 def node(api: Api) -> bool:

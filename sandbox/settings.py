@@ -18,6 +18,7 @@ POD_RANGE = "198.19.0.0/16"
 PLUGIN_PORT = 9410
 CONTROLLER_PORT = 9411
 WEBHOOK_PORT = 9443
+PROMETHEUS_ADDRESS = "127.0.0.1:9090"
 MAX_CONTROLLER_REPLICAS = 8
 OCI_RUNTIMES = ("runc", "crun")
 
@@ -61,10 +62,14 @@ class Settings:
     """Of the kubelet and the runtime. systemd is out of reach from a sandbox's own namespaces."""
     detect_backend: bool = False
     """Have the plugin look for the kernel's misc or dmem controller, which takes pure cgroup v2."""
+    prometheus: bool = False
+    """Run a Prometheus at PROMETHEUS_ADDRESS, which scrapes gpufrac and has all its rules."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.controller_replicas <= MAX_CONTROLLER_REPLICAS:
             raise GpufracError(f"A sandbox runs 0 to {MAX_CONTROLLER_REPLICAS} controller replicas.")
+        if self.prometheus and (self.bare or self.from_chart):
+            raise GpufracError("The sandbox's Prometheus cannot be had with --bare or --from-chart.")
 
     @property
     def gates(self) -> dict[str, bool]:

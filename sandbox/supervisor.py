@@ -101,6 +101,9 @@ class _Cluster:
             for name in self._settings.controllers:
                 deployment.issue_kubeconfig(self._api, name, "gpufrac-controller")
             self._launch(["plugin", *self._settings.controllers])
+            if self._settings.prometheus:
+                configuration.write_prometheus(self._settings.controllers.values())
+                self._launch(["prometheus"])
             threading.Thread(target=self._endpoints.follow, daemon=True).start()
         self._processes.wait(
             "controller-manager",
@@ -187,6 +190,8 @@ class _Cluster:
         wait = self._processes.wait
         if "containerd" in names:
             wait("containerd", "open its socket", readiness.containerd)
+        if "prometheus" in names:
+            wait("prometheus", "become ready", readiness.prometheus)
         if not self._are_running("etcd", "apiserver"):
             return
         if "scheduler" in names:

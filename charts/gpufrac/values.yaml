@@ -110,6 +110,8 @@ tracing:
 monitoring:
   podMonitor: false
   alerts: false
+  usage: false
+  compatibility: false
   dashboard: false
   labels: {}
   dashboardLabels:

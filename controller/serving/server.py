@@ -1,13 +1,13 @@
 """The controller's two HTTP servers: admission, and health with metrics."""
 
 import asyncio
+import gzip
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from aiohttp import web
-from prometheus_client import Counter, Histogram
-from prometheus_client.aiohttp import make_aiohttp_handler
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Counter, Histogram, generate_latest
 
 from controller.serving.review import LARGEST_REVIEW, Verdict, Webhook, read_review, write_verdict
 from dra_driver.errors import GpufracError
@@ -36,7 +36,9 @@ def admission_app(
     return app
 
 
-def status_app(not_ready: Callable[[], str | None]) -> web.Application:
+def status_app(
+    not_ready: Callable[[], str | None], more_metrics: Iterable[Callable[[], str]] = ()
+) -> web.Application:
     """`not_ready` gives the reason why this replica should get no traffic, if there is one."""
 
     async def readyz(request: web.Request) -> web.Response:
@@ -46,10 +48,22 @@ def status_app(not_ready: Callable[[], str | None]) -> web.Application:
     async def healthz(request: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
+    def page(compressed: bool) -> bytes:
+        text = generate_latest() + "".join(more() for more in more_metrics).encode()
+        return gzip.compress(text, compresslevel=1) if compressed else text
+
+    async def metrics(request: web.Request) -> web.Response:
+        compressed = "gzip" in request.headers.get("Accept-Encoding", "")
+        headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4} | (
+            {"Content-Encoding": "gzip"} if compressed else {}
+        )
+        # Off the loop, which admission shares.
+        return web.Response(body=await asyncio.to_thread(page, compressed), headers=headers)
+
     app = web.Application()
     app.router.add_get("/readyz", readyz)
     app.router.add_get("/healthz", healthz)
-    app.router.add_get("/metrics", make_aiohttp_handler())
+    app.router.add_get("/metrics", metrics)
     return app
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from sandbox.client import Sandbox
 
 _TARGETS = """TARGET is plugin, controller, mps, kubelet, apiserver or node. One replica is controller-0,
-controller-1 and so on; scheduler, controller-manager, etcd, containerd and driver work too."""
+controller-1 and so on; scheduler, controller-manager, etcd, containerd, driver and prometheus work too."""
 
 _state = click.option(
     "--state",
@@ -85,6 +85,7 @@ def command() -> None:
     default=True,
     help="Whether time-sliced containers may burst.",
 )
+@click.option("--prometheus", is_flag=True, help="Also run Prometheus, at http://127.0.0.1:9090 inside.")
 @click.option("--bare", is_flag=True, help="Only the cluster and the simulated driver, without gpufrac.")
 @click.option("--from-chart", is_flag=True, help="Build gpufrac's image, and run it as pods from its chart.")
 @click.option(

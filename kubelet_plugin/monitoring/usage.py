@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from dra_driver.errors import GpufracError
 from dra_driver.names import IDLE, Enforcement, Mode
+from dra_driver.usage_series import share_label
 from kubelet_plugin.claims.store import ClaimStore, Holding
 from kubelet_plugin.devices.discovery import Gpu, Hardware
 from kubelet_plugin.host import cgroups
@@ -18,6 +19,7 @@ from kubelet_plugin.limits.enforcer import Enforcer
 from kubelet_plugin.monitoring.idle import IdleClocks, who_computed
 from kubelet_plugin.publish.health import Health
 from kubelet_plugin.publish.reconciler import SliceReconciler
+from kubelet_plugin.records import Record
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,10 @@ _GPU_GAUGES = {
     "healthy": "0 while the GPU is sick and takes no new shares.",
     "whole_idle_seconds": "For how long a claim of the whole GPU has used no compute.",
 }
+_SHARE_GAUGES = {
+    "memory_used_ratio": "A share's memory in use over its request. 0 while no container runs on it.",
+    "memory_peak_ratio": "The same for the most seen since its container or the plugin started.",
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,9 @@ class _Sample:
     used: int | None
     peak: int | None
     sm_percent: int | None
+
+
+_UNREAD = _Sample(None, None, None)
 
 
 @dataclass(eq=False)
@@ -100,6 +109,9 @@ class Usage(Collector):
                 peak=max((peak for peak in peaks if peak is not None), default=None),
                 sm_percent=None if busy is None else min(100, sum(busy.get(pid, 0) for pid in pids)),
             )
+        if whole and memory:
+            peak = max(memory.used, earlier.get(whole, _UNREAD).peak or 0)
+            samples[whole] = _Sample(memory.used, peak, None)
         self._samples[gpu] = samples
 
         before, self._pids[gpu] = self._pids.get(gpu, {}), found
@@ -156,12 +168,34 @@ class Usage(Collector):
                 if holding.is_running():
                     owner = [pod.namespace, pod.name, pod.uid, container.name]
                     _add(of_containers, [*labels, *owner], self._values(holding, offer.gpu, offer.capacity))
-        yield from (*of_containers.values(), *of_gpus.values(), modes, info)
+        yield from (*of_containers.values(), *of_gpus.values(), modes, info, *self._of_shares())
+
+    def _of_shares(self) -> Iterable[GaugeMetricFamily]:
+        families = _families("share", _SHARE_GAUGES, ("share",))
+        for record in self.bookings.records():
+            for index, share in enumerate(record.shares):
+                if share.mode:
+                    label = share_label(record.uid, share.device, share.share_id)
+                    _add(families, [label], dict(zip(families, self._ratios(record, index), strict=True)))
+        return families.values()
+
+    def _ratios(self, record: Record, index: int) -> tuple[float | None, float | None]:
+        share, holder = record.shares[index], record.holders.get(index)
+        holding = self.bookings.holding(holder.id) if holder else None
+        if share.mode is Mode.WHOLE:
+            tenant, request = record.uid, share.memory
+        elif holding and holding.is_running():
+            tenant, request = holding.container.id, holding.request_on(share.gpu)
+        else:
+            return 0, None
+        sample = self._samples.get(share.gpu, {}).get(tenant, _UNREAD)
+        used, peak = (None if each is None else each / request for each in (sample.used, sample.peak))
+        return used, peak
 
     def _values(self, holding: Holding, gpu: Gpu, capacity: int) -> dict[str, float | None]:
         shares = holding.on(gpu.name)
         request = holding.request_on(gpu.name)
-        sample = self._samples.get(gpu.name, {}).get(holding.container.id, _Sample(None, None, None))
+        sample = self._samples.get(gpu.name, {}).get(holding.container.id, _UNREAD)
         percent = shares[0].mps.compute_percent if shares[0].mps else None
         entitled = percent / 100 if percent else request / capacity
         sm_ratio = None if sample.sm_percent is None else sample.sm_percent / 100

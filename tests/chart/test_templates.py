@@ -46,7 +46,8 @@ EVERYTHING = {
     },
     "certManager": {"enabled": True},
     "tracing": {"endpoint": "http://collector:4318"},
-    "monitoring": {"podMonitor": True, "alerts": True, "dashboard": True, "labels": {"release": "stack"}},
+    "monitoring": dict.fromkeys(("podMonitor", "alerts", "usage", "compatibility", "dashboard"), True)
+    | {"labels": {"release": "stack"}},
 }
 # Options that have no value, because the chart depends on their defaults or they mean nothing in a pod.
 FIXED = {
@@ -305,9 +306,10 @@ def test_cert_manager_issues_what_the_controller_mounts(render):
 
 def test_monitoring_comes_from_its_folder(render):
     objects, folder = render(EVERYTHING), chart.folder() / "monitoring"
-    rule = objects["PrometheusRule/gpufrac-alerts"]
-    assert rule["spec"] == yaml.safe_load((folder / "alerts.yaml").read_text())
-    assert rule["metadata"]["labels"]["release"] == "stack"
+    for name in ("alerts", "usage", "compatibility"):
+        rule = objects[f"PrometheusRule/gpufrac-{name}"]
+        assert rule["spec"] == yaml.safe_load((folder / f"{name}.yaml").read_text())
+        assert rule["metadata"]["labels"]["release"] == "stack"
     assert (
         objects["ConfigMap/gpufrac-dashboard"]["data"]["gpufrac.json"]
         == (folder / "dashboard.json").read_text()

@@ -3,28 +3,33 @@
 import json
 import math
 import re
-import subprocess
+import time
+from datetime import UTC, datetime
+from functools import partial
 from urllib.parse import urlencode
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.connection import SandboxKube
 from dra_driver import assets
 from dra_driver.charges import BUDGET_ANNOTATION, GUARANTEE_ANNOTATION
+from dra_driver.cluster.snapshot import read_shares
+from dra_driver.kube import CLAIMS
 from dra_driver.sizes import GIB
-from sandbox.settings import CONTROLLER_PORT, NODE_ADDRESS, PLUGIN_PORT
+from dra_driver.watching import Watcher
+from sandbox.settings import CONTROLLER_PORT, PROMETHEUS_ADDRESS
+from tests.cluster.asking import ask
 from tests.cluster.harness import PLUGIN_URL, claim_template, pod
 from tests.cluster.node import SM_SHARING, driver, on_gpus, published, seen_by
 from tests.observability.monitoring import (
-    ALERTS,
     DASHBOARD,
     QUERIES,
     RULES,
     documented_metrics,
-    program,
 )
 
-PROMETHEUS = "127.0.0.1:9090"
+PROMETHEUS = f"http://{PROMETHEUS_ADDRESS}"
 GPU_LABELS = {"node", "gpu", "UUID"}
 CONTAINER_LABELS = GPU_LABELS | {"namespace", "pod", "uid", "container"}
 
@@ -59,47 +64,23 @@ def held_on(cluster, gpu):
     return held
 
 
+@pytest.fixture(scope="module")
+def sandbox(start_sandbox):
+    return start_sandbox(gpus="h100=8", controller_replicas=2, prometheus=True)
+
+
 @pytest.fixture
-def prometheus(cluster, tmp_path):
-    """Calls the API of a Prometheus that scrapes the sandbox and has the alert rules."""
-    controllers = [
-        f"{address}:{CONTROLLER_PORT}" for address in cluster.sandbox.settings.controllers.values()
-    ]
-    jobs = {"gpufrac-plugin": [f"{NODE_ADDRESS}:{PLUGIN_PORT}"], "gpufrac-controller": controllers}
-    config = {
-        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-        "rule_files": [str(ALERTS)],
-        "scrape_configs": [
-            {"job_name": job, "honor_labels": True, "static_configs": [{"targets": targets}]}
-            for job, targets in jobs.items()
-        ],
-    }
-    (tmp_path / "prometheus.yaml").write_text(json.dumps(config))
+def prometheus(cluster):
+    """Calls the API of the sandbox's Prometheus."""
 
     def ask(path, **parameters):
-        reply = cluster.http_get(f"http://{PROMETHEUS}/api/v1/{path}?{urlencode(parameters)}")
-        if reply.status == 503:
-            raise ConnectionError("Prometheus is starting")
+        reply = cluster.http_get(f"{PROMETHEUS}/api/v1/{path}?{urlencode(parameters)}")
         assert reply.status == 200, f"{parameters}: {reply.text}"
         return json.loads(reply.text)["data"]
 
-    command = [
-        program("prometheus"),
-        f"--config.file={tmp_path}/prometheus.yaml",
-        f"--storage.tsdb.path={tmp_path}/data",
-        f"--web.listen-address={PROMETHEUS}",
-        "--scrape.discovery-reload-interval=100ms",
-    ]
-    with cluster.sandbox.popen(command, stdin=subprocess.DEVNULL) as server:
-        try:
-            # A rate needs a sample from before the pods.
-            cluster.wait_for(
-                lambda: len(ask("query", query="up == 1")["result"]) == 1 + len(controllers),
-                "the first scrapes",
-            )
-            yield ask
-        finally:
-            server.terminate()
+    # A rate needs a sample from before the pods.
+    cluster.wait_for(lambda: len(ask("query", query="up == 1")["result"]) == 3, "the first scrapes")
+    return ask
 
 
 def test_metrics_follow_containers_and_feed_the_dashboard(cluster, prometheus):
@@ -175,7 +156,9 @@ def check_the_reference(cluster):
         labels = {label for sample in family.samples for label in sample.labels} - {"le"}
         common = {"container": CONTAINER_LABELS, "gpu": GPU_LABELS}.get(family.name.split("_")[1], set())
         assert labels >= common or not family.samples, family.name
-        served[family.name + "_total" * (family.type == "counter")] = labels - common
+        name = family.name + "_total" * (family.type == "counter")
+        # One that has no series yet shows no labels.
+        served[name] = labels - common if family.samples else documented_metrics().get(name)
     assert served == documented_metrics()
 
 
@@ -208,10 +191,14 @@ def check_the_dashboard(cluster, prometheus):
     for query in QUERIES:
         filled = re.sub(r"\$(\w+)", lambda variable: variables[variable[1]], query)
         cluster.wait_for(lambda filled=filled: has_data(filled), f"data for {filled}")
-    [group] = prometheus("rules")["groups"]
-    assert {rule["name"]: rule["health"] for rule in group["rules"]} == {
+    groups = {group["name"]: group["rules"] for group in prometheus("rules")["groups"]}
+    assert groups.keys() == {"gpufrac", "gpufrac-usage", "gpufrac-compatibility"}
+    assert {rule["name"]: rule["health"] for rule in groups["gpufrac"]} == {
         rule["alert"]: "ok" for rule in RULES
     }
+    for rule in groups["gpufrac-compatibility"]:
+        query = f'{rule["name"]}{{namespace="{cluster.namespace}", pod="burst", container="main"}} > 0'
+        cluster.wait_for(lambda query=query: has_data(query), f"data for {query}")
 
 
 def check_disruptions(cluster):
@@ -228,3 +215,61 @@ def check_disruptions(cluster):
     cluster.wait_for(lambda: counts() == [reclaimed + 1, lost, restarts], "the eviction to be counted")
     cluster.restart("mps")
     cluster.wait_for(lambda: counts()[1] > lost and counts()[2] == restarts + 1, "the restart to be counted")
+
+
+def test_usage_is_a_ledgers_through_restarts_and_for_pods_shorter_than_a_scrape(cluster, prometheus):
+    began, ledger = time.time(), {}
+
+    def note(key, old, new):
+        """By pod: its memory, and when its claim was allocated and released."""
+        if new and not old:
+            ledger[new.holder] = [new.memory, time.time()]
+        elif old and not new:
+            ledger[old.holder].append(time.time())
+
+    def both_scraped_after(moment):
+        query = f"timestamp(gpufrac_usage_watched_since_seconds) > {moment}"
+        return len(prometheus("query", query=query)["result"]) == 2
+
+    kube, red = SandboxKube(cluster.sandbox), {"team": "red"}
+    watcher = Watcher(kube, CLAIMS.path(cluster.namespace), lambda c: next(read_shares(c), None), note)
+    watcher.start()
+    try:
+        watcher.synced.wait()
+        stuck = pod("stuck", templates=["quarter"])
+        stuck["spec"]["containers"][0] |= {"image": "gpufrac.invalid/absent:1", "imagePullPolicy": "Never"}
+        cluster.apply(
+            claim_template("quarter", "20000Mi"),
+            claim_template("whole", device_class="whole-device"),
+            pod("whole", "exec gpu-alloc --hold 40000Mi", templates=["whole"], labels=red),
+            stuck,
+        )
+        cluster.wait_for_log("whole", "holding")
+        for replica in cluster.sandbox.settings.controllers:  # One of them is the leader.
+            # A pod that is deleted as soon as it has its share.
+            cluster.apply(pod(name := f"brief-{replica}", templates=["quarter"], labels=red))
+            cluster.wait_for(lambda name=name: name in ledger, "its share")
+            cluster.api.delete("Pod", name, cluster.namespace, grace=0)
+            cluster.restart(replica)
+            cluster.wait_for(partial(both_scraped_after, time.time() + 1), "a scrape of each replica")
+        cluster.clear()
+        cluster.wait_for(lambda: all(len(each) == 3 for each in ledger.values()), "the claims to go")
+    finally:
+        watcher.stop()
+    cluster.wait_for(partial(both_scraped_after, time.time()), "a scrape of each replica")
+
+    since = datetime.fromtimestamp(began, UTC).isoformat()
+    usage = ("usage", f"--prometheus={PROMETHEUS}", f"--since={since}")
+    hours = {
+        name: memory / (80000 << 20) * (end - start) / 3600 for name, (memory, start, end) in ledger.items()
+    }
+    report = ask(cluster, *usage, "--by=pod")
+    rows = {row["pod"]: row for row in report["rows"]}
+    assert (rows.keys(), report["warnings"]) == (hours.keys(), [])
+    assert report["total"]["bookedGpuHours"] == pytest.approx(sum(hours.values()), rel=0.01)
+    assert rows["stuck"]["usedGpuHours"] == 0
+    assert 0 < rows["whole"]["usedGpuHours"] < 0.51 * hours["whole"]
+    by_team = {row["value"]: row["bookedGpuHours"] for row in ask(cluster, *usage, "--by=label=team")["rows"]}
+    unlabelled = rows["stuck"]["bookedGpuHours"]
+    expected = {"red": report["total"]["bookedGpuHours"] - unlabelled, None: unlabelled}
+    assert by_team == pytest.approx(expected, abs=1e-8)

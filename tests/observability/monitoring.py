@@ -2,14 +2,13 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
 
 import pytest
 import yaml
 
-from sandbox import apt
-from sandbox.programs import fill_once
+from dra_driver.errors import GpufracError
+from sandbox import apt, programs
 from sandbox.settings import default_cache
 
 ROOT = Path(__file__).parents[2]
@@ -21,19 +20,12 @@ DOCS = (ROOT / "docs/observability.md").read_text()
 
 
 def program(name):
-    """prometheus or promtool: from PATH, or else apt's, unpacked into the cache."""
-    if found := shutil.which(name):
-        return found
-    if not apt.is_available():
-        pytest.skip(f"There is no apt to fetch {name} with: put it on PATH.")
-    default_cache().mkdir(parents=True, exist_ok=True)
-    return fill_once(default_cache() / "prometheus", _unpack) / "usr/bin" / name
-
-
-def _unpack(folder):
-    apt.unpack(["prometheus"], folder)
-    if not (folder / "usr/bin/promtool").exists():  # Newer releases package it apart.
-        apt.unpack(["promtool"], folder)
+    try:
+        return programs.prometheus(default_cache(), print)[name]
+    except GpufracError as error:
+        if apt.is_available():
+            raise
+        pytest.skip(str(error))
 
 
 def documented_metrics():

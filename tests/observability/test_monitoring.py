@@ -7,6 +7,7 @@ import subprocess
 import pytest
 import yaml
 
+from gpufrac.usage.queries import rule_file
 from tests.observability.monitoring import (
     ALERTS,
     DASHBOARD,
@@ -17,17 +18,22 @@ from tests.observability.monitoring import (
     program,
 )
 
+RULE_FILES = [ALERTS.with_name(f"{name}.yaml") for name in ("alerts", "usage", "compatibility")]
 UNIT_TESTS = ALERTS.with_name("alerts_test.yaml")
 
 
 @pytest.mark.parametrize(
     "arguments",
-    [("check", "rules", "--lint-fatal", ALERTS), ("test", "rules", UNIT_TESTS)],
+    [("check", "rules", "--lint-fatal", *RULE_FILES), ("test", "rules", *ALERTS.parent.glob("*_test.yaml"))],
     ids=["check", "test"],
 )
 def test_promtool_accepts_the_rules(arguments):
     done = subprocess.run([program("promtool"), *arguments], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_usage_rules_are_what_the_report_expects():
+    assert ALERTS.with_name("usage.yaml").read_text() == rule_file(), "run python -m gpufrac.usage.queries"
 
 
 def test_each_alert_is_documented_and_is_tested_both_firing_and_quiet():

@@ -16,15 +16,17 @@ spec:
     # The namespace, pod and container on a metric are the tenant's, not the plugin's.
     honorLabels: true
 {{- end }}
-{{- if $monitoring.alerts }}
+{{- range $rules := list "alerts" "usage" "compatibility" }}
+{{- if get $monitoring $rules }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  {{- include "gpufrac.metadata" (list $ "alerts") | nindent 2 }}
+  {{- include "gpufrac.metadata" (list $ $rules) | nindent 2 }}
   {{- with $monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
-  {{- .Files.Get "monitoring/alerts.yaml" | nindent 2 }}
+  {{- $.Files.Get (printf "monitoring/%s.yaml" $rules) | nindent 2 }}
+{{- end }}
 {{- end }}
 {{- if $monitoring.dashboard }}
 ---

@@ -1,0 +1,1 @@
+"""How long `gpufrac usage` takes over a month of a large cluster."""

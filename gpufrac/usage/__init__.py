@@ -1,0 +1,1 @@
+"""`gpufrac usage`: `queries` asks Prometheus, `report` adds up, `prices` prices, and `formats` writes."""
