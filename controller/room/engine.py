@@ -62,7 +62,7 @@ class Engine:
         self._pretended: list[Hold] = []
         self._spent = 0.0
         self._started = self.view.revision, clock()
-        # The cluster's revision and the paused pods, when every waiting pod had last been considered.
+        # The cluster's revision and the paused pods, if the last turn got through all the waiting pods.
         self._finished_with: tuple[int, frozenset[str]] | None = None
         # In a dry run, by the waiting pod's UID: when its events were written.
         self._told_at: dict[str, float] = {}
@@ -115,7 +115,9 @@ class Engine:
     def _plan(self) -> None:
         now, (revision, since) = self._clock(), self._started
         rest = max(_LEAST_REST_SECONDS, self._spent * (1 + _REST_FACTOR))
-        if now - since >= (rest if revision != self.view.revision else max(rest, _LOOK_ANYWAY_SECONDS)):
+        rest = rest if revision != self.view.revision else max(rest, _LOOK_ANYWAY_SECONDS)
+        # A fresh start from the top, half-way through, would never get to the pods of low priority.
+        if self._finished_with and now - since >= rest:
             self._hopeless, self._pretended = set(), []
             self._spent, self._started = 0.0, (self.view.revision, now)
         elif self._finished_with == (self.view.revision, self._setbacks.paused(now)):
@@ -124,18 +126,19 @@ class Engine:
         outlook = Outlook(self._look(), self._settings, now, self._setbacks.spared(now))
         self._setbacks.keep_only(outlook.snapshot.pods.keys())
         self._told_at = {uid: at for uid, at in self._told_at.items() if now - at < _DRY_RUN_AGAIN_SECONDS}
+        self._finished_with = None
         try:
             for pod in outlook.waiting():
-                if time.monotonic() - began > _PLANNING_SECONDS or not self._leading():
+                is_planned = pod.uid not in state[1] and self._leading() and self._consider(pod, outlook)
+                if is_planned and time.monotonic() - began > _PLANNING_SECONDS:
                     self.wake.set()
                     return
-                if pod.uid not in state[1]:
-                    self._consider(pod, outlook)
             self._finished_with = state
         finally:
             self._spent += time.monotonic() - began
 
-    def _consider(self, pod: Pod, outlook: Outlook) -> None:
+    def _consider(self, pod: Pod, outlook: Outlook) -> bool:
+        """Whether it had to plan."""
         holds = self._holds(outlook.now)
         own = next((each for each in holds if each.waiter and each.waiter.uid == pod.uid), None)
         outranks = pod.priority > outlook.lowest_priority or any(
@@ -143,10 +146,10 @@ class Engine:
         )
         is_owed = (outlook.left_of_guarantee(pod.namespace) or 0) > 0
         if not (outranks or is_owed or outlook.idle or self._settings.defragment):
-            return
+            return False
         like = outlook.likeness(pod), own and own.name
         if like in self._hopeless or (len(holds) >= MOST_HOLDS and not own):
-            return
+            return False
         volumes = read_volumes(pod, self._kube.find)
         with PLANNING.time():
             planner = Planner(outlook, pod, volumes)
@@ -156,10 +159,12 @@ class Engine:
             self._hopeless.add(like)
         elif hold and self._settings.preemption is Preemption.ON and outlook.rests_on_another_plan(hold):
             outlook.book(hold)  # Its turn comes when those evictions show, within a second or so.
+            self._hopeless.add(like)
         elif hold:
             self._begin(hold, outlook)
         elif not (pod.priority > outlook.lowest_priority and self._wait(pod, own, planner, outlook, volumes)):
             self._hopeless.add(like)
+        return True
 
     def _begin(self, hold: Hold, outlook: Outlook) -> None:
         assert hold.waiter

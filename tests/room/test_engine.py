@@ -286,6 +286,18 @@ def test_a_second_pod_gets_what_a_plan_leaves_over_without_upsetting_that_plan(p
         assert "HoldAbandoned" not in [reason for _, reason, _ in rig.api.events]
 
 
+def test_a_slow_leader_in_a_changing_cluster_still_gets_to_the_pod_of_lowest_priority(monkeypatch):
+    monkeypatch.setattr("controller.room.engine._PLANNING_SECONDS", 0)
+    world = crowded()
+    for number in range(3):
+        world.waiting(f"too-large-{number}", 90 + number, priority=20)
+    with Rig(world) as rig:
+        for number in range(8):
+            rig.api.change(NODES.path(name="a"), {"metadata": {"labels": {"change": str(number)}}})
+            rig.turns(1)
+        assert sorted(rig.api.evicted) == ["one", "two"]
+
+
 def test_a_slot_is_never_in_two_allocations_at_once():
     world = World(a=[{"slots": 4}])
     for name in ("one", "two", "three"):
@@ -349,7 +361,7 @@ def test_a_dry_run_that_is_cut_short_goes_on_with_the_next_pod(monkeypatch):
         world.running(f"low-{index}", "a", (index, 60))
         world.waiting(f"high-{index}", 60, priority=9)
     # Each look at this clock takes so long that a turn has time for one plan.
-    monkeypatch.setattr("controller.room.engine.time", Mock(monotonic=itertools.count(0, 0.15).__next__))
+    monkeypatch.setattr("controller.room.engine.time", Mock(monotonic=itertools.count(0, 0.25).__next__))
     with Rig(world, preemption="dry-run") as rig:
         rig.turns(1, seconds=0)
         assert len(rig.api.events) == 2
