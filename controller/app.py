@@ -21,6 +21,7 @@ from controller.cluster.policy import PolicyKeeper
 from controller.cluster.staleness import Staleness
 from controller.component import Chore, Part, Settings, Shared
 from controller.guard.webhook import mode_guard
+from controller.reasons.part import waiting_reasons
 from controller.room.part import making_room
 from controller.serving.registration import Registration, Service
 from controller.serving.review import TIMEOUT_SECONDS, Kind, Webhook
@@ -46,6 +47,7 @@ PARTS: Sequence[Callable[[Shared], Part]] = (
     translation,
     server_advice,
     usage,
+    waiting_reasons,
 )
 
 _POLL_SECONDS = 0.05

@@ -11,6 +11,7 @@ from controller.cluster.feature_gates import CapacityGate
 from controller.cluster.gpus import Inventory
 from controller.cluster.leader import Leader
 from controller.cluster.policy import PolicyKeeper
+from controller.cluster.view import ClusterView
 from controller.serving.review import Review, Verdict, Webhook
 from dra_driver.kube import Kube
 from dra_driver.room.settings import ANNOTATION, Preemption, RoomSettings
@@ -68,6 +69,11 @@ class Shared:
     @cached_property
     def leader(self) -> Leader:
         return Leader(self.kube, self.settings.namespace, {ANNOTATION: self.settings.room.model_dump_json()})
+
+    @cached_property
+    def view(self) -> ClusterView:
+        """Only the leader starts it."""
+        return ClusterView(self.kube)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A published ResourceSlice, read back as the GPU that it describes."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from enum import StrEnum
 from typing import Any
@@ -22,6 +23,23 @@ from dra_driver.sizes import parse_quantity
 UNHEALTHY_TAINT = f"{DRIVER}/unhealthy"
 WITHHELD_REASON = f"{DRIVER}/withheld-reason"
 WITHHELD_MESSAGE = f"{DRIVER}/withheld-message"
+# What a closed GPU's slice would list.
+CLOSED_DEVICES = f"{DRIVER}/closed-devices"
+# These two say which GPU an empty slice stands for.
+GPU_INDEX, GPU_UUID = f"{DRIVER}/index", f"{DRIVER}/uuid"
+# The settings of the policy that the GPU takes only once it is idle.
+PENDING_CHANGE = f"{DRIVER}/pending-change"
+POLICY_PROBLEM = f"{DRIVER}/policy-problem"
+# All the annotations that the plugin keeps on a slice.
+NOTES = (
+    WITHHELD_REASON,
+    WITHHELD_MESSAGE,
+    CLOSED_DEVICES,
+    GPU_INDEX,
+    GPU_UUID,
+    PENDING_CHANGE,
+    POLICY_PROBLEM,
+)
 
 _LONGEST_MESSAGE = 1024
 
@@ -34,6 +52,10 @@ class WithheldReason(StrEnum):
     MIG = "mig"
     UNIFIED_MEMORY = "unified-memory"
     RECONFIGURING = "reconfiguring"
+    # The GPU is closed: it keeps its shares, and takes no new one.
+    CORDONED = "cordoned"
+    LEAVING = "leaving"
+    RESERVING = "reserving"
     # Until somebody repairs the node.
     DRIVER = "driver"
     UNREADABLE = "unreadable"
@@ -50,7 +72,9 @@ class WithheldReason(StrEnum):
     FEATURE_GATE = "feature-gate"
 
 
+CLOSURES = (WithheldReason.CORDONED, WithheldReason.LEAVING, WithheldReason.RESERVING)
 NOT_FAULTS = (
+    *CLOSURES,
     WithheldReason.EXCLUDED,
     WithheldReason.MIG,
     WithheldReason.UNIFIED_MEMORY,
@@ -84,11 +108,26 @@ def read_withheld(resource_slice: Mapping[str, Any]) -> Withheld | None:
     annotations = resource_slice.get("metadata", {}).get("annotations", {})
     if (reason := annotations.get(WITHHELD_REASON)) is None:
         return None
-    if (gpu := read_slice(resource_slice)) and (
-        reason != WithheldReason.MPS or Mode.SM_SHARING in gpu.offers
-    ):
+    gpu = read_slice(resource_slice)
+    if gpu and not gpu.closed and (reason != WithheldReason.MPS or Mode.SM_SHARING in gpu.offers):
         return None
     return Withheld(reason, annotations.get(WITHHELD_MESSAGE, ""))
+
+
+def write_closed_devices(devices: Sequence[Mapping[str, Any]]) -> str:
+    """A GPU's slots differ only in name."""
+    return json.dumps({"names": [each["name"] for each in devices], "device": devices[0]})
+
+
+def devices_of(resource_slice: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Those that the slice lists or, if its GPU is closed, would list."""
+    annotations = resource_slice.get("metadata", {}).get("annotations", {})
+    if listed := resource_slice["spec"].get("devices"):
+        return list(listed)
+    if annotations.get(WITHHELD_REASON) not in CLOSURES or CLOSED_DEVICES not in annotations:
+        return []
+    closed = json.loads(annotations[CLOSED_DEVICES])
+    return [closed["device"] | {"name": name} for name in closed["names"]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +155,8 @@ class PublishedGpu:
     fault: str | None
     # Whether it is kept for the namespaces that its tier is reserved for.
     reserved: bool = False
+    # One of CLOSURES. Its slice is then empty, which keeps every scheduler and class off it without a gate.
+    closed: str | None = None
 
     @property
     def name(self) -> str:
@@ -149,9 +190,9 @@ class GpuKind:
 
 
 def read_slice(resource_slice: Mapping[str, Any]) -> PublishedGpu | None:
-    """None for a slice with no devices, which `read_withheld` explains."""
+    """None for a GPU that is withdrawn, which `read_withheld` explains. A closed one is still described."""
     spec = resource_slice["spec"]
-    if not (devices := spec.get("devices")):
+    if not (devices := devices_of(resource_slice)):
         return None
     device = devices[0]
     attributes = {name: next(iter(value.values())) for name, value in device["attributes"].items()}
@@ -175,4 +216,5 @@ def read_slice(resource_slice: Mapping[str, Any]) -> PublishedGpu | None:
         resource_name=attributes.get("resourceName"),
         fault=next(faults, None),
         reserved="reserved" in attributes,
+        closed=None if spec.get("devices") else resource_slice["metadata"]["annotations"][WITHHELD_REASON],
     )

@@ -12,6 +12,8 @@ MIB = 1 << 20
 GIB = 1 << 30
 # Far above any GPU, and far below where the scheduler's arithmetic wraps.
 LARGEST_SIZE = 16 * 1024 * GIB
+# Roughly what a CUDA context takes before the program has allocated anything.
+CONTEXT_SIZE = 512 * MIB
 
 _NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)"
 # Three digits of exponent keep a text like 1e999999999 from being expanded.

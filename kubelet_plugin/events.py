@@ -5,6 +5,7 @@ import logging
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import copy_context
@@ -25,6 +26,7 @@ _BACKLOG = 2000
 # Past this, a waiting report keeps no copy of its claim, so an outage of the API server costs little memory.
 _SHORT_BACKLOG = 100
 _REPEAT_SECONDS = 300
+_OF_USE = ("index", "use")
 _PAUSES = (0.1, 0.5, 2, 5, 10)
 
 
@@ -35,6 +37,8 @@ class Reporter:
         self._backlog: queue.Queue[Callable[[], object]] = queue.Queue(_BACKLOG)
         self._recent: dict[tuple[str, str, str], float] = {}
         self._recent_lock = threading.Lock()
+        # The UIDs of the last claims whose status cannot be written.
+        self._frozen: deque[str] = deque(maxlen=_BACKLOG)
 
     def start(self) -> None:
         threading.Thread(target=self._work, name="reports", daemon=True).start()
@@ -57,16 +61,30 @@ class Reporter:
         """Keeps the writing of a line off a pod's path. It still names the claim and the span."""
         self._submit(partial(copy_context().run, logger.info, message, *arguments, extra=fields))
 
-    def describe_shares(self, record: Record, fetched: bytes | None = None) -> None:
-        """`fetched` is the claim as prepare read it, which saves the first try from reading it again."""
+    def describe_shares(
+        self, record: Record, fetched: bytes | None = None, more: Mapping[int, Json] | None = None
+    ) -> None:
+        """`fetched` is the claim as prepare read it, which saves the first try from reading it again.
+
+        `more` adds to the data of shares, by their places in the record.
+        """
+        if record.uid in self._frozen:
+            return
         known = [fetched] if fetched and self._backlog.qsize() < _SHORT_BACKLOG else []
 
         def report() -> None:
             if known:
                 with suppress(ApiError):  # Most likely out of date, which is no reason for a pause.
-                    self._write_status(record, json.loads(known.pop()))
+                    self._write_status(record, json.loads(known.pop()), more or {})
                     return
-            self._write_status(record, self._kube.find(CLAIMS.path(record.namespace, record.name)))
+            try:
+                self._write_status(
+                    record, self._kube.find(CLAIMS.path(record.namespace, record.name)), more or {}
+                )
+            except ApiError as error:
+                if "is invalid: status.allocation" not in str(error):
+                    raise
+                self._unwritable(record)
 
         self._submit(report)
 
@@ -78,12 +96,7 @@ class Reporter:
         claim = self._kube.find(CLAIMS.path(record.namespace, record.name))
         if not claim or not _is_allocated(claim, record):
             return
-        present = {
-            (each["device"], each.get("shareID")): each
-            for each in claim["status"].get("devices", [])
-            if each["driver"] == DRIVER
-        }
-        amended = []
+        present, amended = _our_statuses(claim), []
         for index, share in enumerate(record.shares):
             status = present.get((share.device, share.share_id)) or _device_status(share)
             data = {name: value for name, value in status.get("data", {}).items() if name != key}
@@ -109,9 +122,31 @@ class Reporter:
         with tolerating(409):  # An earlier try got through.
             self._kube.create(EVENTS.path(namespace), event)
 
-    def _write_status(self, record: Record, claim: Json | None) -> None:
-        if claim and _is_allocated(claim, record):
-            self._patch_status(record, claim, list(map(_device_status, record.shares)))
+    def _unwritable(self, record: Record) -> None:
+        """The API server keeps opaque parameters byte for byte, but drops their spaces to apply a patch. It
+        then refuses its own result, as a change to the allocation.
+        """
+        self._frozen.append(record.uid)
+        message = (
+            f"The pod is not affected, but its limit and use cannot be shown in ResourceClaim {record.name}: "
+            "Kubernetes refuses every patch of a claim whose opaque parameters, or whose class's, were "
+            "created as JSON with spaces. Create it with kubectl, with server-side apply or as compact JSON"
+        )
+        for pod in record.pods:
+            self.warn_pod(pod, "ClaimStatusRefused", message)
+
+    def _write_status(self, record: Record, claim: Json | None, more: Mapping[int, Json]) -> None:
+        if not claim or not _is_allocated(claim, record):
+            return
+        present, statuses = _our_statuses(claim), []
+        for index, share in enumerate(record.shares):
+            status = _device_status(share)
+            if old := present.get((share.device, share.share_id)):
+                # A new prepare starts afresh, but for the use, which is written again only when it changes.
+                kept = {key: each for key, each in old.get("data", {}).items() if more or key in _OF_USE}
+                status = old | {"data": kept | status["data"]}
+            statuses.append(status | {"data": status["data"] | more.get(index, {})})
+        self._patch_status(record, claim, statuses)
 
     def _patch_status(self, record: Record, claim: Json, statuses: list[Json]) -> None:
         present = claim["status"].get("devices", [])
@@ -155,6 +190,11 @@ class Reporter:
 
 def _is_allocated(claim: Json, record: Record) -> bool:
     return claim["metadata"]["uid"] == record.uid and "allocation" in claim["status"]
+
+
+def _our_statuses(claim: Json) -> dict[tuple[str, str | None], Json]:
+    devices = claim["status"].get("devices", [])
+    return {(each["device"], each.get("shareID")): each for each in devices if each["driver"] == DRIVER}
 
 
 def _device_status(share: Share) -> Json:

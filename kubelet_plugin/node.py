@@ -20,6 +20,7 @@ from kubelet_plugin.limits.enforcer import Enforcer
 from kubelet_plugin.limits.reclaim import ReclaimMonitor
 from kubelet_plugin.monitoring.idle import IdleClocks
 from kubelet_plugin.monitoring.idle_reports import IdleReports
+from kubelet_plugin.monitoring.owners import Owners
 from kubelet_plugin.monitoring.usage import Usage
 from kubelet_plugin.mps.control import control_for, server_of
 from kubelet_plugin.mps.layout import Layout
@@ -95,6 +96,7 @@ class Node:
         idle = IdleClocks(state / "idle")
         self.usage = Usage(settings.node_name, hardware, inventory, bookings, enforcer, health, idle)
         self.idle_reports = IdleReports(bookings, idle, reporter.amend_shares, settings.idle_after_seconds)
+        self._owners = Owners(self.usage, reporter)
         self.preparer = Preparer(
             kube,
             hardware,
@@ -173,6 +175,7 @@ class Node:
     def _tend(self, gpu: str) -> None:
         charged = self.enforcer.verify_all(gpu)
         self.usage.sample(gpu, charged)
+        self._owners.tell(gpu)
         self.gpu_settings.settle(gpu)
 
     def _stop_unused_servers(self) -> None:

@@ -1,32 +1,4 @@
-# For making room. The chart leaves out gpufrac-room-planning with preemption off, and gpufrac-room-making
-# unless it is on.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: gpufrac-room-planning
-rules:
-- apiGroups: [""]
-  resources: [nodes, pods]
-  verbs: [list, watch]
-- apiGroups: [policy]
-  resources: [poddisruptionbudgets]
-  verbs: [list, watch]
-# To see from which nodes a waiting pod can reach its volumes.
-- apiGroups: [""]
-  resources: [persistentvolumeclaims, persistentvolumes]
-  verbs: [get]
-- apiGroups: [""]
-  resources: [events]
-  verbs: [create]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: gpufrac-room-planning
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpufrac-room-planning}
-subjects:
-- {kind: ServiceAccount, name: gpufrac-controller, namespace: gpufrac}
----
+# For making room. The chart leaves these out unless preemption is on.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

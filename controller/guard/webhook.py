@@ -42,7 +42,12 @@ def mode_guard(shared: Shared, checks: Sequence[AllocationCheck]) -> Part:
         conditions=GAINS_OUR_ALLOCATION.copy,
         handler=partial(
             first_refusal,
-            [partial(_on_known_gpus, shared.inventory), *checks, partial(review_allocation, ledgers)],
+            [
+                partial(_on_known_gpus, shared.inventory),
+                partial(_on_open_gpus, shared.inventory),
+                *checks,
+                partial(review_allocation, ledgers),
+            ],
             nudger,
         ),
         side_effects=True,
@@ -81,6 +86,14 @@ def _on_known_gpus(inventory: Inventory, review: Review) -> Verdict:
                 f"gpufrac's controller cannot read ResourceSlice {name}: "
                 "run the same version of gpufrac there and on the node"
             )
+    return Verdict()
+
+
+def _on_open_gpus(inventory: Inventory, review: Review) -> Verdict:
+    """The scheduler may have chosen a GPU just before it was closed."""
+    for grant in read_grants(allocation_of(review.object)):
+        if (gpu := inventory.in_pool(grant.pool)) and gpu.closed:
+            return Verdict(f"{grant.pool} is {gpu.closed}, so it takes no new share")
     return Verdict()
 
 

@@ -47,10 +47,12 @@ class Engine:
         settings: RoomSettings,
         leading: Callable[[], bool],
         clock: Callable[[], float] = time.time,
+        view: ClusterView | None = None,
     ) -> None:
         self.wake = threading.Event()
         self.store = HoldStore(kube, namespace, own_pod, self.wake.set)
-        self.view = ClusterView(kube, self._cluster_changed)
+        self.view = view or ClusterView(kube)
+        self.view.listeners.append(self._cluster_changed)
         self._kube, self._settings, self._leading, self._clock = kube, settings, leading, clock
         self._setbacks, self._reports = Setbacks(), Reports(kube)
         self._progress = Progress(kube, self.store, settings, self._setbacks, self._look, leading)

@@ -17,7 +17,7 @@ _SUCCESSOR_SECONDS = 2.0
 def making_room(shared: Shared) -> Part:
     settings, leader = shared.settings, shared.leader
     own_pod = settings.pod_name, settings.pod_uid
-    engine = Engine(shared.kube, settings.namespace, own_pod, settings.room, leader.leading)
+    engine = Engine(shared.kube, settings.namespace, own_pod, settings.room, leader.leading, view=shared.view)
     guard = HoldGuard(shared.kube, engine.store)
 
     def turn() -> None:

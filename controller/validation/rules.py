@@ -14,11 +14,17 @@ from dra_driver.devices import GpuKind
 from dra_driver.errors import GpufracError
 from dra_driver.fraction_config import ConfigError, RequestConfig, combine, parse_config
 from dra_driver.names import DRIVER, MEMORY, SHARES, Mode
-from dra_driver.sizes import LARGEST_SIZE, MIB, ambiguity_of, format_size, parse_quantity, round_up_to_mib
+from dra_driver.sizes import (
+    CONTEXT_SIZE,
+    LARGEST_SIZE,
+    MIB,
+    ambiguity_of,
+    format_size,
+    parse_quantity,
+    round_up_to_mib,
+)
 from dra_driver.versions import OLDEST_VERSION, Version
 
-# Roughly what a CUDA context takes before the program has allocated anything.
-CONTEXT_SIZE = 512 * MIB
 # Up to this much above half of a GPU, the user probably meant half.
 _NEAR_HALF = 1.1
 

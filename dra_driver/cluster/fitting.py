@@ -11,7 +11,7 @@ from enum import Enum, auto
 from dra_driver.cel import MissingAttributeError, NotUnderstoodError, selects
 from dra_driver.cluster.needs import Ask, Need
 from dra_driver.cluster.node_selectors import NodeConstraints
-from dra_driver.cluster.snapshot import Gpu, Node, Taint, blocking_taints
+from dra_driver.cluster.snapshot import Gpu, Node, Taint
 from dra_driver.devices import UNHEALTHY_TAINT
 from dra_driver.kube import Json
 from dra_driver.names import DRIVER, IDLE, OFFER_ATTRIBUTE, Mode
@@ -31,6 +31,7 @@ class Check(Enum):
     TOGETHER = auto()
     NODE_TAINT = auto()
     HEALTH = auto()
+    CLOSED = auto()
     DEVICE_TAINT = auto()
     MODE = auto()
     SHARES = auto()
@@ -130,6 +131,8 @@ class Fitter:
 
     def _find_obstacles(self, ask: Ask, gpu: Gpu) -> Iterator[Check]:
         assert gpu.published
+        if gpu.doubt:
+            raise UndecidedError(gpu.doubt)
         if ask.unusual:
             raise UndecidedError(f"request {ask.name} uses {ask.unusual}")
         # Thousands of GPUs are a handful of kinds, going by what the selectors mention.
@@ -144,9 +147,7 @@ class Fitter:
             yield Check.MODE
         if ask.memory and ask.memory > gpu.published.slot_memory:
             yield Check.SIZE
-        for taint in blocking_taints(gpu.device.get("taints", ())):
-            if not taint.tolerated_by(ask.tolerations):
-                yield Check.HEALTH if taint.key == UNHEALTHY_TAINT else Check.DEVICE_TAINT
+        yield from _out_of_service(ask, gpu)
         if len(gpu.shares) >= gpu.published.max_shares:
             yield Check.SLOTS if gpu.published.slots else Check.SHARES
         if not gpu.published.slots and amount_on(ask, gpu) > gpu.free:
@@ -212,6 +213,14 @@ class Fitter:
                 # A request's devices differ, but two slots of one GPU are two devices.
                 rest = gpus[at:] if gpu.published and gpu.published.slots else gpus[at + 1 :]
                 yield from self._choices(need, ask, rest, count - 1, (*placed, new), checks)
+
+
+def _out_of_service(ask: Ask, gpu: Gpu) -> Iterator[Check]:
+    if gpu.published and gpu.published.closed:
+        yield Check.CLOSED
+    for taint in gpu.taints:
+        if not taint.tolerated_by(ask.tolerations):
+            yield Check.HEALTH if taint.key == UNHEALTHY_TAINT else Check.DEVICE_TAINT
 
 
 def _why_not_selected(ask: Ask, gpu: Gpu) -> Check | None:

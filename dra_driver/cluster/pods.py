@@ -91,15 +91,21 @@ class Pod:
     is_in_gang: bool = False
     # Why the scheduler found no node for it, in the scheduler's words.
     unschedulable: str = ""
+    # The name of the Deployment whose ReplicaSet owns it.
+    deployment: str = ""
 
     @property
     def title(self) -> str:
         return f"{self.namespace}/{self.name}"
 
     @property
+    def is_unschedulable(self) -> bool:
+        """Whether the scheduler has tried it and found no node."""
+        return bool(self.unschedulable and not self.node and self.ends_by is None)
+
+    @property
     def is_waiting(self) -> bool:
-        """Whether it has claims, and the scheduler has tried it and found no node."""
-        return bool(self.unschedulable and self.claims and not self.node and self.ends_by is None)
+        return self.is_unschedulable and bool(self.claims)
 
 
 def read_pod(pod: Json) -> Pod:
@@ -131,7 +137,16 @@ def read_pod(pod: Json) -> Pod:
         is_queued_by_kueue=any(key.startswith("kueue.x-k8s.io/") for key in (*labels, *annotations)),
         is_in_gang="schedulingGroup" in spec or "workloadRef" in spec,
         unschedulable=scheduled.get("message", "") if scheduled.get("reason") == "Unschedulable" else "",
+        deployment=sys.intern(_deployment_of(metadata, labels)),
     )
+
+
+def _deployment_of(metadata: Json, labels: Mapping[str, str]) -> str:
+    suffix = f"-{labels.get('pod-template-hash')}"
+    sets = (
+        each.get("name", "") for each in metadata.get("ownerReferences") or () if each["kind"] == "ReplicaSet"
+    )
+    return next((name.removesuffix(suffix) for name in sets if name.endswith(suffix)), "")
 
 
 def read_spec(pod: Json) -> PodSpec:

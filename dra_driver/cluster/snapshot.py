@@ -11,7 +11,18 @@ from dra_driver.cluster.disruption_budgets import DisruptionBudget
 from dra_driver.cluster.holds import Hold
 from dra_driver.cluster.pods import Pod, read_amounts
 from dra_driver.cluster.teams import Teams
-from dra_driver.devices import PublishedGpu, Withheld, read_slice, read_withheld
+from dra_driver.cordons import read_cordons
+from dra_driver.devices import (
+    GPU_INDEX,
+    GPU_UUID,
+    PENDING_CHANGE,
+    POLICY_PROBLEM,
+    PublishedGpu,
+    Withheld,
+    devices_of,
+    read_slice,
+    read_withheld,
+)
 from dra_driver.idleness import Idleness, last_confirmations, read_idleness
 from dra_driver.kube import Json
 from dra_driver.names import DRIVER, IDLE, NO_GPU, Mode, gpu_of_pool
@@ -40,6 +51,8 @@ class Share:
     device: str = ""
     # Empty unless pods, and only pods, keep its claim allocated.
     pod_uids: tuple[str, ...] = ()
+    # Its GPU's, as the node reports it.
+    index: int | None = None
     # What its node last said, which may be out of date: ask `idle_since`.
     idleness: Idleness | None = None
 
@@ -106,6 +119,15 @@ class Gpu:
     withheld: Withheld | None = None
     # Its one device, or its slots.
     device_names: tuple[str, ...] = ()
+    # These two may be known of a GPU that is not published, from its empty slice or from a claim.
+    index: int | None = None
+    uuid: str | None = None
+    # The settings of the policy that it takes once it is idle.
+    pending_change: str = ""
+    # What is wrong with its node's policy file.
+    policy_problem: str = ""
+    # Why it cannot be told whether it is tainted.
+    doubt: str = ""
 
     def holding(self, shares: Iterable[Share]) -> "Gpu":
         """As it would be with these shares, once its slice showed their mode."""
@@ -123,7 +145,11 @@ class Gpu:
 
     @property
     def title(self) -> str:
-        return f"GPU {self.published.index if self.published else self.name} of {self.node}"
+        return f"GPU {self.name if self.index is None else self.index} of {self.node}"
+
+    @property
+    def taints(self) -> tuple[Taint, ...]:
+        return blocking_taints(self.device.get("taints", ()))
 
     @property
     def mode(self) -> Mode | None:
@@ -148,7 +174,7 @@ class Gpu:
     def largest_fit(self) -> int:
         """The largest fraction that it would take now, in a mode that it can run."""
         gpu = self.published
-        if not gpu or len(self.shares) >= gpu.max_shares or blocking_taints(self.device.get("taints", ())):
+        if not gpu or gpu.closed or self.taints or len(self.shares) >= gpu.max_shares:
             return 0
         modes = gpu.offers & {self.mode} if self.mode else gpu.offers
         return self.free if modes - {Mode.WHOLE} else 0
@@ -168,6 +194,8 @@ class Node:
     # CPU, RAM and the like, in thousandths.
     allocatable: Mapping[str, int] = field(default_factory=dict)
     pods: tuple[Pod, ...] = ()
+    # The reason for each of its GPUs' cordons, by name. Only a GPU's slice shows that one is in force.
+    cordons: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -209,23 +237,29 @@ def read_node(node: Json) -> Node:
         ready=any(each["type"] == "Ready" and each["status"] == "True" for each in conditions),
         cordoned=bool(spec.get("unschedulable")),
         allocatable=read_amounts(node.get("status", {}).get("allocatable")),
+        cordons=read_cordons(node),
     )
 
 
 def read_gpu(resource_slice: Json) -> Gpu:
-    spec = resource_slice["spec"]
+    spec, notes = resource_slice["spec"], resource_slice.get("metadata", {}).get("annotations", {})
     gpu = Gpu(spec.get("nodeName", ""), spec["pool"]["name"])
     try:
-        published = read_slice(resource_slice)
+        published, devices = read_slice(resource_slice), devices_of(resource_slice)
+        index = int(notes[GPU_INDEX]) if GPU_INDEX in notes else None
     except (KeyError, ValueError, TypeError):  # Another version's slice must not hide the rest.
         return gpu
     return replace(
         gpu,
         published=published,
-        device=_compact(spec["devices"][0]) if published else {},
+        device=_compact(devices[0]) if published else {},
         withdrawn=not published,
         withheld=read_withheld(resource_slice),
-        device_names=tuple(each["name"] for each in spec.get("devices") or ()),
+        device_names=tuple(each["name"] for each in devices),
+        index=published.index if published else index,
+        uuid=published.uuid if published else notes.get(GPU_UUID),
+        pending_change=notes.get(PENDING_CHANGE, ""),
+        policy_problem=notes.get(POLICY_PROBLEM, ""),
     )
 
 
@@ -288,6 +322,7 @@ def read_shares(claim: Json) -> Iterator[Share]:
             device=grant.device,
             pod_uids=uids if len(uids) == len(pods) else (),
             idleness=read_idleness(report),
+            index=report.get("index"),
         )
 
 
@@ -297,7 +332,7 @@ def assemble(nodes: Iterable[Node], gpus: Iterable[Gpu], shares: Iterable[Share]
     held: dict[str, list[Share]] = defaultdict(list)
     for share in with_confirmations(shares):
         if share.pool not in by_pool:
-            by_pool[share.pool] = Gpu(share.node, share.pool)
+            by_pool[share.pool] = Gpu(share.node, share.pool, index=share.index, uuid=share.uuid)
         published = by_pool[share.pool].published
         if published and share.memory is None:
             share = replace(share, memory=published.slot_memory)
@@ -336,4 +371,4 @@ def with_their_pods(nodes: Iterable[Node], pods: Iterable[Pod]) -> tuple[Node, .
 
 
 def _order(gpu: Gpu) -> tuple[str, bool, int, str]:
-    return gpu.node, gpu.published is None, gpu.published.index if gpu.published else 0, gpu.pool
+    return gpu.node, gpu.index is None, gpu.index or 0, gpu.pool

@@ -144,8 +144,9 @@ class Outlook:
         return [each for each in self._budgets_by_namespace.get(pod.namespace, ()) if each.covers(pod)]
 
     def is_open_to(self, pod: Pod, gpu: Gpu, *, by_guarantee: bool = False) -> bool:
-        """Whether neither a reserved tier nor a waiting pod's hold keeps `pod` off `gpu`."""
-        if not (published := gpu.published):
+        """Whether room may be made for `pod` on `gpu`: no reserved tier or waiting pod's hold forbids it."""
+        # Once it is empty, one with a pending change takes a shape that `pod` may not fit.
+        if not (published := gpu.published) or published.closed or gpu.pending_change:
             return False
         if published.reserved and pod.namespace not in self.snapshot.teams.reservations.get(
             published.tier, ()

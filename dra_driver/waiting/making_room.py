@@ -39,10 +39,10 @@ class RoomFacts:
     now: float
 
 
-def own_hold(pod: Json, snapshot: Snapshot) -> Finding | None:
+def own_hold(uid: str, snapshot: Snapshot) -> Finding | None:
     for hold in snapshot.holds:
         for booking in hold.bookings:
-            if booking.uid == pod["metadata"].get("uid"):
+            if booking.uid == uid:
                 message = f"Room is held for it on {booked_gpus(booking, snapshot)}: {state_of(hold)}."
                 fix = f"Nothing to do. Unless it is renewed, the hold ends at {deadline_of(hold)}."
                 return Finding(Reason.ROOM_HELD, message, fix)
@@ -119,6 +119,14 @@ def _why_no_eviction(pod: Pod, obstacle: Obstacle | None, outlook: Outlook, volu
     for ignored, words in _IN_THE_WAY.items():
         if Planner(outlook, pod, volumes, ignoring=ignored).cheapest():
             return f"Pods could be evicted for it, but {words}."
+    if any(gpu.pending_change for gpu in outlook.snapshot.gpus):
+        nodes = tuple(
+            replace(node, gpus=tuple(replace(gpu, pending_change="") for gpu in node.gpus))
+            for node in outlook.snapshot.nodes
+        )
+        settled = Outlook(replace(outlook.snapshot, nodes=nodes), outlook.settings, outlook.now)
+        if Planner(settled, pod, volumes).cheapest():
+            return "Pods could be evicted for it, but a change of the node policy is pending on their GPU."
     return (
         f"Its priority of {pod.priority} does not help: pods of lower priority hold too little of the room."
     )

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from dra_driver.wording import in_one_unit
+
 
 class Reason(StrEnum):
     # Before the scheduler looks for GPUs.
@@ -27,12 +29,15 @@ class Reason(StrEnum):
     # It does not fit now.
     TAINT_NOT_TOLERATED = "TaintNotTolerated"
     GPU_UNHEALTHY = "GpuUnhealthy"
+    GPU_CLOSED = "GpuClosed"
     GPU_WITHDRAWN = "GpuWithdrawn"
     OTHER_MODE = "OtherMode"
     SHARES_LIMIT = "SharesLimit"
     NO_FREE_SLOT = "NoFreeSlot"
     MEMORY_SPLIT = "MemorySplit"
     TIER_RESERVED = "TierReserved"
+    KEPT_TO_TIER = "KeptToTier"
+    ROLLOUT_DEADLOCK = "RolloutDeadlock"
     NO_ROOM = "NoRoom"
     ROOM_HELD = "RoomHeld"
     HELD_FOR_ANOTHER = "HeldForAnother"
@@ -41,6 +46,9 @@ class Reason(StrEnum):
     # On the node.
     PREPARE_FAILED = "PrepareFailed"
     CONTAINER_REFUSED = "ContainerRefused"
+    CANNOT_START = "CannotStart"
+    OUT_OF_GPU_MEMORY = "OutOfGpuMemory"
+    CONTAINER_FAILED = "ContainerFailed"
     BURST_CAPPED = "BurstCapped"
     MEMORY_RECLAIMED = "MemoryReclaimed"
     MPS_LOST = "MpsLost"
@@ -52,3 +60,7 @@ class Finding:
     reason: Reason
     message: str
     fix: str
+
+    def __post_init__(self) -> None:
+        for name, text in zip(("message", "fix"), in_one_unit(self.message, self.fix), strict=True):
+            object.__setattr__(self, name, text)

@@ -10,20 +10,40 @@ from functools import cached_property
 
 from dra_driver.cluster.fitting import ALL, OCCUPANCY, BrokenSelectorError, Check, Fitter, UndecidedError
 from dra_driver.cluster.needs import Need
-from dra_driver.cluster.snapshot import Gpu, Snapshot, blocking_taints
+from dra_driver.cluster.snapshot import Gpu, Snapshot
 from dra_driver.devices import PublishedGpu, WithheldReason
 from dra_driver.kube import Json
 from dra_driver.names import Enforcement, Mode
-from dra_driver.sizes import format_size
+from dra_driver.sizes import CONTEXT_SIZE, format_size
 from dra_driver.waiting.reasons import Finding, Reason
-from dra_driver.wording import counted, short_size, some
+from dra_driver.wording import counted, some
 
 _LASTING = [check for check in Check if check not in OCCUPANCY]
-_PASSING = (Check.NODE_TAINT, Check.HEALTH, Check.DEVICE_TAINT, Check.MODE, Check.SHARES, Check.SLOTS)
+_PASSING = (
+    Check.NODE_TAINT,
+    Check.HEALTH,
+    Check.CLOSED,
+    Check.DEVICE_TAINT,
+    Check.MODE,
+    Check.SHARES,
+    Check.SLOTS,
+)
 _GATE_FIX = (
     "Turn on the DRAConsumableCapacity feature gate in the API server, the scheduler and the kubelet, or "
     "change the number of slots with the plugin's --fallback-slots."
 )
+
+
+@dataclass(frozen=True)
+class Waiter:
+    # What `Fitter` reads of the pod.
+    pod: Json
+    namespace: str
+    uid: str
+    # Those that have no allocation yet.
+    needs: Sequence[Need]
+    # The nodes of those that have one.
+    tied_to: frozenset[str] = frozenset()
 
 
 def undecided(why: str) -> Finding:
@@ -114,10 +134,9 @@ class _Diagnosis:
         if check is Check.SELECTOR:
             kinds = some(f"{gpu.product} with {format_size(gpu.slot_memory)}" for gpu in published)
             message = f"Its selectors, with its class's, match none of the GPUs: {kinds}."
-            fix = (
-                "Compare the selectors with `kubectl get resourceslices -o yaml`. A portion is tied to the "
-                "GPU sizes that there were when the pod was created: create the pod again."
-            )
+            fix = "Compare the selectors with `kubectl get resourceslices -o yaml`."
+            if any("capacity" in each for each in ask.selectors):
+                fix += " A portion is tied to the GPU sizes of when its pod was created: create it again."
             return Finding(Reason.NO_GPU_MATCHES, message, fix)
         if check is Check.OFFER:
             return _not_offered(ask.mode, published)
@@ -163,10 +182,16 @@ class _Diagnosis:
                 "Reset or replace the GPU. It takes shares again by itself once it has been well for a while."
             )
             return Finding(Reason.GPU_UNHEALTHY, f"It would fit {where}, but for a fault: {faults}.", fix)
+        if check is Check.CLOSED:
+            return _closed([gpu for gpu in gpus if gpu.published and gpu.published.closed])
         if check is Check.DEVICE_TAINT:
-            taints = some(taint for gpu in gpus for taint in blocking_taints(gpu.device.get("taints", ())))
-            message = f"It would fit {where}, but its request does not tolerate {taints}."
-            return Finding(Reason.TAINT_NOT_TOLERATED, message, "Add the toleration to the claim's request.")
+            tolerations = need.options[0].tolerations
+            taints = some(each for gpu in gpus for each in gpu.taints if not each.tolerated_by(tolerations))
+            message = f"It would fit {where}, but its request does not tolerate the device taint {taints}."
+            fix = (
+                "Have the DeviceTaintRule that sets it deleted, or add the toleration to the claim's request."
+            )
+            return Finding(Reason.TAINT_NOT_TOLERATED, message, fix)
         if check is Check.MODE:
             modes = some(gpu.mode or "nothing" for gpu in gpus)
             message = (
@@ -201,10 +226,11 @@ class _Diagnosis:
             return Finding(Reason.NO_ROOM, message, wait[0].upper() + wait[1:])
         best, total = max(gpus, key=lambda gpu: gpu.free), sum(gpu.free for gpu in gpus)
         most = f"It asks for {_amount(need)}, and {best.title} has the most, {format_size(best.free)}."
-        fix = f"Ask for {format_size(best.free)} or less, {wait}"
+        smaller = f"Ask for {format_size(best.free)} or less, " if best.free > CONTEXT_SIZE else ""
+        fix = smaller + wait if smaller else wait[0].upper() + wait[1:]
         if total < min(sizes):
             return Finding(Reason.NO_ROOM, f"Too little memory is free. {most}", fix)
-        message = f"{short_size(total)} is free, but split across {counted(len(gpus), 'GPU')}. {most}"
+        message = f"{format_size(total)} is free, but split across {counted(len(gpus), 'GPU')}. {most}"
         return Finding(Reason.MEMORY_SPLIT, message, fix)
 
     def _devices(self) -> int:
@@ -223,6 +249,29 @@ class _Diagnosis:
             return []
         message = f"Withdrawn by the plugin, for a fault or a change of shape, and not counted: {some(gpus)}."
         return [Finding(Reason.GPU_WITHDRAWN, message, "`gpufrac status` and the node's events say why.")]
+
+
+def _closed(gpus: list[Gpu]) -> Finding:
+    """Of the first reason among them. A cordon's own words are for administrators, and are left out."""
+    first = _published(gpus)[0]
+    alike = [gpu for gpu in gpus if gpu.published and gpu.published.closed == first.closed]
+    start = f"It would fit {some(gpu.title for gpu in alike)}, where no new share may go"
+    if first.closed == WithheldReason.RESERVING:
+        soonest = min(alike, key=lambda gpu: len(gpu.shares))
+        message = (
+            f"{start} until the pods from before the reservation for tier {first.tier} have ended. "
+            f"It waits for {counted(len(soonest.shares), 'share')} on {soonest.title}."
+        )
+        fix = (
+            f"Wait, or have an administrator run `gpufrac drain {soonest.node} {soonest.index}` and then "
+            "`gpufrac uncordon`."
+        )
+    elif first.closed == WithheldReason.LEAVING:
+        message, fix = f"{start}, because the node policy excludes it.", "Wait for room on another GPU."
+    else:
+        message = f"{start}, because it is cordoned."
+        fix = f"Wait for room elsewhere, or for `gpufrac uncordon {first.node} {first.index}`."
+    return Finding(Reason.GPU_CLOSED, message, fix)
 
 
 def _not_offered(mode: Mode | None, gpus: list[PublishedGpu]) -> Finding:

@@ -22,6 +22,7 @@ from dra_driver.cluster.snapshot import (
     summarise_claim,
     with_their_pods,
 )
+from dra_driver.cluster.taint_rules import read_taint_rule, taint_rules_path, tainted
 from dra_driver.cluster.teams import Demands, Teams, assemble_teams
 from dra_driver.errors import GpufracError
 from dra_driver.kube import (
@@ -37,6 +38,7 @@ from dra_driver.kube import (
     tolerating,
 )
 from dra_driver.names import DEFAULT_NAMESPACE, DRIVER
+from dra_driver.use_reports import UseReport, read_use_reports
 from dra_driver.wording import some
 from gpufrac.cluster.usage import NodeMetrics, Use, combine, read_metrics
 from gpufrac.kubectl import PLUGIN_LABELS
@@ -113,6 +115,9 @@ def read_snapshot(
         shares, unseen_claims = ([], None) if node else _widest_shares(kube, namespace, note)
         gpus, nodes = listing_gpus.result(), listing_nodes.result() if listing_nodes else []
     unseen = ["ResourceSlices" if gpus is None else None, "Nodes" if nodes is None else None, unseen_claims]
+    if gpus and not node:
+        gpus, sees_rules = _with_taint_rules(kube, gpus)
+        unseen.append(None if sees_rules else "DeviceTaintRules")
     snapshot = Snapshot(
         nodes=assemble(nodes or (), gpus or (), shares),
         sees_slices=gpus is not None,
@@ -127,6 +132,16 @@ def read_snapshot(
         node_labels={each.name: each.labels for each in nodes or ()},
     )
     return _with_pods(kube, snapshot) if with_pods and not snapshot.unseen else snapshot
+
+
+def _with_taint_rules(kube: Kube, gpus: list[Gpu]) -> tuple[list[Gpu], bool]:
+    """And whether the rules could be seen."""
+    path = taint_rules_path(kube.find)
+    found = listed(kube, path, read_taint_rule) if path else []
+    rules = list(filter(None, found or ()))
+    classes = listed(kube, CLASSES.path(), lambda each: (each["metadata"]["name"], each)) if rules else []
+    by_name = dict(classes or ())
+    return [tainted(gpu, rules, by_name) for gpu in gpus], found is not None
 
 
 def _with_pods(kube: Kube, snapshot: Snapshot) -> Snapshot:
@@ -170,18 +185,30 @@ def forbidden(kinds: Iterable[str]) -> tuple[str, ...]:
 
 
 def read_usage(
-    kube: Kube, namespace: str, *, everywhere: bool, port: int
+    kube: Kube,
+    namespace: str,
+    *,
+    everywhere: bool,
+    port: int,
+    wanted: Callable[[Share], bool] = lambda share: True,
 ) -> tuple[list[Use], tuple[str, ...]]:
     """The rows of `top`, and what could not be seen."""
+    reports: dict[tuple[str, str, str], list[UseReport]] = defaultdict(list)
+
+    def note(claim: Json) -> None:
+        for pool, report in read_use_reports(claim):
+            reports[claim["metadata"]["namespace"], claim["metadata"]["name"], pool].append(report)
+
     if everywhere:
-        shares, hidden = _widest_shares(kube, namespace)
+        shares, hidden = _widest_shares(kube, namespace, note)
     else:
-        own = _shares(kube, namespace)
+        own = _shares(kube, namespace, note)
         if own is None:
             raise GpufracError(
                 f"listing ResourceClaims in namespace {namespace!r} is forbidden: try another -n"
             )
         shares, hidden = own, None
+    shares = [share for share in shares if wanted(share)]
     nodes = sorted({share.node for share in shares if share.pods})
     plugins = _plugin_pods(kube) if nodes else {}
 
@@ -191,15 +218,18 @@ def read_usage(
 
     with ThreadPoolExecutor(_SCRAPES_AT_ONCE) as pool:
         answers = dict(zip(nodes, pool.map(scrape, nodes), strict=True))
+    uses = combine(shares, {n: each for n, each in answers.items() if isinstance(each, NodeMetrics)}, reports)
+    unreported = {use.node for use in uses if not use.reported_at}
     failures: dict[str, list[str]] = defaultdict(list)
     for node, answer in answers.items():
-        if isinstance(answer, str):
+        # A tenant is not meant to reach the plugins. But one that is down has stopped reporting too.
+        if isinstance(answer, str) and (node in unreported or not answer.startswith("forbidden")):
             failures[answer].append(node)
     unseen = (
         *forbidden([hidden] if hidden else []),
         *(f"the metrics of {some(names)} ({why})" for why, names in failures.items()),
     )
-    return combine(shares, {n: each for n, each in answers.items() if isinstance(each, NodeMetrics)}), unseen
+    return uses, unseen
 
 
 def _plugin_pods(kube: Kube) -> dict[str, list[tuple[str, str]]]:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 
@@ -12,11 +12,15 @@ from prometheus_client.parser import text_string_to_metric_families
 from dra_driver.cluster.snapshot import Share
 from dra_driver.names import Mode, gpu_of_pool
 from dra_driver.sizes import round_up_to_mib
+from dra_driver.use_reports import UseReport
 
 MARGIN = Fraction(115, 100)
 
 # A node confirms one of its idle claims a minute, in turn, and a tenant sees only its own.
 _OWN_REPORT_SECONDS = 3600
+
+# By the namespace and name of a claim, and a GPU's pool.
+Reports = Mapping[tuple[str, str, str], Sequence[UseReport]]
 
 _OF_CONTAINER, _OF_GPU = "gpufrac_container_", "gpufrac_gpu_"
 
@@ -37,6 +41,8 @@ class Use:
     peak: int | None = None
     sm_ratio: float | None = None
     capacity: int | None = None
+    # When its claim's status was written, if the figures are from there.
+    reported_at: str | None = None
     # For how many seconds it has used no compute: 0 while it does.
     idle: float | None = None
 
@@ -105,8 +111,13 @@ def _size(values: Mapping[str, float], what: str) -> int | None:
     return None if value is None else int(value)
 
 
-def combine(shares: Iterable[Share], metrics: Mapping[str, NodeMetrics]) -> list[Use]:
-    """A row for each container of the pods that hold `shares`, or for the share where none is measured."""
+def combine(
+    shares: Iterable[Share], metrics: Mapping[str, NodeMetrics], reports: Reports | None = None
+) -> list[Use]:
+    """A row for each container of the pods that hold `shares`, or for the share where none is measured.
+
+    `reports` stand in for the nodes that have no `metrics`.
+    """
     held: dict[tuple[str, str, str, str], list[Share]] = defaultdict(list)
     for share in shares:
         for pod in share.pods:
@@ -114,17 +125,42 @@ def combine(shares: Iterable[Share], metrics: Mapping[str, NodeMetrics]) -> list
     measured: dict[tuple[str, str, str, str], list[Use]] = defaultdict(list)
     for use in (use for node in metrics.values() for use in node.uses):
         measured[use.namespace, use.pod, use.node, use.gpu].append(use)
+    for key, each in held.items():
+        if key[2] not in metrics:
+            measured[key] = list(_reported(key, each, reports or {}))
     uses = [use for key, each in held.items() for use in measured.get(key) or _unmeasured(key, each, metrics)]
     return sorted(
         uses, key=lambda use: (use.namespace, use.pod, use.container or "", use.index or 0, use.gpu)
     )
 
 
+def _reported(key: tuple[str, str, str, str], shares: list[Share], reports: Reports) -> Iterator[Use]:
+    namespace, pod, node, gpu = key
+    by_container = {
+        report.container: (share, report)
+        for share in shares
+        for report in reports.get((namespace, share.claim, share.pool), ())
+        if report.pod in (None, pod)
+    }
+    for container, (share, report) in by_container.items():
+        yield Use(
+            *(namespace, pod, container, node, gpu, share.index),
+            request=report.request_bytes,
+            limit=report.limit_bytes,
+            used=report.used_bytes,
+            peak=report.peak_bytes,
+            sm_ratio=None if report.sm_percent is None else report.sm_percent / 100,
+            capacity=report.capacity_bytes,
+            reported_at=report.time,
+            idle=_reported_idle(share),
+        )
+
+
 def _unmeasured(
     key: tuple[str, str, str, str], shares: list[Share], metrics: Mapping[str, NodeMetrics]
 ) -> Iterator[Use]:
     namespace, pod, node, gpu = key
-    index, used = metrics.get(node, NodeMetrics()).gpus.get(gpu, (None, None))
+    index, used = metrics.get(node, NodeMetrics()).gpus.get(gpu, (shares[0].index, None))
     for share in shares:
         whole = share.mode is Mode.WHOLE  # All that is used on such a GPU is this pod's.
         limit = share.memory if whole else share.limit

@@ -31,11 +31,13 @@ def command(
     kubeconfig: str | None,
     context: str | None,
 ) -> None:
-    """Show each GPU, who is on it, and the largest fraction that still fits."""
+    """Show each GPU, who is on it, the largest fraction that still fits, and who waits and why."""
     from dra_driver.cluster.snapshot import Snapshot
     from dra_driver.kube import Kube
     from gpufrac.cluster.fetch import read_snapshot
+    from gpufrac.cluster.queue import WaitingPod, read_queue
     from gpufrac.output.display import show
+    from gpufrac.output.queue import draw_queue, queue_json
     from gpufrac.output.status import draw_status, status_json
 
     # A large cluster is millions of short-lived values without cycles, which the collector need not search.
@@ -44,21 +46,24 @@ def command(
     named = None if all_namespaces else namespace
     wanted = {name.removeprefix("node/") for name in nodes}
 
-    def read() -> Snapshot:
+    def read() -> tuple[Snapshot, list[WaitingPod] | None]:
         snapshot = read_snapshot(kube, namespace or kube.namespace)
         chosen = tuple(node for node in snapshot.nodes if not wanted or node.name in wanted)
         if (absent := wanted - {node.name for node in chosen}) and snapshot.sees_slices and not watch:
             raise GpufracError(
                 f"no node {min(absent)!r} publishes GPUs: `gpufrac status` lists those that do"
             )
-        return replace(snapshot, nodes=chosen)
+        waiting = read_queue(kube, named, kube.namespace)
+        unseen = (*snapshot.unseen, *(["the pods that wait (forbidden)"] if waiting is None else []))
+        return replace(snapshot, nodes=chosen, unseen=unseen), waiting
 
     show(
         read,
-        lambda snapshot, console: draw_status(
-            snapshot, named, console.width, ascii_only=console.options.ascii_only
-        ),
-        lambda snapshot: status_json(snapshot, named),
+        lambda seen, console: [
+            *draw_status(seen[0], named, console.width, ascii_only=console.options.ascii_only),
+            *draw_queue(seen[1] or (), console.width),
+        ],
+        lambda seen: status_json(seen[0], named) | {"waiting": queue_json(seen[1])},
         output=output,
         watch=watch,
     )

@@ -52,6 +52,7 @@ def check_cluster(facts: ClusterFacts) -> Iterator[Finding]:
         if not gpus:
             return
     yield from _gpus(gpus, withdrawn=[gpu.pool for gpu in ours if gpu.withdrawn and not gpu.withheld])
+    yield from _policies(ours)
     yield from _withheld(ours, nodes_with_gpus={gpu.node for gpu in gpus})
     if isinstance(facts.nodes, Unreadable):
         yield from (facts.nodes.skips(check) for check in ("kubelets", "allocators"))
@@ -204,6 +205,24 @@ def _gpus(gpus: Sequence[PublishedGpu], withdrawn: Sequence[str]) -> Iterator[Fi
     if sick := [*withdrawn, *(f"{gpu.pool} ({gpu.fault})" for gpu in gpus if gpu.fault)]:
         fix = "Read the node's events, and reset a GPU that has faulted."
         yield warned("gpus", f"No new share can go to {some(sick)}.", fix)
+
+
+def _policies(gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    if invalid := [gpu for gpu in gpus if gpu.policy_problem]:
+        message = (
+            f"The node policy is invalid on {some(gpu.node for gpu in invalid)}, so the last good one stays "
+            f"in force: {invalid[0].policy_problem}"
+        )
+        yield Finding(
+            "gpus", Status.FAIL, message, "Correct the file, and try it with `gpufrac policy check`."
+        )
+    if pending := [gpu for gpu in gpus if gpu.pending_change]:
+        message = (
+            f"A change of the node policy ({some(gpu.pending_change for gpu in pending)}) is pending on "
+            f"{some(gpu.title for gpu in pending)}. Until a GPU takes it, no pod is evicted for room there."
+        )
+        fix = "Wait until each is idle, or empty it with `gpufrac drain NODE GPU` and then uncordon it."
+        yield Finding("gpus", Status.WARN, message, fix)
 
 
 def _withheld(gpus: Sequence[Gpu], nodes_with_gpus: set[str]) -> Iterator[Finding]:

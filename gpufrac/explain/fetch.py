@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from dra_driver.cluster.needs import PodClaim, extended_resource_claim
@@ -22,7 +23,10 @@ from dra_driver.kube import (
 from dra_driver.waiting.making_room import RoomFacts
 from gpufrac.cluster.fetch import FORBIDDEN, NOT_FOUND, forbidden, listed, read_snapshot
 from gpufrac.cluster.leader import read_leader
+from gpufrac.explain.containers import has_crashed, statuses_of
 from gpufrac.explain.story import PodFacts
+
+_LOG_SECONDS = 5
 
 
 def read_pod(kube: Kube, namespace: str, name: str) -> PodFacts:
@@ -45,8 +49,29 @@ def read_pod(kube: Kube, namespace: str, name: str) -> PodFacts:
     unseen = tuple(dict.fromkeys((*snapshot.unseen, *forbidden_here)))
     room = _room_facts(kube, snapshot.pods.get(pod["metadata"]["uid"]))
     return PodFacts(
-        pod, claims, classes, sorted(events or (), key=_last_seen), replace(snapshot, unseen=unseen), room
+        pod,
+        claims,
+        classes,
+        sorted(events or (), key=_last_seen),
+        replace(snapshot, unseen=unseen),
+        room,
+        dict(_logs(kube, pod)),
     )
+
+
+def _logs(kube: Kube, pod: Json) -> Iterator[tuple[str, str]]:
+    path = PODS.path(pod["metadata"]["namespace"], pod["metadata"]["name"], "log")
+    for container in filter(has_crashed, statuses_of(pod)):
+        # While it waits to be restarted, its current log is that of the run that failed.
+        previous = "true" if "running" in container.get("state", {}) else ""
+        query = {
+            "container": container["name"],
+            "previous": previous,
+            "tailLines": "100",
+            "limitBytes": "200000",
+        }
+        with suppress(ApiError):  # The finding does without.
+            yield container["name"], kube.read(path, timeout=_LOG_SECONDS, **query).decode(errors="replace")
 
 
 def _room_facts(kube: Kube, pod: Pod | None) -> RoomFacts | None:

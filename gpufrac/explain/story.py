@@ -1,8 +1,7 @@
 """A pod's whole story: what it asked for, what it got, and what stands or stood in its way."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field
 
 from controller.translation.claims.near_misses import misplaced_in
 from controller.translation.keys import fraction_annotations
@@ -10,20 +9,33 @@ from controller.translation.workloads import Site
 from dra_driver.cluster.needs import Need, PodClaim, read_needs
 from dra_driver.cluster.snapshot import Gpu, Snapshot, assemble, read_shares
 from dra_driver.kube import Json
-from dra_driver.names import CLASS_OF_MODE
 from dra_driver.sizes import format_size
-from dra_driver.waiting.making_room import RoomFacts, held_for_others, own_hold, what_priority_does
+from dra_driver.use_reports import read_use_reports
+from dra_driver.waiting.making_room import RoomFacts, own_hold
+from dra_driver.waiting.notices import Notice, read_notice
 from dra_driver.waiting.reasons import Finding, Reason
-from dra_driver.waiting.unschedulable import undecided, why_unplaced
+from dra_driver.waiting.unschedulable import Waiter, undecided
+from dra_driver.waiting.verdict import missing_classes, why_waiting
 from dra_driver.wording import some
-from gpufrac.explain.team_limits import awaits_its_turn, kept_off, over_budget, refused_allocation
+from gpufrac.explain.containers import (
+    SETUP_FAILURES,
+    GpuUser,
+    cannot_start,
+    crash,
+    has_crashed,
+    last_end,
+    statuses_of,
+)
+from gpufrac.explain.team_limits import awaits_its_turn, over_budget, refused_allocation
 
+_PREPARE_FAILURE = "FailedPrepareDynamicResources"
 # What the plugin reports about a container that has run, by the event's reason.
 _INCIDENT_FIXES = {
     Reason.MEMORY_RECLAIMED: "Only the request is guaranteed. Raise it to what the workload needs.",
     Reason.MPS_LOST: "Pods under sm-sharing share MPS's faults. Use time-slicing for one that must not.",
     Reason.LIMIT_LOST: "Run `gpufrac doctor --node` on the node.",
 }
+_END_A_CONTAINER = (*_INCIDENT_FIXES, Reason.GPU_UNHEALTHY)
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,13 @@ class PodFacts:
     events: Sequence[Json]
     snapshot: Snapshot
     room: RoomFacts | None = None
+    # By container: the end of the log of its last run, if that failed.
+    logs: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def notice(self) -> Notice | None:
+        """What the controller has told the pod, if it can see more than the user."""
+        return next(filter(None, map(read_notice, self.events)), None) if self.snapshot.unseen else None
 
     def last_event(self, reason: str, containing: str = "") -> str | None:
         messages = (each.get("message", "") for each in reversed(self.events) if each.get("reason") == reason)
@@ -61,6 +80,8 @@ class Explanation:
     findings: tuple[Finding, ...]
     scheduler_says: str | None
     unseen: tuple[str, ...]
+    # When the controller wrote the findings, if they are its own.
+    told_at: str | None = None
 
 
 def explain(facts: PodFacts) -> Explanation:
@@ -75,11 +96,17 @@ def explain(facts: PodFacts) -> Explanation:
     if not facts.claims:
         fix = "Correct that, and create the pod again. Until then gpufrac gives it no GPU."
         findings += (Finding(Reason.NOT_TRANSLATED, slip, fix) for slip in misplaced_in([Site("", pod, {})]))
+    notice = None
     if node:
         findings += [*(() if findings else _start_failures(facts)), *_incidents(facts, outcomes)]
+        # An incident is the better cause of a crash, and a container that is told to end may exit anyhow.
+        explained = any(each.reason in _END_A_CONTAINER for each in findings)
+        findings += () if explained or "deletionTimestamp" in pod["metadata"] else _crashes(facts, outcomes)
     elif not findings and phase == "Pending":
-        held = own_hold(pod, facts.snapshot)
-        findings = [held] if held else list(refused_allocation(pod)) or _unscheduled(facts, outcomes)
+        held = own_hold(pod["metadata"].get("uid", ""), facts.snapshot)
+        findings = [held] if held else list(refused_allocation(pod))
+        notice = None if findings else facts.notice
+        findings = list(notice.findings) if notice else findings or _unscheduled(facts, outcomes)
     conditions = pod["status"].get("conditions", ())
     refusals = (each.get("message") for each in conditions if each["type"] == "PodScheduled")
     return Explanation(
@@ -91,6 +118,7 @@ def explain(facts: PodFacts) -> Explanation:
         findings=tuple(dict.fromkeys(findings)),
         scheduler_says=None if node else next(refusals, None),
         unseen=facts.snapshot.unseen,
+        told_at=notice.written_at if notice else None,
     )
 
 
@@ -116,12 +144,8 @@ def _before_scheduling(facts: PodFacts, outcomes: Sequence[Outcome]) -> Iterator
     for entry in facts.claims:
         if not entry.claim and (entry.missing or not over):
             yield from _absent_claim(facts, entry)
-    waiting = [each.need for each in outcomes if not each.gpus]
-    for name in (ask.device_class for need in waiting for ask in need.options):
-        if facts.classes is not None and name not in facts.classes:
-            standard = name in CLASS_OF_MODE.values()
-            fix = "Install gpufrac's classes." if standard else f"Create it, or use {_ours(facts.classes)}."
-            yield Finding(Reason.CLASS_MISSING, f"There is no DeviceClass {name}.", fix)
+    if facts.classes is not None:
+        yield from missing_classes((each.need for each in outcomes if not each.gpus), facts.classes)
     if gates := some(each["name"] for each in spec.get("schedulingGates", ())):
         message = f"The scheduler has not looked at it, because of the scheduling gate {gates}."
         yield Finding(Reason.SCHEDULING_GATED, message, "Ask whatever set the gate, such as a queue, why.")
@@ -129,10 +153,6 @@ def _before_scheduling(facts: PodFacts, outcomes: Sequence[Outcome]) -> Iterator
         message = "It names its node, so it bypasses the scheduler, and only the scheduler allocates a claim."
         fix = "Replace nodeName with a nodeSelector on kubernetes.io/hostname."
         yield Finding(Reason.SCHEDULER_BYPASSED, message, fix)
-
-
-def _ours(classes: Mapping[str, Json]) -> str:
-    return " or ".join(name for name in CLASS_OF_MODE.values() if name in classes) or "another class"
 
 
 def _absent_claim(facts: PodFacts, entry: PodClaim) -> Iterator[Finding]:
@@ -158,41 +178,59 @@ def _unscheduled(facts: PodFacts, outcomes: Sequence[Outcome]) -> list[Finding]:
     if not outcomes:
         return []
     if facts.classes is None:
-        return [undecided("the DeviceClasses cannot be seen")]
-    snapshot = facts.snapshot
-    if tied := {gpu.node for each in outcomes for gpu in each.gpus}:
-        snapshot = replace(snapshot, nodes=tuple(node for node in snapshot.nodes if node.name in tied))
+        return [undecided("the DeviceClasses cannot be seen, and the controller has written no reason yet")]
+    metadata = facts.pod["metadata"]
     needs = [each.need for each in outcomes if not each.gpus]
-    priority = partial(what_priority_does, facts.pod["metadata"].get("uid", ""), facts.snapshot, facts.room)
-    findings = why_unplaced(facts.pod, needs, snapshot, priority)
-    if findings[0].reason is Reason.GPUS_AVAILABLE:
-        return [held_for_others(facts.pod, needs, snapshot) or findings[0]]
-    return [*findings, *kept_off(facts.pod, needs, snapshot)]
+    tied_to = frozenset(gpu.node for each in outcomes for gpu in each.gpus)
+    waiter = Waiter(facts.pod, metadata["namespace"], metadata.get("uid", ""), needs, tied_to)
+    return why_waiting(waiter, facts.snapshot, facts.room)
 
 
 def _start_failures(facts: PodFacts) -> Iterator[Finding]:
     """Events outlive their causes, so each counts only while the pod's status bears it out."""
     status = facts.pod["status"]
-    containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
     has_sandbox = any(
         each["type"] == "PodReadyToStartContainers" and each["status"] == "True"
         for each in status.get("conditions", ())
     )
-    failure = facts.last_event("FailedPrepareDynamicResources")
-    if failure and not has_sandbox and status.get("phase") == "Pending":
-        fix = "Remove that cause; `gpufrac doctor` may find it. The kubelet tries again within 90 s."
-        yield Finding(Reason.PREPARE_FAILED, f"The node cannot prepare its claim: {_cause(failure)}", fix)
-    for container in containers:
-        state = container.get("state", {})
-        ended = state.get("terminated") or container.get("lastState", {}).get("terminated", {})
-        if "running" in state or ended.get("reason") != "StartError":
-            continue
+    failures = (e for e in reversed(facts.events) if e.get("reason") in (_PREPARE_FAILURE, *SETUP_FAILURES))
+    if (event := next(failures, None)) and not has_sandbox and status.get("phase") == "Pending":
+        cause = event.get("message", "")
+        if event["reason"] == _PREPARE_FAILURE:
+            fix = "Remove that cause; `gpufrac doctor` may find it. The kubelet tries again within 90 s."
+            yield Finding(Reason.PREPARE_FAILED, f"The node cannot prepare its claim: {_cause(cause)}", fix)
+        else:
+            message = f"The kubelet cannot set the pod up ({event['reason']}): {cause}"
+            yield Finding(Reason.CANNOT_START, message, "Remove that cause. The kubelet keeps trying.")
+    if status.get("phase") == "Failed" and status.get("reason"):
+        message = f"The kubelet ended or refused the pod ({status['reason']}): {status.get('message', '')}"
+        yield Finding(Reason.CONTAINER_FAILED, message, "Remove that cause, and create the pod again.")
+    for container in statuses_of(facts.pod):
+        ended = last_end(container)
+        refused = "running" not in container.get("state", {}) and ended.get("reason") == "StartError"
         reported = facts.last_event("ContainerRefused", f"Container {container['name']}:")
-        from_hook = "hook" in ended.get("message", "")
-        if reported or from_hook:
+        if refused and (reported or "hook" in ended.get("message", "")):
             cause = reported or f"Container {container['name']}: {ended['message']}"
             fix = "Remove that cause. No container starts on a fraction until its limit is set."
             yield Finding(Reason.CONTAINER_REFUSED, f"The hook kept a container from starting. {cause}", fix)
+        else:
+            yield from cannot_start(container)
+
+
+def _crashes(facts: PodFacts, outcomes: Sequence[Outcome]) -> Iterator[Finding]:
+    for container in filter(has_crashed, statuses_of(facts.pod)):
+        name = container["name"]
+        if not (own := [each for each in outcomes if name in each.need.containers]):
+            continue
+        uses = [
+            use
+            for each in own
+            for _, use in read_use_reports(each.claim or {})
+            if use.container in (None, name) and use.pod in (None, facts.pod["metadata"]["name"])
+        ]
+        fullest = max(uses, key=lambda use: (use.peak_bytes or 0) / (use.limit_bytes or 1), default=None)
+        limits = (sum(s.limit or s.memory or 0 for s in gpu.shares) for each in own for gpu in each.gpus)
+        yield crash(container, GpuUser(next(limits, None), fullest, facts.logs.get(name, "")))
 
 
 def _cause(message: str) -> str:

@@ -1,26 +1,25 @@
 """When it is a budget or a reserved tier that keeps a pod waiting."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from dra_driver.charges import BUDGET_ANNOTATION, read_wanted
 from dra_driver.cluster.needs import Need, PodClaim
-from dra_driver.cluster.snapshot import Gpu, Snapshot
+from dra_driver.cluster.snapshot import Snapshot
 from dra_driver.cluster.teams import Teams
 from dra_driver.kube import Json
 from dra_driver.names import DRIVER
 from dra_driver.sizes import format_size
 from dra_driver.waiting.reasons import Finding, Reason
-from dra_driver.waiting.unschedulable import why_unplaced
-from dra_driver.wording import some
+from dra_driver.waiting.tiers import JOIN_TIER
+from dra_driver.waiting.unschedulable import Waiter
+from dra_driver.waiting.verdict import why_waiting
 from gpufrac.output.teams import waiting_names
 
 _RAISE = f"have the namespace's {BUDGET_ANNOTATION} raised"
-_JOIN = "have its namespace added to the tier's reservedFor in the node policy"
 # One webhook gives every refusal of an allocation, so they are told apart by their words.
 _AT_ALLOCATION = {
     "GPU memory budget": (Reason.OVER_BUDGET, f"Ask for less, wait for other claims to go, or {_RAISE}."),
-    "is reserved": (Reason.TIER_RESERVED, f"Create its claim again with a standard class, or {_JOIN}."),
+    "is reserved": (Reason.TIER_RESERVED, f"Create its claim again with a standard class, or {JOIN_TIER}."),
 }
 
 
@@ -73,20 +72,6 @@ def refused_allocation(pod: Json) -> Iterator[Finding]:
 
 
 def kept_off(pod: Json, needs: Sequence[Need], snapshot: Snapshot) -> Iterator[Finding]:
-    """For a pod that does not fit: whether it would, were no GPU reserved."""
-    reserved = [gpu.published.tier for gpu in snapshot.gpus if gpu.published and gpu.published.reserved]
-    if not reserved:
-        return
-    nodes = tuple(replace(node, gpus=tuple(map(_opened, node.gpus))) for node in snapshot.nodes)
-    if why_unplaced(pod, needs, replace(snapshot, nodes=nodes))[0].reason is Reason.GPUS_AVAILABLE:
-        message = (
-            f"There is room for it on GPUs that are reserved for other namespaces: tier {some(reserved)}."
-        )
-        yield Finding(Reason.TIER_RESERVED, message, f"Wait for room elsewhere, or {_JOIN}.")
-
-
-def _opened(gpu: Gpu) -> Gpu:
-    attributes = {
-        name: value for name, value in gpu.device.get("attributes", {}).items() if name != "reserved"
-    }
-    return replace(gpu, device=gpu.device | {"attributes": attributes})
+    """As it was released. `why_waiting` includes it."""
+    findings = why_waiting(Waiter(pod, pod["metadata"]["namespace"], "", needs), snapshot, None)
+    return (each for each in findings if each.reason is Reason.TIER_RESERVED)

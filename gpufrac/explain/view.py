@@ -1,6 +1,6 @@
 """`gpufrac explain`, drawn and as JSON."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from dra_driver.claim_context import claim_trace_id
@@ -11,6 +11,7 @@ from dra_driver.names import Mode
 from dra_driver.sizes import format_size
 from dra_driver.wording import counted, some
 from gpufrac.explain.story import Explanation, Outcome
+from gpufrac.explain.targets import Target
 from gpufrac.output.layout import Line, paragraph, piece, unseen_lines
 
 _STATE_STYLES = {"Running": "green", "Succeeded": "green", "Failed": "red"}
@@ -44,7 +45,42 @@ def draw_explanation(explanation: Explanation, width: int) -> Iterator[Line]:
     if explanation.scheduler_says or explanation.unseen:
         yield []
     yield from paragraph("The scheduler says: ", explanation.scheduler_says or "", width, "dim")
-    yield from unseen_lines(explanation.unseen, width)
+    if explanation.told_at:
+        yield from paragraph(
+            "The reason is from: ", f"gpufrac's controller, at {explanation.told_at}", width, "dim"
+        )
+    else:
+        yield from unseen_lines(explanation.unseen, width)
+
+
+def draw_target(target: Target, explanations: Sequence[Explanation], width: int) -> Iterator[Line]:
+    """`explanations` has one for each of the target's first groups."""
+    if target.kind != "pod":
+        pods = counted(sum(map(len, target.groups)), "pod")
+        yield [piece(f"{target.kind}/{target.name}", "bold"), piece(f" in {target.namespace} has {pods}.")]
+        yield from paragraph("It cannot create a pod: ", target.failure or "", width, "bold yellow")
+    for names, explanation in zip(target.groups, explanations, strict=False):
+        yield from [[]] if target.kind != "pod" else ()
+        yield from draw_explanation(explanation, width)
+        yield from paragraph("In the same state: ", some(names[1:]), width, "dim")
+    rest = (name for names in target.groups[len(explanations) :] for name in names)
+    yield from paragraph("Not explained: ", some(rest), width, "dim")
+
+
+def target_json(target: Target, explanations: Sequence[Explanation]) -> Json:
+    if target.kind == "pod":
+        return explanation_json(explanations[0])
+    return {
+        "kind": target.kind,
+        "namespace": target.namespace,
+        "name": target.name,
+        "cannotCreate": target.failure,
+        "pods": [
+            explanation_json(explanation) | {"alike": names[1:]}
+            for names, explanation in zip(target.groups, explanations, strict=False)
+        ],
+        "unexplained": [name for names in target.groups[len(explanations) :] for name in names],
+    }
 
 
 def _trace_id(outcome: Outcome) -> str | None:
@@ -101,6 +137,7 @@ def explanation_json(explanation: Explanation) -> Json:
             {"reason": each.reason, "message": each.message, "fix": each.fix} for each in explanation.findings
         ],
         "schedulerMessage": explanation.scheduler_says,
+        "toldByControllerAt": explanation.told_at,
         "unseen": explanation.unseen,
     }
 
@@ -119,7 +156,7 @@ def _outcome_json(outcome: Outcome) -> Json:
             {
                 "node": gpu.node,
                 "gpu": gpu.name,
-                "index": gpu.published and gpu.published.index,
+                "index": gpu.index,
                 "mode": share.mode,
                 "requestBytes": share.memory,
                 "limitBytes": share.limit,

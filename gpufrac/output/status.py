@@ -1,11 +1,12 @@
 """`gpufrac status`, drawn and as JSON."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
+from typing import TypeVar
 
 from dra_driver.cluster.snapshot import Gpu, Node, Share, Snapshot
-from dra_driver.devices import Withheld
+from dra_driver.devices import UNHEALTHY_TAINT, Withheld
 from dra_driver.kube import Json
 from dra_driver.names import IDLE, Enforcement, Mode
 from dra_driver.sharing import DEFAULT_TIER
@@ -25,6 +26,8 @@ from gpufrac.output.layout import (
     unseen_lines,
 )
 from gpufrac.output.teams import describe_teams, teams_json
+
+T = TypeVar("T")
 
 _HEADINGS = ("GPU", "MODEL", "MODE", "MEMORY", "ALLOCATED", "FITS", "HEALTH")
 _BAR, _NUMBERS = 3, frozenset({0, 4, 5})
@@ -57,20 +60,62 @@ def bar_cells(sizes: Sequence[int], capacity: int, width: int) -> list[int]:
 
 def health(gpu: Gpu) -> str | None:
     if gpu.published:
-        return gpu.published.fault or "ok"
+        return gpu.published.fault or ("closed" if gpu.published.closed or _taint_note(gpu) else "ok")
     return "withdrawn" if gpu.withdrawn else None
+
+
+def _taint_note(gpu: Gpu) -> Withheld | None:
+    if not (taints := some(each for each in gpu.taints if each.key != UNHEALTHY_TAINT)):
+        return None
+    return Withheld("tainted", f"a DeviceTaintRule keeps it for requests that tolerate {taints}")
+
+
+def _note(gpu: Gpu) -> Withheld | None:
+    is_closed = gpu.published and gpu.published.closed
+    return gpu.withheld if is_closed else _taint_note(gpu) or gpu.withheld
 
 
 def draw_status(snapshot: Snapshot, namespace: str | None, width: int, *, ascii_only: bool) -> Iterator[Line]:
     """With `namespace`, only its shares are named."""
-    glyphs = _ASCII_GLYPHS if ascii_only else _GLYPHS
+    if snapshot.sees_slices:
+        yield from _draw_nodes(snapshot, namespace, width, _ASCII_GLYPHS if ascii_only else _GLYPHS)
+    else:
+        yield from _draw_own_shares(snapshot, namespace)
+    for sentence in _summary(snapshot).splitlines():
+        yield from paragraph("", sentence, width)
+    for line in (*describe_holds(snapshot, namespace), *describe_teams(snapshot.teams, namespace)):
+        yield from paragraph("", line, width)
+    yield from unseen_lines(snapshot.unseen, width)
+
+
+def _draw_own_shares(snapshot: Snapshot, namespace: str | None) -> Iterator[Line]:
+    """For a tenant, who knows a GPU only from its claims."""
+    rows = [
+        [
+            cell(f"{share.namespace}/{share.holder}"),
+            cell(gpu.title),
+            cell(share.mode or UNKNOWN, _COLOURS[share.mode][0]),
+            cell(_details(share)),
+        ]
+        for gpu in snapshot.gpus
+        for share in gpu.shares
+        if namespace in (None, share.namespace)
+    ]
+    if rows:
+        rows.insert(0, [cell(text, "dim") for text in ("POD", "GPU", "MODE", "SHARE")])
+        widths = column_widths(rows)
+        yield from (row(each, widths) for each in rows)
+        yield []
+
+
+def _draw_nodes(snapshot: Snapshot, namespace: str | None, width: int, glyphs: str) -> Iterator[Line]:
     headings = [cell(text, "dim") for text in _HEADINGS]
     held = snapshot.held_pools
     rows = {gpu.pool: _cells(gpu, snapshot.sees_all_claims, gpu.pool in held) for gpu in snapshot.gpus}
     widths = column_widths([headings, *rows.values()])
     widths[_BAR] = max(_NARROWEST_BAR, min(_WIDEST_BAR, width - table_width(widths) + widths[_BAR]))
     for node in snapshot.nodes:
-        yield from paragraph(f"{node.name}  ", _node_summary(node, snapshot), width, "bold")
+        yield from paragraph(f"{node.name}  ", _node_summary(node), width, "bold")
         if node.gpus:
             yield row(headings, widths, _NUMBERS)
         for gpu in node.gpus:
@@ -81,21 +126,33 @@ def draw_status(snapshot: Snapshot, namespace: str | None, width: int, *, ascii_
                 if namespace in (None, share.namespace):
                     mark = [piece(" " * (widths[0] + 2)), piece(glyphs[at % 2], _COLOURS[share.mode][at % 2])]
                     yield mark + _tenant(share, width - length(mark))
-        for subject, why in _not_offered(node):
-            yield from paragraph("", why.sentence(subject), width)
+        for sentence in _remarks(node):
+            yield from paragraph("", sentence, width)
         yield []
-    for sentence in _summary(snapshot).splitlines():
-        yield from paragraph("", sentence, width)
-    for line in (*describe_holds(snapshot, namespace), *describe_teams(snapshot.teams, namespace)):
-        yield from paragraph("", line, width)
-    yield from unseen_lines(snapshot.unseen, width)
 
 
-def _not_offered(node: Node) -> Iterator[tuple[str, Withheld]]:
+def _remarks(node: Node) -> Iterator[str]:
+    def grouped(about: Callable[[Gpu], T | None]) -> Iterator[tuple[T, str]]:
+        for value in dict.fromkeys(filter(None, map(about, node.gpus))):
+            yield value, some(_short_name(gpu) for gpu in node.gpus if about(gpu) == value)
+
     if node.withheld:
-        yield "any GPU", node.withheld
-    for why in dict.fromkeys(gpu.withheld for gpu in node.gpus if gpu.withheld):
-        yield some(gpu.name for gpu in node.gpus if gpu.withheld == why), why
+        yield node.withheld.sentence("any GPU")
+    yield from (why.sentence(gpus) for why, gpus in grouped(_note))
+    for problem, _ in grouped(lambda gpu: gpu.policy_problem):
+        yield f"The node's policy is invalid, so the last good one stays in force: {problem}"
+    for change, gpus in grouped(lambda gpu: gpu.pending_change):
+        yield f"A change of the policy ({change}) is pending on {gpus}. A GPU takes it once it is idle."
+    yield from (f"Less may fit on {gpus}, since {doubt}." for doubt, gpus in grouped(lambda gpu: gpu.doubt))
+    for gpu in node.gpus:
+        if gpu.name in node.cordons and gpu.published and not gpu.published.closed:
+            yield f"{_short_name(gpu)} is cordoned, but takes shares until the node's plugin acts on that."
+        elif gpu.name in node.cordons and not gpu.published:
+            yield f"{_short_name(gpu)} is also cordoned."
+
+
+def _short_name(gpu: Gpu) -> str:
+    return gpu.name if gpu.index is None else f"GPU {gpu.index}"
 
 
 def _tenants(gpu: Gpu) -> list[Share]:
@@ -109,14 +166,14 @@ def _tenants(gpu: Gpu) -> list[Share]:
 def _cells(gpu: Gpu, complete: bool, is_held: bool) -> list[Line]:
     published, state = gpu.published, health(gpu)
     is_well = state == "ok"
-    if gpu.withheld and not (published and published.fault):
-        state, is_well = gpu.withheld.reason, not gpu.withheld.is_fault
+    if (note := _note(gpu)) and not (published and published.fault):
+        state, is_well = note.reason, not note.is_fault
     mode = gpu.mode or (IDLE if published else UNKNOWN)
     allocated = short_size(gpu.allocated) if complete else UNKNOWN
     capacity = short_size(published.memory) if published else UNKNOWN
     fits = "held" if is_held else short_size(gpu.largest_fit) if gpu.largest_fit else "-"
     return [
-        cell(str(published.index) if published else UNKNOWN),
+        cell(UNKNOWN if gpu.index is None else str(gpu.index)),
         cell(_model(published.product) if published else gpu.name),
         cell(mode, _COLOURS[gpu.mode][0] if gpu.mode else "dim"),
         [],
@@ -141,17 +198,22 @@ def _bar(gpu: Gpu, tenants: Sequence[Share], width: int, glyphs: str, complete: 
     return [*bar, piece((glyphs[2] if complete else UNKNOWN) * (width - sum(cells)), "dim")]
 
 
-def _tenant(share: Share, width: int) -> Line:
+def _details(share: Share) -> str:
     details = short_size(share.memory) if share.memory else UNKNOWN
     if share.limit and share.memory and share.limit > share.memory:
         details += f", up to {short_size(share.limit)}"
     if share.compute_percent:
         details += f", {share.compute_percent}% of SMs"
+    return details
+
+
+def _tenant(share: Share, width: int) -> Line:
+    details = _details(share)
     name = shortened(f"{share.namespace}/{share.holder}", max(20, width - len(details) - 3))
     return [piece(f" {name}  "), piece(details, "dim")]
 
 
-def _node_summary(node: Node, snapshot: Snapshot) -> str:
+def _node_summary(node: Node) -> str:
     published = [gpu.published for gpu in node.gpus if gpu.published]
     weak = [gpu.enforcement for gpu in published if gpu.enforcement is not Enforcement.CGROUP]
     at_limit = [
@@ -168,13 +230,13 @@ def _node_summary(node: Node, snapshot: Snapshot) -> str:
         },
     }
     notes = [
-        counted(len(node.gpus), "GPU") if snapshot.sees_slices else "",
+        counted(len(node.gpus), "GPU"),
         "not ready" if node.ready is False else "",
         "cordoned" if node.cordoned else "",
         f"memory enforcement {some(weak)}" if weak else "",
         *(f"{what} on GPU {','.join(map(str, each))}" for what, each in indices.items() if each),
     ]
-    return "; ".join(filter(None, notes)) or "GPUs that hold your claims"
+    return "; ".join(filter(None, notes))
 
 
 def largest_fits(snapshot: Snapshot) -> dict[Mode, int]:
@@ -219,8 +281,11 @@ def status_json(snapshot: Snapshot, namespace: str | None) -> Json:
                 "ready": node.ready,
                 "cordoned": node.cordoned if snapshot.sees_nodes else None,
                 "withheld": _withheld_json(node.withheld),
+                "policyProblem": next((gpu.policy_problem for gpu in node.gpus if gpu.policy_problem), None),
                 "gpus": [
-                    _gpu_json(gpu, namespace, snapshot.sees_all_claims, gpu.pool in held) for gpu in node.gpus
+                    _gpu_json(gpu, namespace, snapshot.sees_all_claims, gpu.pool in held)
+                    | {"cordoned": gpu.name in node.cordons if snapshot.sees_nodes else None}
+                    for gpu in node.gpus
                 ],
             }
             for node in snapshot.nodes
@@ -236,14 +301,15 @@ def _gpu_json(gpu: Gpu, namespace: str | None, complete: bool, is_held: bool) ->
     published, fits = gpu.published, 0 if is_held else gpu.largest_fit
     return {
         "name": gpu.name,
-        "index": published and published.index,
-        "uuid": published and published.uuid,
+        "index": gpu.index,
+        "uuid": gpu.uuid,
         "product": published and published.product,
         "tier": published and published.tier,
         "reserved": published and published.reserved,
         "mode": gpu.mode or (published and IDLE),
         "health": health(gpu),
-        "withheld": _withheld_json(gpu.withheld),
+        "withheld": _withheld_json(_note(gpu)),
+        "pendingChange": gpu.pending_change or None,
         "memoryEnforcement": published and published.enforcement,
         "slots": published and published.slots,
         "maxShares": published and published.max_shares,

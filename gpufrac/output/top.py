@@ -1,9 +1,11 @@
 """`gpufrac top`, drawn and as JSON."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 from dra_driver.durations import format_duration
 from dra_driver.kube import Json
+from dra_driver.sizes import format_size, parse_quantity
 from dra_driver.wording import counted, short_size
 from gpufrac.cluster.usage import Use
 from gpufrac.output.layout import (
@@ -11,6 +13,7 @@ from gpufrac.output.layout import (
     Line,
     cell,
     column_widths,
+    paragraph,
     piece,
     row,
     shortened,
@@ -21,11 +24,33 @@ from gpufrac.output.layout import (
 _NAMES = ("NAMESPACE", "POD", "CONTAINER", "NODE")
 _NUMBERS = ("GPU", "REQUEST", "LIMIT", "USED", "PEAK", "SM", "IDLE", "SUGGESTED")
 _SHORTEST_NAME = 12
+_FIGURES: dict[str, Callable[[Use], float | None]] = {
+    "request": lambda use: use.request,
+    "used": lambda use: use.used,
+    "peak": lambda use: use.peak,
+    "unused": lambda use: None if use.peak is None or use.request is None else use.request - use.peak,
+    "sm": lambda use: use.sm_ratio,
+    "idle": lambda use: use.idle,
+}
 
 
-def draw_top(uses: Sequence[Use], unseen: Sequence[str], width: int, *, everywhere: bool) -> Iterator[Line]:
+def sort_uses(uses: Sequence[Use], by: str) -> list[Use]:
+    """`uses` are in the order of their names. A figure goes from the largest down, and unknown comes last."""
+    if figure := _FIGURES.get(by):
+        return sorted(uses, key=lambda use: (figure(use) is None, -(figure(use) or 0)))
+    return sorted(uses, key=lambda use: (use.node, use.index or 0)) if by == "node" else list(uses)
+
+
+def draw_top(
+    uses: Sequence[Use], unseen: Sequence[str], width: int, *, everywhere: bool, filtered: bool = False
+) -> Iterator[Line]:
     if uses:
         yield from _table(uses, width, everywhere)
+        if any(use.reported_at for use in uses):
+            note = "From the claims' status, which follows memory within a minute and SM use within five."
+            yield from paragraph("", note, width)
+    elif filtered:
+        yield [piece("No pod that matches holds a share.")]
     else:
         yield [piece(f"No pod holds a share{'' if everywhere else ' in this namespace; -A looks in all'}.")]
     yield from unseen_lines(unseen, width)
@@ -84,8 +109,18 @@ def _numbers(use: Use) -> list[Line]:
         size(use.peak),
         cell(UNKNOWN if use.sm_ratio is None else f"{use.sm_ratio:.0%}"),
         cell(UNKNOWN if use.idle is None else format_duration(use.idle) if use.idle else "-"),
-        cell(short_size(use.suggested, up=True) if use.suggested else unsized),
+        cell(_suggestion(use) or unsized),
     ]
+
+
+def _suggestion(use: Use) -> str | None:
+    """A size that can be placed: rounding up must not take it past the GPU."""
+    if not use.suggested:
+        return None
+    for text in (short_size(use.suggested, up=True), short_size(use.suggested)):
+        if (use.peak or 0) <= parse_quantity(text) <= (use.capacity or math.inf):
+            return text
+    return format_size(use.suggested)
 
 
 def top_json(uses: Sequence[Use], unseen: Sequence[str]) -> Json:
@@ -104,6 +139,7 @@ def top_json(uses: Sequence[Use], unseen: Sequence[str]) -> Json:
             "smUtilizationRatio": use.sm_ratio,
             "idleSeconds": None if use.idle is None else int(use.idle),
             "suggestedBytes": use.suggested,
+            "reportedAt": use.reported_at,
         }
         for use in uses
     ]

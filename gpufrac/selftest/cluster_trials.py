@@ -63,7 +63,14 @@ def _plan(mode: Mode, gpu: PublishedGpu, taken: Sequence[int]) -> Plan | None:
     fitting = min(spare // share, gpu.max_shares - len(taken))
     # A tenant that a broken limit lets through must find its excess unpromised too.
     lacks_room = fitting < 1 or share < SHARE or (taken and spare < share + 2 * _CONTEXT)
-    if mode not in gpu.offers or gpu.mode not in (None, mode) or gpu.fault or gpu.resource_name or lacks_room:
+    if (
+        mode not in gpu.offers
+        or gpu.mode not in (None, mode)
+        or gpu.fault
+        or gpu.closed
+        or gpu.resource_name
+        or lacks_room
+    ):
         return None
     enforcement = gpu.enforcement
     if enforcement is Enforcement.NONE and mode is Mode.SM_SHARING:

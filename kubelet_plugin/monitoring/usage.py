@@ -53,13 +53,13 @@ _SHARE_GAUGES = {
 
 
 @dataclass(frozen=True)
-class _Sample:
+class Sample:
     used: int | None
     peak: int | None
     sm_percent: int | None
 
 
-_UNREAD = _Sample(None, None, None)
+_UNREAD = Sample(None, None, None)
 
 
 @dataclass(eq=False)
@@ -73,7 +73,7 @@ class Usage(Collector):
     idle: IdleClocks = field(default_factory=lambda: IdleClocks(None))
 
     def __post_init__(self) -> None:
-        self._samples: dict[str, dict[str, _Sample]] = {}
+        self._samples: dict[str, dict[str, Sample]] = {}
         self._used: dict[str, int] = {}
         # Each container's processes at the last reading, since one may have ended by the next.
         self._pids: dict[str, dict[str, set[int]]] = {}
@@ -104,14 +104,14 @@ class Usage(Collector):
             found[container.id] = pids = cgroups.processes(container.cgroup) if busy or processes else set()
             used = _memory_of(pids, processes) if container.id in by_process else charged.get(container.id)
             peaks = (used, earlier[container.id].peak if container.id in earlier else None)
-            samples[container.id] = _Sample(
+            samples[container.id] = Sample(
                 used=used,
                 peak=max((peak for peak in peaks if peak is not None), default=None),
                 sm_percent=None if busy is None else min(100, sum(busy.get(pid, 0) for pid in pids)),
             )
         if whole and memory:
             peak = max(memory.used, earlier.get(whole, _UNREAD).peak or 0)
-            samples[whole] = _Sample(memory.used, peak, None)
+            samples[whole] = Sample(memory.used, peak, None)
         self._samples[gpu] = samples
 
         before, self._pids[gpu] = self._pids.get(gpu, {}), found
@@ -132,6 +132,12 @@ class Usage(Collector):
             return ""
         holders = (r.uid for r in self.bookings.records_on(gpu) for s in r.shares if s.gpu == gpu and s.mode)
         return next(holders, "")
+
+    def of_container(self, gpu: str, holding: Holding) -> Sample:
+        return self._samples.get(gpu, {}).get(holding.container.id, _UNREAD)
+
+    def of_gpu(self, gpu: str) -> Sample:
+        return Sample(self._used.get(gpu), self._used.get(gpu), None)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         of_containers = _families("container", _CONTAINER_GAUGES, _CONTAINER_LABELS)
@@ -195,7 +201,7 @@ class Usage(Collector):
     def _values(self, holding: Holding, gpu: Gpu, capacity: int) -> dict[str, float | None]:
         shares = holding.on(gpu.name)
         request = holding.request_on(gpu.name)
-        sample = self._samples.get(gpu.name, {}).get(holding.container.id, _UNREAD)
+        sample = self.of_container(gpu.name, holding)
         percent = shares[0].mps.compute_percent if shares[0].mps else None
         entitled = percent / 100 if percent else request / capacity
         sm_ratio = None if sample.sm_percent is None else sample.sm_percent / 100

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from dra_driver.devices import WITHHELD_MESSAGE, WITHHELD_REASON, Withheld
+from dra_driver.devices import CLOSED_DEVICES, CLOSURES, NOTES, Withheld, write_closed_devices
 from dra_driver.kube import NODES, SLICES, ApiError, Json, Kube, tolerating
 from dra_driver.names import DRIVER, MEMORY, NO_GPU
 from dra_driver.watching import Watcher
@@ -57,9 +57,13 @@ class Publisher:
         node_uid: str,
         devices_by_gpu: Mapping[str, list[Json]],
         withheld: Mapping[str, Withheld] | None = None,
+        notes: Mapping[str, Mapping[str, str]] | None = None,
     ) -> bool:
-        """One pass. True if the API server was seen to hold what is wanted. Raises ApiError."""
-        wanted = _slices(self._node, node_uid, devices_by_gpu, withheld or {})
+        """One pass. True if the API server was seen to hold what is wanted. Raises ApiError.
+
+        `notes` are more annotations for each GPU's slice.
+        """
+        wanted = _slices(self._node, node_uid, devices_by_gpu, withheld or {}, notes or {})
         stored = self.watcher.snapshot()
         differing = _differing(stored, wanted)
         now = time.monotonic()
@@ -84,7 +88,7 @@ def withdraw_slices(kube: Kube, node: str, because: Withheld | None = None) -> N
         wanted: dict[str, Json] = {}
         if because:
             for owner in kube.items(NODES.path(), fieldSelector=f"metadata.name={node}"):
-                wanted = _slices(node, owner["metadata"]["uid"], {}, {NO_GPU: because})
+                wanted = _slices(node, owner["metadata"]["uid"], {}, {NO_GPU: because}, {})
         for name in _differing(stored, wanted):
             _write(kube, name, stored.get(name), wanted.get(name))
     except ApiError as error:
@@ -112,23 +116,30 @@ def _write(kube: Kube, name: str, stored: Json | None, wanted: Json | None) -> N
 
 
 def _slices(
-    node: str, node_uid: str, devices_by_gpu: Mapping[str, list[Json]], withheld: Mapping[str, Withheld]
+    node: str,
+    node_uid: str,
+    devices_by_gpu: Mapping[str, list[Json]],
+    withheld: Mapping[str, Withheld],
+    notes: Mapping[str, Mapping[str, str]],
 ) -> dict[str, Json]:
     """A withheld GPU keeps an empty pool: Cluster Autoscaler calls a node with fewer pools unready."""
     owners = [{"apiVersion": "v1", "kind": "Node", "name": node, "uid": node_uid, "controller": True}]
     slices = {}
     for gpu in {**devices_by_gpu, **withheld}:
-        devices = devices_by_gpu.get(gpu, [])
+        devices, why = devices_by_gpu.get(gpu, []), withheld.get(gpu)
+        annotations = {**notes.get(gpu, {}), **(why.annotations if why else {})}
+        if why and why.reason in CLOSURES and devices:
+            annotations[CLOSED_DEVICES], devices = write_closed_devices(devices), []
         name = slice_name(node, gpu, len(devices))
         slices[name] = _slice(name, slice_spec(node, gpu, devices), owners)
-        if gpu in withheld:
-            slices[name]["metadata"]["annotations"] = withheld[gpu].annotations
+        if annotations:
+            slices[name]["metadata"]["annotations"] = annotations
     return slices
 
 
 def _note(resource_slice: Json) -> dict[str, str]:
     annotations = resource_slice["metadata"].get("annotations", {})
-    return {key: annotations[key] for key in (WITHHELD_REASON, WITHHELD_MESSAGE) if key in annotations}
+    return {key: annotations[key] for key in NOTES if key in annotations}
 
 
 def _of_node(node: str) -> str:

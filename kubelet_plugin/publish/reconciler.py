@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from dra_driver.approvals import Approval, Ledger, lease_name, read_ledger
-from dra_driver.devices import Withheld, WithheldReason
+from dra_driver.cordons import read_cordons
+from dra_driver.devices import GPU_INDEX, GPU_UUID, PENDING_CHANGE, POLICY_PROBLEM, Withheld, WithheldReason
 from dra_driver.errors import GpufracError
 from dra_driver.kube import LEASES, NODES, ApiError, Json, Kube
 from dra_driver.names import Mode
@@ -16,6 +17,7 @@ from kubelet_plugin.claims.store import ClaimStore
 from kubelet_plugin.devices.discovery import Gpu, Hardware, gpu_name
 from kubelet_plugin.devices.offers import Offer, Shape, make_offer
 from kubelet_plugin.events import YIELD_SECONDS, Reporter
+from kubelet_plugin.publish.closing import closure, pending_change, with_coming_tier
 from kubelet_plugin.publish.publisher import ECHO_SECONDS, Features, Publisher
 from kubelet_plugin.publish.reconfigure import PolicyReader, Shapes
 from kubelet_plugin.publish.slices import describe_devices
@@ -34,6 +36,7 @@ _FEATURES_SECONDS = 600.0
 class _Node:
     uid: str
     labels: Mapping[str, str]
+    cordons: Mapping[str, str]
 
 
 class SliceReconciler:
@@ -158,6 +161,8 @@ class SliceReconciler:
             if unusable := self._unusable_modes(gpu):
                 withheld[gpu] = Withheld(WithheldReason.MPS, next(iter(unusable.values())))
                 offer = self._make_offer(offer.gpu, offer.shape, unusable) or offer
+            if closed := closure(offer.shape, wanted.get(gpu), node.cordons.get(gpu)):
+                withheld[gpu], offer = closed, with_coming_tier(offer, wanted.get(gpu))
             if offer.modes:
                 devices[gpu] = describe_devices(
                     machine, offer, self.mode_of(gpu), faults.get(gpu), self._taken.get(gpu)
@@ -165,10 +170,21 @@ class SliceReconciler:
         self._notices.update(withheld)
         broken = (why.message for why in withheld.values() if needs_repair(why))
         self.problem = None if devices or self._shapes.withdrawn else next(broken, None)
-        if not self._publisher.publish(node.uid, devices, withheld):
+        notes = {gpu: self._notes(gpu, wanted.get(gpu), gpu in devices) for gpu in {*devices, *withheld}}
+        if not self._publisher.publish(node.uid, devices, withheld, notes):
             return False
         self._shapes.saw_published()
         return not self._shapes.withdrawn
+
+    def _notes(self, gpu: str, wanted: Shape | None, is_described: bool) -> dict[str, str]:
+        found = None if is_described else self._hardware.machine.gpus.get(gpu)
+        notes = {
+            GPU_INDEX: found and str(found.description.index),
+            GPU_UUID: found and found.uuid,
+            PENDING_CHANGE: is_described and wanted and pending_change(self._shapes.current[gpu], wanted),
+            POLICY_PROBLEM: self._policy.problem,
+        }
+        return {key: text for key, text in notes.items() if isinstance(text, str) and text}
 
     def _not_found(self, faults: Mapping[str, str]) -> dict[str, Withheld]:
         """The GPUs that discovery left out, and those that are known only because they fell sick."""
@@ -233,7 +249,7 @@ class SliceReconciler:
 
 
 def _read_node(node: Json) -> _Node:
-    return _Node(node["metadata"]["uid"], node["metadata"].get("labels", {}))
+    return _Node(node["metadata"]["uid"], node["metadata"].get("labels", {}), read_cordons(node))
 
 
 def _read_lease(lease: Json) -> Ledger | None:

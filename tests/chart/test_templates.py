@@ -270,10 +270,10 @@ def test_the_policy_refuses_just_the_pods_that_the_controller_would_translate(re
 @pytest.mark.parametrize(
     ("preemption", "arguments", "roles"),
     [
-        ("on", [], {"planning", "making"}),
-        (True, [], {"planning", "making"}),
-        (None, [], {"planning", "making"}),  # An earlier release's values, with --reuse-values.
-        ("dry-run", ["--preemption=dry-run"], {"planning"}),
+        ("on", [], {"making"}),
+        (True, [], {"making"}),
+        (None, [], {"making"}),  # An earlier release's values, with --reuse-values.
+        ("dry-run", ["--preemption=dry-run"], set()),
         ("off", ["--preemption=off"], set()),
         (False, ["--preemption=off"], set()),
     ],
@@ -282,6 +282,7 @@ def test_only_a_controller_that_preempts_may_evict_pods(render, preemption, argu
     objects = render({"controller": {"preemption": preemption}})
     assert [each for each in container(objects, "controller")["args"] if "preempt" in each] == arguments
     assert {name.rpartition("-")[2] for name in objects if "/gpufrac-room-" in name} == roles
+    assert "ClusterRole/gpufrac-cluster-view" in objects
     evicting = {name for name, each in objects.items() if "pods/eviction" in json.dumps(each)}
     assert evicting == ({"ClusterRole/gpufrac-room-making"} if "making" in roles else set())
     assert pod(objects, "mps")["automountServiceAccountToken"] is False

@@ -88,7 +88,7 @@ def test_an_error_is_one_line_and_exit_status_1(api, args, words):
 
 
 def test_a_mistaken_command_line_is_exit_status_2(api):
-    assert run("explain", "deployment/web").exit_code == run("status", "-o", "xml").exit_code == 2
+    assert run("explain", "a/b/c").exit_code == run("status", "-o", "xml").exit_code == 2
 
 
 def test_claims_that_are_missing_or_cannot_be_created(api):

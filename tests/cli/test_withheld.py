@@ -34,7 +34,7 @@ def test_status():
     cluster = snapshot([WELL, NO_FABRIC, EXCLUDED, NO_MPS, NO_DRIVER])
     lines = text(draw_status(cluster, None, 100, ascii_only=True)).splitlines()
     assert [line for line in lines if line.startswith("Not offering")] == [
-        "Not offering the modes that need MPS on gpu-3: because of mps.",
+        "Not offering the modes that need MPS on GPU 3: because of mps.",
         "Not offering gpu-1: because of fabric.",
         "Not offering gpu-2: because of excluded.",
         "Not offering any GPU: because of driver.",

@@ -4,6 +4,7 @@ import contextlib
 import json
 
 from tests.cli.insight_samples import node
+from tests.cluster.harness import pod
 
 
 def gpufrac(cluster, *args, **options):
@@ -18,22 +19,32 @@ def on_gpus(*indices):
     return f'device.attributes["fractions.dra.internal"].index in {list(indices)}'
 
 
-def tenant_options(cluster):
-    """The options of a user who may read the test's namespace and nothing else."""
-    rbac = {"apiVersion": "rbac.authorization.k8s.io/v1", "metadata": {"name": "reader"}}
-    kinds = ["pods", "events", "resourceclaims", "resourceclaimtemplates"]
-    rule = {"apiGroups": ["", "resource.k8s.io"], "resources": kinds, "verbs": ["get", "list"]}
-    binding = {
-        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": "reader"},
-        "subjects": [{"kind": "ServiceAccount", "name": "default", "namespace": cluster.namespace}],
+def deployment(name, replicas, template):
+    labels = {"app": name}
+    spec = {
+        "replicas": replicas,
+        "selector": {"matchLabels": labels},
+        "template": {"metadata": {"labels": labels}, "spec": pod(name, templates=[template])["spec"]},
     }
-    cluster.apply({**rbac, "kind": "Role", "rules": [rule]}, {**rbac, "kind": "RoleBinding", **binding})
+    return {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec}
+
+
+def tenant_options(cluster, role="view"):
+    """The options of a user who has one of Kubernetes' own roles in the test's namespace, and no other."""
+    binding = {
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "RoleBinding",
+        "metadata": {"name": role},
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": role},
+        "subjects": [{"kind": "ServiceAccount", "name": role, "namespace": cluster.namespace}],
+    }
+    cluster.apply({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": role}}, binding)
     config = json.loads(cluster.kubectl("config", "view", "--raw", "-o", "json").stdout)
-    token = cluster.kubectl("create", "token", "default").stdout.strip()
+    token = cluster.kubectl("create", "token", role).stdout.strip()
     config["users"] = [{"name": "tenant", "user": {"token": token}}]
     context = config["contexts"][0]["context"] | {"user": "tenant", "namespace": cluster.namespace}
     config["contexts"].append({"name": "tenant", "context": context})
-    path = f"/run/{cluster.namespace}.kubeconfig"
+    path = f"/run/{cluster.namespace}-{role}.kubeconfig"
     cluster.path(path).write_text(json.dumps(config))
     return ["--kubeconfig", path, "--context", "tenant"]
 

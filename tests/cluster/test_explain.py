@@ -7,7 +7,7 @@ import pytest
 from dra_driver.devices import read_slice
 from dra_driver.names import Mode
 from tests.cli.insight_samples import gpu_slice
-from tests.cluster.asking import ask, gpufrac, nodes_without_kubelets, on_gpus, tenant_options
+from tests.cluster.asking import ask, nodes_without_kubelets, on_gpus
 from tests.cluster.harness import claim_template, pod
 
 GIB = 1 << 30
@@ -66,7 +66,7 @@ def test_pods_that_would_not_fit_an_idle_cluster(cluster):
         start(cluster, "classless", "1Gi", device_class="fraction-timeslicing")
         cluster.apply(pod("bare", templates=["absent"]))
 
-        expect_refused(cluster, "large", "TooLarge", "100Gi", "80000Mi")
+        expect_refused(cluster, "large", "TooLarge", "100Gi", "78.1Gi")
         expect_refused(cluster, "many", "TooFewGpus", "2 devices", "1 suitable GPU, on huge")
         expect_refused(cluster, "unenforced", "CannotEnforce", "old", "r615", "sm-sharing")
         expect_refused(cluster, "intolerant", "TaintNotTolerated", "kept", "team=vision:NoSchedule")
@@ -94,18 +94,14 @@ def test_pods_that_wait_for_others(cluster):
         start(cluster, "second", "1Gi", node="capped")
         start(cluster, "slot-3", "1Gi", node="slotted")
 
-        expect_refused(cluster, "split", "MemorySplit", "split across 2 GPUs", "28800Mi", "does not help")
+        expect_refused(cluster, "split", "MemorySplit", "split across 2 GPUs", "28.1Gi", "does not help")
         expect_refused(cluster, "full", "NoRoom", "does not help")
         expect_refused(cluster, "other", "OtherMode", "run time-slicing", "does not help")
         expect_refused(cluster, "second", "SharesLimit", "GPU 0 of capped", "maxShares")
         expect_refused(cluster, "slot-3", "NoFreeSlot", "2 of 2")
 
-        seen = gpufrac(cluster, "explain", "pod/split", *tenant_options(cluster)).stdout
-        for words in ("40Gi, class fraction-time-slicing", "Undecided", "cannot allocate", "Could not see: "):
-            assert words in seen
-
         # The fix, taken at its word.
-        start(cluster, "smaller", "28800Mi", selector=on_gpus(0, 1), node="node-a")
+        start(cluster, "smaller", "28.1Gi", selector=on_gpus(0, 1), node="node-a")
         wait_for_nodes(cluster, "smaller")
 
 
@@ -120,7 +116,7 @@ def test_failures_on_the_node_and_an_eviction(cluster):
         start(cluster, "owner", "60Gi", selector=on_gpus(0), command=["gpu-alloc", "--hold", "50Gi"])
 
         cluster.wait_for_event("unprepared", "FailedPrepareDynamicResources")
-        expect(cluster, "unprepared", "PrepareFailed", "8000Mi on this GPU, is below its 40Gi")
+        expect(cluster, "unprepared", "PrepareFailed", "7.8Gi on this GPU, is below its 40Gi")
         cluster.wait_for_phase("unhooked", phase="Failed")
         expect(cluster, "unhooked", "ContainerRefused", "cannot limit it to 1Gi")
     finally:

@@ -6,6 +6,7 @@ import pytest
 
 from dra_driver.names import Mode
 from dra_driver.sizes import MIB
+from tests.cluster.asking import ask, gpufrac
 from tests.cluster.harness import PLUGIN_URL, claim_template, pod
 from tests.cluster.node import SM_SHARING, driver, on_gpus, published, seen_by
 
@@ -85,8 +86,33 @@ def test_a_change_waits_for_a_gpu_in_use_and_a_bad_one_changes_nothing(cluster, 
         lambda: cluster.api.items("Event", "default", fields="reason=PolicyInvalid"), "an event on the Node"
     )
     assert re.search(r"policy.yaml:5: .*line 4", events[-1]["message"])
+    cluster.wait_for(lambda: ask(cluster, "status")["nodes"][0]["policyProblem"], "status to show it")
+    for command in ("status", "doctor"):
+        shown = gpufrac(cluster, command, check=False).stdout
+        assert "policy.yaml:5" in shown
+        assert "policy (replicas) is pending on GPU 0" in shown
     cluster.delete("Pod", "one")
     cluster.wait_for(lambda: shape(cluster, 0, "slots") == 2, "the last good policy to reach the freed GPU")
 
     cluster.restart("plugin")
     assert [shape(cluster, index, "slots") for index in range(3)] == [2, 2, None]
+
+
+def test_a_busy_gpu_that_is_excluded_takes_no_new_share(cluster, write_policy):
+    write_policy("{match: {index: 7}, maxShares: 48}")
+    cluster.apply(
+        claim_template("first", "8Gi", selector=on_gpus(0)), pod("stays", HOLD, templates=["first"])
+    )
+    seen_by(cluster, "stays")
+    write_policy("{match: {index: 0}, exclude: true}")
+    cluster.wait_for(lambda: shape(cluster, 0, "closed") == "leaving", "the GPU to close")
+
+    cluster.apply(claim_template("any", "8Gi", selector=on_gpus(0, 1)), pod("next", HOLD, templates=["any"]))
+    assert list(seen_by(cluster, "next")) == [published(cluster)[1].uuid]
+    first = ask(cluster, "status")["nodes"][0]["gpus"][0]
+    assert (first["health"], first["withheld"]["reason"], first["largestFitBytes"]) == (
+        "closed",
+        "leaving",
+        0,
+    )
+    assert [share["pods"] for share in first["shares"]] == [["stays"]]

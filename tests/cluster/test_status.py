@@ -1,6 +1,7 @@
 """`gpufrac status` and `top` beside running pods, for an administrator and for a tenant."""
 
 import json
+import re
 import signal
 import subprocess
 import sysconfig
@@ -48,16 +49,23 @@ def test_status_and_top_tell_who_holds_and_uses_what(cluster):
         assert size <= use["usedBytes"] <= use["peakBytes"] < size + GIB
         assert 0 <= use["suggestedBytes"] - 1.15 * use["peakBytes"] <= MIB
 
+    assert [use["pod"] for use in ask(cluster, "top", "--sort-by=unused")["containers"]] == [
+        "server",
+        "notebook",
+    ]
+
     tenant = tenant_options(cluster)
     drawn = gpufrac(cluster, "status", *tenant).stdout
-    assert f"{cluster.namespace}/server  40Gi" in drawn
-    assert "Could not see: ResourceSlices (forbidden)" in drawn
-    usage = json.loads(gpufrac(cluster, "top", "-A", "-o", "json", *tenant).stdout)
-    assert [(use["requestBytes"], use["usedBytes"]) for use in usage["containers"]] == [
-        (10 * GIB, None),
-        (40 * GIB, None),
-    ]
-    assert "the metrics of node-a (forbidden" in usage["unseen"][-1]
+    assert "?" not in drawn
+    assert re.search(f"{cluster.namespace}/server +GPU .* of node-a +sm-sharing +40Gi", drawn)
+
+    def reported():
+        usage = json.loads(gpufrac(cluster, "top", "note*", "-o", "json", *tenant).stdout)
+        return usage["containers"][0]["usedBytes"] == notebook["usedBytes"] and usage
+
+    usage = cluster.wait_for(reported, "the claim's status to have the use")
+    [own] = usage["containers"]
+    assert (own["container"], own["index"], own["limitBytes"], usage["unseen"]) == ("main", 0, 20 * GIB, [])
     refused = gpufrac(cluster, "top", "-n", "default", *tenant, check=False)
     assert (refused.returncode, refused.stdout, refused.stderr.count("\n")) == (1, "", 1)
     assert "forbidden" in refused.stderr

@@ -68,7 +68,7 @@ def test_a_reserved_tier_serves_its_namespace_and_no_other(cluster, reserve):
         cluster.wait_for(lambda: getattr(published(cluster).get(0), "tier", "") == "production", "the tier")
         gpus = published(cluster)
         # GPU 1 takes nobody new, and joins the tier when its tenant has left.
-        assert [(gpus[n].tier, gpus[n].reserved) for n in (1, 2)] == [("default", True), ("default", False)]
+        assert [(gpus[n].closed, gpus[n].reserved) for n in (1, 2)] == [("reserving", True), (None, False)]
 
         theirs = f"{SM_SHARING}-production"
         refusal = wait_for_webhook(other, claim("named", "4Gi", device_class=theirs), "is reserved")
@@ -109,7 +109,15 @@ def test_a_reserved_tier_serves_its_namespace_and_no_other(cluster, reserve):
         assert mps_server(cluster, "server") != mps_server(other, "plain")
         other.apply(claim_template("there", "4Gi", selector=on_gpus(1)), pod("there", templates=["there"]))
         other.wait_for_event("there", "cannot allocate all claims")
-        assert explained(other, "there")[-1]["reason"] == "TierReserved"
+        [told] = explained(other, "there")
+        assert told["reason"] == "TierReserved"
+        assert "tier production" in told["message"]
+        cluster.apply(claim_template("next", "8Gi", selector=on_gpus(1)), pod("next", templates=["next"]))
+        cluster.wait_for_event("next", "cannot allocate all claims")
+        [told] = explained(cluster, "next")
+        assert told["reason"] == "GpuClosed"
+        assert "It waits for 1 share on GPU 1 of node-a" in told["message"]
+        assert other.namespace not in str(told)
         assert (
             f"Tier production is reserved for {cluster.namespace}." in cluster.run("gpufrac", "status").stdout
         )
@@ -132,6 +140,7 @@ def test_a_reserved_tier_serves_its_namespace_and_no_other(cluster, reserve):
         )
         other.delete("Pod", "late", "early", "gated")
         cluster.wait_for(
-            lambda: getattr(published(cluster).get(1), "tier", "") == "production", "GPU 1 to join"
+            lambda: (gpu := published(cluster).get(1)) and (gpu.tier, gpu.closed) == ("production", None),
+            "GPU 1 to join",
         )
         other.api.delete("DeviceClass", own)

@@ -79,13 +79,16 @@ def check_a_whole_life(cluster, collector):
     [result] = claim["status"]["allocation"]["devices"]["results"]
     assert device.items() >= {key: result[key] for key in ("driver", "pool", "device", "shareID")}.items()
     assert [(each["type"], each["status"]) for each in device["conditions"]] == [("Ready", "True")]
-    assert device["data"] == {
-        "uuid": uuid,
-        "computeMode": "sm-sharing",
-        "memoryRequest": "4Gi",
-        "memoryLimit": "6Gi",
-        "memoryEnforcement": "cgroup",
-    }
+    assert (
+        device["data"].items()
+        >= {
+            "uuid": uuid,
+            "computeMode": "sm-sharing",
+            "memoryRequest": "4Gi",
+            "memoryLimit": "6Gi",
+            "memoryEnforcement": "cgroup",
+        }.items()
+    )
 
     cluster.delete("Pod", "server")
     uid = claim["metadata"]["uid"]

@@ -4,7 +4,7 @@
 {{- if not (.Files.Glob "manifests/*.yaml") }}
 {{- fail "The chart's manifests folder is empty. It is a symbolic link: check out with core.symlinks=true, or use a packaged chart." }}
 {{- end }}
-{{- $unneeded := get (dict "on" list "dry-run" (list "gpufrac-room-making") "off" (list "gpufrac-room-making" "gpufrac-room-planning")) (include "gpufrac.preemption" .) }}
+{{- $unneeded := ternary list (list "gpufrac-room-making") (eq (include "gpufrac.preemption" .) "on") }}
 {{- range $path, $_ := $files }}
 {{- range regexSplit "(?m)^---\\s*$" ($.Files.Get $path) -1 }}
 {{- $object := fromYaml . }}

@@ -1,0 +1,1 @@
+"""Taking one GPU out of service: `cordon`, `uncordon` and `drain`."""

@@ -1,0 +1,19 @@
+"""The arguments and flags that the three commands have in common."""
+
+import click
+from click.decorators import FC
+
+from gpufrac.kubectl import cluster_options, complete_names
+
+reason_option = click.option(
+    "--reason", default="", metavar="TEXT", help="Why, such as a ticket's number. `gpufrac status` shows it."
+)
+
+
+def gpu_options(command: FC) -> FC:
+    """Passes `node`, `gpu`, `dry_run`, `kubeconfig` and `context`."""
+    node = click.argument("node", shell_complete=complete_names("nodes"))
+    dry_run = click.option(
+        "--dry-run", is_flag=True, help="Ask the API server whether each step is allowed, and change nothing."
+    )
+    return node(click.argument("gpu")(dry_run(cluster_options(command))))
