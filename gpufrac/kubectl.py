@@ -1,5 +1,6 @@
 """kubectl's habits, for every subcommand that talks to a cluster: the same flags with the same meanings."""
 
+import io
 import json
 import os
 import sys
@@ -85,6 +86,8 @@ def make_console(*, stderr: bool = False) -> "Console":
     from rich.console import Console
 
     stream = sys.stderr if stderr else sys.stdout
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")  # A name may hold what the locale cannot.
     unwrapped = not stream.isatty() and not os.environ.get("COLUMNS", "").isdigit()
     return Console(
         stderr=stderr,

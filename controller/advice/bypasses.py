@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from controller.advice.containers import SeenPod, env_of, listed, name_of, text_of, within
+from controller.translation import keys
 from controller.translation.requests.gpu_names import is_gpu_name
 from controller.translation.requests.resources import amounts_of
 from controller.translation.requests.values import is_zero
@@ -15,6 +16,8 @@ VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 
 _MANAGED_MEMORY = "GGML_CUDA_ENABLE_UNIFIED_MEMORY|TF_FORCE_UNIFIED_MEMORY|paged_(adam|lion)[a-z0-9_]*"
 _MPS = "CUDA_MPS_(PIPE_DIRECTORY|ACTIVE_THREAD_PERCENTAGE|PINNED_DEVICE_MEM_LIMIT)"
+_DEVICE_MOUNTS, _CDI_PREFIX = "/var/run/nvidia-container-devices", "cdi.k8s.io/"
+_UNBOOKED = "with no claim and no limit, which others have booked: ask by the annotation gpu-memory instead"
 _HOST_PATHS = {
     r"/|/dev|/dev/nvidia.*|(/var)?/run/nvidia(/driver(/dev.*)?)?": "holds the devices of every GPU",
     r"/sys|/sys/fs|/sys/fs/cgroup.*": "lets it leave the cgroup that has its limit",
@@ -22,10 +25,15 @@ _HOST_PATHS = {
 }
 # For the API server to match on, in a pod's text.
 HINT_PATTERN = f'privileged"?: ?true|hostPath|SYS_ADMIN|{_MANAGED_MEMORY}|{_MPS}'
+# The same for the ways to a GPU that need no claim, of which only these are ours to speak of.
+UNCLAIMED_PATTERN = (
+    f'{VISIBLE_DEVICES}|runtimeClassName"?: ?"?nvidia|/dev/nvidia|{_DEVICE_MOUNTS}|{_CDI_PREFIX}'
+)
 
 
 def ways_around(pod: SeenPod) -> Iterator[str]:
-    """Of a pod with no GPU only the variable is named: privilege has many uses that are none of ours."""
+    """Privilege is named only in a pod that has a GPU: it has many uses that are none of ours."""
+    yield from (f"{way} may give it GPUs {_UNBOOKED}" for way in _without_asking(pod))
     for container in pod.containers:
         name = name_of(container)
         yield from (f"container {name}: {text}" for text in _visible_devices(pod, container))
@@ -45,13 +53,40 @@ def _visible_devices(pod: SeenPod, container: Json) -> Iterator[str]:
     setting = f"{VISIBLE_DEVICES}={value:.64}"
     if pod.has_gpu(container):
         yield f"{setting} has no effect, since the container gets the GPUs of its claim: remove it"
-    elif not listed(container.get("resources"), "claims") and all(
-        is_zero(amount) for name, amount in amounts_of(container).items() if is_gpu_name(name)
+    elif not _asks_anyone(container):
+        yield f"{setting} may give it GPUs {_UNBOOKED}"
+
+
+def _without_asking(pod: SeenPod) -> Iterator[str]:
+    spec = pod.site.template.get("spec")
+    for key, value in pod.site.annotations.items():
+        if key.startswith(_CDI_PREFIX) and "nvidia.com/gpu=" in str(value):
+            yield f"the annotation {key:.320}"
+    mounts = (
+        str(each.get("mountPath"))
+        for container in pod.containers
+        for each in listed(container, "volumeMounts")
+    )
+    yield from (f"the mount {path:.80}" for path in mounts if path.startswith(_DEVICE_MOUNTS))
+    if (
+        pod.fractions
+        or any(map(_asks_anyone, pod.containers))
+        or any(map(keys.is_fraction_key, pod.site.annotations))
     ):
-        yield (
-            f"{setting} may give it GPUs with no claim and no limit, which other pods have booked: "
-            "remove it, and ask for a GPU with the annotation gpu-memory"
-        )
+        return
+    paths = (str(within(volume, "hostPath", "path")) for volume in listed(spec, "volumes"))
+    yield from (f"the hostPath {path:.64}" for path in paths if path.startswith("/dev/nvidia"))
+    runtime = str(within(spec, "runtimeClassName"))
+    # CUDA's images set the variable to `all`.
+    if runtime.startswith("nvidia") and not any(VISIBLE_DEVICES in env_of(each) for each in pod.containers):
+        yield f"runtimeClassName: {runtime:.64}"
+
+
+def _asks_anyone(container: Json) -> bool:
+    """Whether it has a claim of any driver's, or a limit on any system's GPUs."""
+    amounts = amounts_of(container)
+    has_claim = bool(listed(container.get("resources"), "claims"))
+    return has_claim or not all(is_zero(amounts[name]) for name in filter(is_gpu_name, amounts))
 
 
 def _privileges(container: Json) -> Iterator[str]:

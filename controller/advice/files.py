@@ -1,6 +1,7 @@
 """What admission would say of objects that have not been applied, for `translate` and `migrate check`."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from functools import partial
 
@@ -18,6 +19,7 @@ from dra_driver.kube import CLAIMS, Json
 from dra_driver.names import DRIVER
 
 _REFERENCES = {"ResourceClaim": "resourceClaimName", "ResourceClaimTemplate": "resourceClaimTemplateName"}
+_NVIDIAS_CLASS = re.compile(r'"deviceClassName": "((gpu|mig)\.nvidia\.com)"')
 _ANY_LATER_VERSION = (2, 0, 0)
 
 
@@ -37,6 +39,13 @@ class Advisor:
         manifest = document.manifest
         if spec := claim_spec(manifest):
             return _validated(spec, fleet)
+        if manifest["kind"] in _REFERENCES and (
+            other := _NVIDIAS_CLASS.search(json.dumps(manifest.get("spec")))
+        ):
+            fix = "use whole-device or a fraction's class, or keep that driver on nodes of its own"
+            return [
+                Blocker(f"the class {other[1]} is that of NVIDIA's DRA driver, and is not translated: {fix}")
+            ]
         read_claim = partial(self._read_claim, document.namespace)
         return [*findings_for(manifest, self._names, read_claim, _parameters_of), *_amounts(document)]
 

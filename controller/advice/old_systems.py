@@ -20,7 +20,7 @@ _HAMI_VARIABLES = (
 )
 _SHARING_LABELS = r"nvidia[.]com/(gpu[.](replicas|sharing-strategy)|mps[.]capable)|[\w.-]{1,63}-SHARED"
 # For the API server to match on, in a pod's text.
-HINT_PATTERN = f"{_KAI_VARIABLES}|{_HAMI_VARIABLES}|{VISIBLE_DEVICES}|-SHARED|annotations.{{2}}gpu-"
+HINT_PATTERN = f"{_KAI_VARIABLES}|{_HAMI_VARIABLES}|-SHARED|annotations.{{2}}gpu-"
 
 
 def untranslated_names(pod: SeenPod, offered: Collection[str] = ()) -> Iterator[str]:

@@ -94,7 +94,7 @@ def server_advice(shared: Shared) -> Part:
         kind=Kind.VALIDATING,
         rules=rules,
         conditions=lambda: match_conditions.moving_in_conditions(
-            old_systems.HINT_PATTERN, resource_names(shared).triggers
+            f"{old_systems.HINT_PATTERN}|{bypasses.UNCLAIMED_PATTERN}", resource_names(shared).triggers
         ),
         handler=on_moving_in,
         overrides=scope | _FAILS_OPEN,

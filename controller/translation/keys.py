@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable, Mapping
 
+from dra_driver.cluster.idle_timeouts import IDLE_TIMEOUT_ANNOTATION
 from dra_driver.names import DRIVER
 
 PORTION = "gpu-fraction"
@@ -43,6 +44,7 @@ def one_slip_from(*words: str) -> str:
 LOOKALIKE_PATTERN = (
     "(?i)^([^/]*(nvidia|kai|run[.]?ai|fractions|dra[.]int)[^/]*/)?"
     f"(gpus?[-_.]?(fr|mem|comp)|{one_slip_from(PORTION, SIZE)}|memory-(budget|guarantee)$)"
+    f"|(fractions|dra[.]int)[^/]*/{one_slip_from('idle-timeout')}"
     f"|containers?[-_.].*gpu[-_.]?[mc]|{one_slip_from('compute-percent')}"
     f"|{one_slip_from(SIZE, 'gpu-compute')}[-_.]?(request|limit|mode|portion)"
 )
@@ -59,15 +61,17 @@ def is_fraction_key(key: str) -> bool:
 
 
 def meant_key(key: str) -> str | None:
-    """The fraction annotation that `key` is nearly."""
-    if len(key) > 320 or is_fraction_key(key) or not _LOOKALIKE.search(key) or "cpu-" in key.lower():
+    """The annotation of a pod that `key` is nearly."""
+    if key == IDLE_TIMEOUT_ANNOTATION or is_fraction_key(key):
+        return None
+    if len(key) > 320 or not _LOOKALIKE.search(key) or "cpu-" in key.lower():
         return None
     if (match := _OF_A_CONTAINER.fullmatch(key)) and (field := nearest(match[2], _CONTAINER_FIELDS, 0.65)):
         return container_key(match[1], field)
     long_keys = [container_key("<name>", field) for field in _CONTAINER_FIELDS]
     # A slip may hide where the container's name ends.
     ending = key[-len(REQUEST) :] if "container" in key else ""
-    return nearest(key, [*POD_KEYS, *long_keys]) or nearest(ending, long_keys)
+    return nearest(key, [*POD_KEYS, IDLE_TIMEOUT_ANNOTATION, *long_keys]) or nearest(ending, long_keys)
 
 
 def nearest(key: str, known: Iterable[str], cutoff: float = 0.77) -> str | None:

@@ -87,7 +87,7 @@ def tell_ray(manifest: Json, site: Site, removed: Mapping[str, str]) -> list[str
     `removed` is what that container has just lost. Returns warnings.
     """
     group = site.parent
-    if group_of(manifest) != "ray.io" or group is None:
+    if group_of(manifest) != "ray.io" or group is None or "GroupSpec" not in site.path:
         return []
     # KubeRay refuses a group that has resources in both places.
     field, key = ("resources", "GPU") if group.get("resources") else ("rayStartParams", "num-gpus")
@@ -191,6 +191,8 @@ def _amounts(field: str, value: Any) -> Json | None:
         value = {"limits": {name: text for name, text in _PAIR_IN_TEXT.findall(value) if is_gpu_name(name)}}
     if not isinstance(value, dict):
         return None
+    if field.endswith("_limits"):  # As in JupyterHub's profiles.
+        value = {"limits": value}
     if "quantity" in value and is_gpu_name(value.get("name")):
         return {"limits": {value["name"]: value["quantity"]}}
     amounts = {key: value[key] for key in ("limits", "requests") if isinstance(value.get(key), dict)}

@@ -32,7 +32,8 @@ def read_quotas(kube: Kube) -> QuotaFacts:
         each["metadata"]["namespace"]
         for each in kube.items(_QUOTAS.path())
         if any(
-            name.removeprefix("requests.").startswith(_GPU_RESOURCE) for name in each["spec"].get("hard", ())
+            name.removeprefix("requests.").removeprefix("limits.").startswith(_GPU_RESOURCE)
+            for name in each["spec"].get("hard", ())
         )
     ]
     users: dict[str, set[str]] = {}

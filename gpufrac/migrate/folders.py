@@ -42,6 +42,8 @@ def survey_files(paths: Sequence[str]) -> Survey:
         # A folder holds much that is none of ours, such as another chart's templates.
         if problems and (file in paths or not text or _MENTIONS_GPU.search(text)):
             survey.files.append(Item("file", "File", "", name, findings=tuple(problems)))
+    if not (survey.documents or survey.files):
+        raise GpufracError("the input holds no objects: check the path, or the command that printed it")
     return survey
 
 

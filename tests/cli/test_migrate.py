@@ -86,6 +86,14 @@ def test_what_keeps_a_pod_from_running_blocks_and_the_rest_is_a_change(manifest,
     assert [each["verdict"] for each in item_for(manifest)] == [verdict]
 
 
+def test_a_name_that_the_locale_cannot_show_is_escaped():
+    text = json.dumps(
+        pod({"gpu-memory": "6000"}) | {"metadata": {"name": "é", "annotations": {"gpu-memory": "6000"}}}
+    )
+    result = CliRunner(charset="ascii").invoke(main, ["migrate", "check", "-"], input=text)
+    assert (result.exit_code, "Pod \\xe9" in result.stdout) == (0, True)
+
+
 def test_a_pod_with_its_own_claim_is_unchanged():
     (item,) = item_for(harness.claim_template("t", "4Gi"), harness.pod("own", templates=["t"]))
     assert (item["verdict"], item["gets"]) == ("unchanged", ["container main: its own claim"])
@@ -141,7 +149,7 @@ def test_a_folder_as_people_keep_it(tmp_path):
         "chart/templates/web.yaml": "blocked",
     }
     assert "helm template" in found["chart/templates/web.yaml"]["blockers"][0]
-    for nothing in (tmp_path / "absent", tmp_path / "hollow"):
+    for nothing in (tmp_path / "empty.yaml", tmp_path / "absent", tmp_path / "hollow"):
         (tmp_path / "hollow").mkdir(exist_ok=True)
         result = check(nothing)
         assert (result.exit_code, "check the path" in result.stderr) == (1, True)

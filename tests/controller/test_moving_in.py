@@ -135,6 +135,7 @@ def test_a_hand_written_claim_in_a_file_is_checked_with_its_pod():
     )
     assert_says(said(claim_template("t", "20Gi"), server), "uses 4Gi of its 20Gi", "privileged")
     assert_says(said(claim_template("t", "20Gi", device_class="nic.example.com"), server))
+    assert_says(said(claim_template("t", device_class="gpu.nvidia.com")), "NVIDIA's DRA driver")
     assert_says(said(claim_template("t", "20Gi", memoryLimit="1Gi")), "^Error: .*below the request")
 
 
@@ -212,6 +213,8 @@ def test_a_plain_gpu_is_warned_of_unless_a_node_still_offers_it():
         ("nvidia.com/containers.app.gpu-memory.request", long("app", "memory.request")),
         ("nvdia.com/container.my-gpu-app.gpu_memory.limit", long("my-gpu-app", "memory.limit")),
         ("fractions.dra.internal/compute-precent", keys.COMPUTE_PERCENT),
+        ("fractions.dra.internal/idle-timout", "fractions.dra.internal/idle-timeout"),
+        *((key, None) for key in ("idle-timeout", "fractions.dra.internal/idle-timeout")),
         *((key, None) for key in ("gpu", "gpu-model", "gpu-type", "cpu-memory", "memory", "gpu-manager")),
         *((key, None) for key in ("nvidia.com/gpu.product", "example.com/gpu-fraction", keys.RECORD)),
     ],
@@ -318,6 +321,7 @@ KSERVE, ARGO = "serving.kserve.io/v1beta1", "argoproj.io/v1alpha1"
             custom(ARGO, "Workflow", podSpecPatch=f"limits:\n  {GPU}: '{{{{inputs.parameters.n}}}}'"),
             [LEFT, "from a parameter"],
         ),
+        (custom("a.io/v1", "HelmRelease", profiles=[{"extra_resource_limits": {GPU: "1"}}]), [LEFT]),
         (custom("a.io/v1", "SparkApplication", executor={"gpu": {"name": GPU, "quantity": 1}}), [LEFT]),
         (
             custom("a.io/v1", "HelmRelease", values={"resources": {"limits": {"amd.com/gpu": 1}}}),
@@ -384,6 +388,11 @@ DOWNWARD = {"name": "MIB", "valueFrom": {"fieldRef": {"fieldPath": "metadata.ann
         (with_sidecar(env=env(NVIDIA_VISIBLE_DEVICES="0,1")), "side: .*no claim and no limit"),
         (with_container(env=env(NVIDIA_VISIBLE_DEVICES="all")), "has no effect"),
         (with_container({}, env=env(NVIDIA_VISIBLE_DEVICES="void")), None),
+        (pod({}, runtimeClassName="nvidia"), "runtimeClassName: nvidia may give it GPUs"),
+        (pod(SMALL, runtimeClassName="nvidia"), None),
+        (pod({}, volumes=[{"name": "v", "hostPath": {"path": "/dev/nvidia0"}}]), "no claim and no limit"),
+        (pod({"cdi.k8s.io/gpu": "nvidia.com/gpu=all"}), "annotation cdi.k8s.io/gpu may give"),
+        (with_container(volumeMounts=[{"mountPath": "/var/run/nvidia-container-devices/all"}]), "the mount"),
         (with_container(env=env(GGML_CUDA_ENABLE_UNIFIED_MEMORY="1")), "managed memory"),
         (with_container(env=env(TF_FORCE_UNIFIED_MEMORY="0")), None),
         (with_container(args=["--optim", "paged_adamw_8bit"]), "paged_adamw_8bit uses managed memory"),

@@ -10,6 +10,7 @@ from controller.translation.requests.resources import amounts_in
 from controller.translation.requests.values import is_zero
 from controller.translation.workloads import Site, metadata_map
 from dra_driver.charges import BUDGET_ANNOTATION, GUARANTEE_ANNOTATION
+from dra_driver.cluster.idle_timeouts import IDLE_TIMEOUT_ANNOTATION
 from dra_driver.kube import Json
 from dra_driver.names import CLASS_OF_MODE, Mode
 from dra_driver.sizes import MIB, format_size
@@ -24,8 +25,9 @@ _RESOURCE_AS_KEY = (
 NAMESPACE_KEY_PATTERN = (
     "(?i)^([^/]*(fractions|dra[.]int|gpufrac)[^/]*/)?(gpu.?)?"
     f"({keys.one_slip_from('memory-budget', 'memory-guarantee')}|mem.?(budget|guarantee))"
+    f"|(fractions|dra[.]int)[^/]*/{keys.one_slip_from('idle-timeout')}"
 )
-NAMESPACE_KEYS = (BUDGET_ANNOTATION, GUARANTEE_ANNOTATION)
+NAMESPACE_KEYS = (BUDGET_ANNOTATION, GUARANTEE_ANNOTATION, IDLE_TIMEOUT_ANNOTATION)
 # The resource name that Kubernetes gives every DeviceClass, for the fraction classes and their tiers'.
 CLASS_RESOURCE_PATTERN = (
     "^deviceclass[.]resource[.]kubernetes[.]io/"
@@ -42,7 +44,7 @@ def misplaced_keys(site: Site) -> Iterator[str]:
             yield f"{key} is a node label, and has no effect in {place}: did you mean {keys.SIZE}?"
         elif _is_resource(key, value):
             yield f"{key:.320} has no effect in {place}: it belongs in a container's resources.limits"
-        elif key in NAMESPACE_KEYS:
+        elif key in (BUDGET_ANNOTATION, GUARANTEE_ANNOTATION):
             yield f"{key} has no effect in {place}: move it to the Namespace's annotations"
         elif meant := keys.meant_key(key):
             yield f"{key} in {place} is not a fraction annotation: check its spelling. Did you mean {meant}?"
@@ -65,7 +67,7 @@ def misplaced_keys(site: Site) -> Iterator[str]:
 
 
 def namespace_keys(namespace: Json) -> Iterator[str]:
-    """Keys that leave a Namespace without the budget or the guarantee that it was meant to have."""
+    """Keys that leave a Namespace without the budget, guarantee or timeout that it was meant to have."""
     annotations = metadata_map(namespace, "annotations")
     for field in ("annotations", "labels"):
         for key in metadata_map(namespace, field):

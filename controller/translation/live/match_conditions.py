@@ -15,6 +15,7 @@ from controller.translation.claims.near_misses import (
 from controller.translation.requests.gpu_names import MARK_PATTERN, is_gpu_name
 from controller.translation.workloads import KINDS, Kind
 from dra_driver.cel import cel_literal
+from dra_driver.cluster.idle_timeouts import IDLE_TIMEOUT_ANNOTATION
 
 
 def rules_for(kinds: Sequence[Kind]) -> tuple[Rule, ...]:
@@ -32,7 +33,7 @@ SLIP_RULES = (Rule("", ["pods"]), *WORKLOAD_RULES)
 _FRACTION = f"key in {cel_literal(keys.POD_KEYS)} || key.matches({cel_literal(keys.CONTAINER_KEY_PATTERN)})"
 _RECORD = f"key == {cel_literal(keys.RECORD)}"
 _OURS = f"{_RECORD} || {_FRACTION}"
-_LOOKALIKE = f"key.matches({cel_literal(LOOKALIKE_PATTERN)})"
+_LOOKALIKE = f"key.matches({cel_literal(LOOKALIKE_PATTERN)}) && key != {cel_literal(IDLE_TIMEOUT_ANNOTATION)}"
 # In an object's text: such a key with a value other than 0, or such a name before Spark's or Kueue's amount.
 _GPU_KEY_PATTERN = rf'(?i:{MARK_PATTERN})[\w.-]*[\\"]*(:[\\" ]*([^0\\" ]|0[.])|, "?(quantity|nominalQuota))'
 # Resources are looked for only here: the API server takes too long to compile that test for every kind.
