@@ -39,8 +39,11 @@ def shares(cluster, name):
 
 def test_the_announcements_pods_run_as_written(cluster):
     files = {"inference-server": "--server-side", "development-job": "--server-side=false"}
-    for name, mode in files.items():
-        assert cluster.kubectl("apply", mode, "-f", EXAMPLES / f"{name}.yaml").stderr == ""
+    server, job = (
+        cluster.kubectl("apply", mode, "-f", EXAMPLES / f"{name}.yaml") for name, mode in files.items()
+    )
+    (warning,) = server.stderr.splitlines()
+    assert ("two shares of 40Gi do not fit" in warning, job.stderr) == (True, "")
     cluster.wait_for_phase("inference-server", "development-job")
 
     seen = []
