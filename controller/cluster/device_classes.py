@@ -81,11 +81,14 @@ def resources_of(classes: Iterable[StoredClass]) -> dict[str, Resource]:
 
 def _of_tier(mode: Mode, tier: str, policy: Policy) -> Json:
     namespaces = policy.reservations.get(tier)
-    terms = f"{_NO_RESOURCE if namespaces else _UNRESERVED} && gpu.tier == {cel_literal(tier)}"
+    in_tier = f"gpu.tier == {cel_literal(tier)}"
+    if overflow := tier in policy.overflowing:
+        in_tier = f"({in_tier} || !has(gpu.reserved))"
+    terms = f"{_NO_RESOURCE if namespaces else _UNRESERVED} && {in_tier}"
     device_class = _derived(mode, tier_class_name(mode, tier), terms)
     if namespaces:
         device_class["metadata"]["annotations"] = {
-            RESERVATION_ANNOTATION: write_reservation(tier, namespaces)
+            RESERVATION_ANNOTATION: write_reservation(tier, namespaces, overflow=overflow)
         }
     return device_class
 

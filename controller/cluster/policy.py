@@ -11,7 +11,7 @@ from controller.cluster.device_classes import RESOURCE_ANNOTATION, StoredClass, 
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLASSES, ApiError, Json, Kube
 from dra_driver.policy import Policy, PolicyError, PolicyFile, Resource
-from dra_driver.policy.classes import RESERVATION_ANNOTATION, read_reservations
+from dra_driver.policy.classes import RESERVATION_ANNOTATION, read_overflowing, read_reservations
 from dra_driver.watching import Watcher
 
 log = logging.getLogger(__name__)
@@ -49,6 +49,12 @@ class PolicyKeeper:
         if self._policy is None:
             return read_reservations(each.reservation for each in self.watcher.snapshot().values())
         return self._policy.reservations
+
+    def overflowing(self) -> frozenset[str]:
+        """The reserved tiers that overflow, likewise."""
+        if self._policy is None:
+            return read_overflowing(each.reservation for each in self.watcher.snapshot().values())
+        return self._policy.overflowing
 
     def has_open_slots(self) -> bool:
         return self._policy is not None and self._policy.has_open_slots

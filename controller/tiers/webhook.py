@@ -8,6 +8,7 @@ from controller.component import Chore, LastingRefusal, Part, Shared
 from controller.serving.json_patch import patch_between
 from controller.serving.review import Kind, Review, Rule, Verdict, Webhook
 from controller.tiers.outdated import OutdatedClaims
+from controller.tiers.overflow import tier_first
 from dra_driver.reservations import as_stored, check
 from dra_driver.shares import allocation_of, read_grants
 
@@ -32,11 +33,11 @@ class Tiers(Steering):
         if review.kind.kind == "ResourceClaimTemplate":
             check(spec, review.namespace, reservations)
             return Verdict()
-        if review.old_object:
-            steered = as_stored(spec, review.old_object["spec"])
-        else:
+        steered = tier_first(self.steered(spec, review.namespace), self._policy.overflowing())
+        if not review.old_object:
             check(spec, review.namespace, reservations)
-            steered = self.steered(spec, review.namespace)
+        elif steered != review.old_object["spec"]:
+            steered = as_stored(spec, review.old_object["spec"])
         return Verdict(patch=patch_between({"spec": spec}, {"spec": steered}))
 
     def review_allocation(self, review: Review) -> Verdict:

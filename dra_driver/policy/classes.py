@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from dra_driver.names import CLASS_OF_MODE, DRIVER, Mode
@@ -24,8 +24,9 @@ def resource_class_name(resource: str) -> str:
     return "-".join(["fraction-slot", *words, hashlib.sha256(resource.encode()).hexdigest()[:8]])
 
 
-def write_reservation(tier: str, namespaces: Iterable[str]) -> str:
-    return json.dumps({"version": 1, "tier": tier, "namespaces": sorted(namespaces)})
+def write_reservation(tier: str, namespaces: Iterable[str], *, overflow: bool = False) -> str:
+    written = {"version": 1, "tier": tier, "namespaces": sorted(namespaces)}
+    return json.dumps(written | {"overflow": True} if overflow else written)
 
 
 def reservation_of(device_class: Mapping[str, Any]) -> str | None:
@@ -35,12 +36,23 @@ def reservation_of(device_class: Mapping[str, Any]) -> str | None:
 
 def read_reservations(annotations: Iterable[str | None]) -> dict[str, frozenset[str]]:
     """The namespaces of each tier, from the classes' RESERVATION_ANNOTATION. A damaged one names none."""
-    reservations = {}
+    return {tier: namespaces for tier, namespaces, _ in _read(annotations)}
+
+
+def read_overflowing(annotations: Iterable[str | None]) -> frozenset[str]:
+    """The tiers that overflow, likewise."""
+    return frozenset(tier for tier, _, overflows in _read(annotations) if overflows)
+
+
+def _read(annotations: Iterable[str | None]) -> Iterator[tuple[str, frozenset[str], bool]]:
     for text in filter(None, annotations):
         try:
             stored = json.loads(text)
             if stored["version"] == 1:
-                reservations[str(stored["tier"])] = frozenset(map(str, stored["namespaces"]))
+                yield (
+                    str(stored["tier"]),
+                    frozenset(map(str, stored["namespaces"])),
+                    bool(stored.get("overflow")),
+                )
         except (ValueError, KeyError, TypeError, RecursionError):
             continue
-    return reservations

@@ -195,6 +195,12 @@ SETTING_FIELDS = {
         _one_or_more(text_schema(_NAMESPACE), maxItems=MOST_NAMESPACES),
         "Keeps every GPU of this rule's tier for these namespaces. Needs tier in the same rule.",
     ),
+    "overflow": Field(
+        "overflow",
+        Value.boolean,
+        {"type": "boolean"},
+        "Lets the tier's namespaces use GPUs that are not reserved too. Needs reservedFor in the same rule.",
+    ),
     "modes": Field(
         "modes",
         lambda value: value.one_or_more(_mode),

@@ -21,7 +21,7 @@ class PolicyError(DocumentError):
 
 @dataclass(frozen=True)
 class Setting:
-    """One field of `Sharing`, or a tier's `reserved_for`, as one rule sets it."""
+    """One field of `Sharing`, or a tier's `reserved_for` or `overflow`, as one rule sets it."""
 
     attribute: str
     value: Any
@@ -91,6 +91,7 @@ class Policy:
             if pair[0].match.must_overlap(pair[1].match):
                 self._combine(pair, "a GPU that both rules pick")
         self._check_resources()
+        _ = self.overflowing
 
     @property
     def tiers(self) -> frozenset[str]:
@@ -112,6 +113,20 @@ class Policy:
             if (earlier := found.setdefault(tier.value, namespaces)) != namespaces:
                 raise self._disagreement(earlier, namespaces, f"the tier {tier.value}", "keep one list")
         return {tier: namespaces.value for tier, namespaces in found.items()}
+
+    @cached_property
+    def overflowing(self) -> frozenset[str]:
+        """The reserved tiers whose namespaces may also use the GPUs that are not reserved."""
+        found: dict[str, Setting] = {}
+        for rule in self.rules:
+            if (overflow := rule.setting("overflow")) is None:
+                continue
+            if not (rule.setting("reserved_for") and (tier := rule.setting("tier"))):
+                problem = "overflow is for a reserved tier: move it to the rule that has reservedFor"
+                raise PolicyError(self.source, overflow.line, problem)
+            if (earlier := found.setdefault(tier.value, overflow)) != overflow:
+                raise self._disagreement(earlier, overflow, f"the tier {tier.value}", "keep one")
+        return frozenset(tier for tier, overflow in found.items() if overflow.value)
 
     @property
     def resources(self) -> dict[str, Resource]:
@@ -142,7 +157,9 @@ class Policy:
                     fix = "make them agree, or have the rules pick different GPUs"
                     raise self._disagreement(earlier, setting, subject, fix)
         values = {
-            attribute: each.value for attribute, each in settings.items() if attribute != "reserved_for"
+            attribute: each.value
+            for attribute, each in settings.items()
+            if attribute not in ("reserved_for", "overflow")
         }
         sharing = Sharing(**values, reserved=values.get("tier") in self.reservations)
         if sharing.reserved and sharing.resource_name:

@@ -49,6 +49,7 @@ def _sharing_policy() -> Schema:
         "dependencies": {
             "resourceName": {"required": ["replicas", "modes"], "properties": {"modes": {"maxItems": 1}}},
             ONLY_ONE: ["resourceName"],
+            "overflow": ["reservedFor"],
             "reservedFor": {"required": ["tier"], "properties": {"tier": {"not": {"const": DEFAULT_TIER}}}},
         },
     }

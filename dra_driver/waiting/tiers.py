@@ -27,13 +27,12 @@ def with_tiers(findings: list[Finding], waiter: Waiter, snapshot: Snapshot) -> l
     tiers = {gpu.published.tier for gpu in snapshot.gpus if gpu.published and gpu.published.reserved}
     classes = {ask.device_class for need in waiter.needs for ask in need.options}
     if home := next((t for t in sorted(own) if any(tier_class_name(m, t) in classes for m in Mode)), None):
-        fix = (
-            "To let it go elsewhere, have `overflow: true` set beside reservedFor, and create the pod again."
-        )
-        if matches_none and home not in tiers:
+        fix = "To let it go elsewhere, have `overflow: true` set beside reservedFor in the node policy."
+        elsewhere = verdict(partial(_in_tier, tier=home))
+        if matches_none and home not in tiers and elsewhere is not Reason.NO_GPU_MATCHES:
             message = f"Its namespace's pods go to the reserved tier {home}, which has no GPU now."
             return [Finding(Reason.KEPT_TO_TIER, message, f"Wait for one. {fix}"), *findings[1:]]
-        if verdict(lambda gpu: _in_tier(gpu, home)) is Reason.GPUS_AVAILABLE:
+        if elsewhere is Reason.GPUS_AVAILABLE:
             message = (
                 f"There is room outside the reserved tier {home}, but its claim may only go to that tier."
             )

@@ -28,6 +28,7 @@ def reserve(cluster, tmp_path):
     def apply():
         path.write_text(EXAMPLE.read_text().replace("[production]", f"[{cluster.namespace}]"))
         cluster.sandbox.reconfigure(args=dict.fromkeys(("plugin", "controller"), (f"--policy={path}",)))
+        return path
 
     arguments = cluster.sandbox.settings.args
     yield apply
@@ -64,7 +65,7 @@ def test_a_reserved_tier_serves_its_namespace_and_no_other(cluster, reserve):
         other.apply(claim_template("old", "4Gi", device_class=own, selector=on_gpus(0)))
         other.apply(pod("gated", templates=["old"], schedulingGates=[{"name": "test"}]))
         other.wait_for_phase("early")
-        reserve()
+        policy = reserve()
         cluster.wait_for(lambda: getattr(published(cluster).get(0), "tier", "") == "production", "the tier")
         gpus = published(cluster)
         # GPU 1 takes nobody new, and joins the tier when its tenant has left.
@@ -144,3 +145,16 @@ def test_a_reserved_tier_serves_its_namespace_and_no_other(cluster, reserve):
             "GPU 1 to join",
         )
         other.api.delete("DeviceClass", own)
+
+        # Both of the tier's GPUs are filled first, and the pod that then waits goes on once it may overflow.
+        cluster.delete("Pod", "next")
+        large = {"gpu-memory": "60000"}
+        cluster.apply(*(pod(name, annotations=large) for name in ("one", "two")))
+        cluster.wait_for_phase("one", "two")
+        cluster.apply(pod("three", annotations=large))
+        cluster.wait_for_event("three", "KeptToTier")
+        policy.write_text(policy.read_text() + "  overflow: true\n")
+        cluster.wait_for_phase("three")
+        cluster.apply(pod("small", HOLD, annotations={"gpu-memory": "1000"}))
+        assert seen_by(cluster, "small").keys() < {gpus[0].uuid, gpus[1].uuid}
+        assert "/in-tier-" in str(cluster.items("ResourceClaim"))

@@ -5,13 +5,16 @@ from dataclasses import replace
 import pytest
 
 from controller.cluster.device_classes import StoredClass, classes_for
+from controller.tiers.overflow import tier_first
 from dra_driver.charges import our_classes
+from dra_driver.claim_specs import selectors_of
 from dra_driver.devices import GpuKind
 from dra_driver.errors import GpufracError
 from dra_driver.names import Mode
 from dra_driver.policy import GpuFacts, PolicyError, parse_policy
-from dra_driver.policy.classes import read_reservations
+from dra_driver.policy.classes import read_overflowing, read_reservations
 from dra_driver.reservations import Reservations, as_stored, check, steer
+from dra_driver.selector_terms import allows
 from dra_driver.sharing import Sharing
 from gpufrac.doctor.cluster_facts import shipped_classes
 from kubelet_plugin.devices.offers import Shape
@@ -111,3 +114,33 @@ def test_a_gpu_in_use_is_reserved_at_once_and_stays_so_while_it_is_in_the_tier(t
         for sharing in (before, after):
             shapes.move_towards({gpu: Shape(sharing)}, in_use=lambda gpu: True)
         assert shapes.current[gpu].sharing == expected
+
+
+def test_a_tier_that_overflows_reaches_the_common_gpus_and_no_other_tier():
+    made = classes_for(policy("{match: {index: 0}, tier: prod, reservedFor: shop, Overflow: true}"))
+    notes = [StoredClass.of(each).reservation for each in made.values()]
+    assert (read_overflowing(notes), read_reservations(notes)) == ({"prod"}, {"prod": {"shop"}})
+    gpus = [GpuKind(1, tier="prod", reserved=True), GpuKind(1), GpuKind(1, tier="theirs", reserved=True)]
+
+    def reached(classes):
+        return [
+            all(allows(term, gpu) for term in selectors_of(classes[f"{SLICED}-prod"]["spec"])) for gpu in gpus
+        ]
+
+    assert (reached(made), reached(MADE)) == ([True, True, False], [True, False, False])
+    with pytest.raises(PolicyError, match=":4: overflow is for a reserved tier"):
+        policy("{tier: prod, overflow: true}")
+
+
+@pytest.mark.parametrize(("count", "copies"), [(1, 1), (3, 3), (6, 2), (8, 0)])
+def test_an_overflowing_claim_tries_its_tier_first_with_the_same_config(count, copies):
+    options = [{"name": f"o{n}", "deviceClassName": f"{SLICED}-prod"} for n in range(count)]
+    requests = [{"name": "gpu", "firstAvailable": options}, {"name": "plain", "exactly": options[0]}]
+    written = {"devices": {"requests": requests, "config": [{"requests": ["gpu/o0"]}, {}]}}
+    devices = tier_first(written, {"prod"})["devices"]
+    tried = devices["requests"][0]["firstAvailable"]
+    assert (tried[copies:], devices["requests"][1]) == (options, requests[1])
+    assert all("reserved" in selectors_of(each)[0] for each in tried[:copies])
+    assert devices["config"] == [{"requests": ["gpu/o0", "gpu/in-tier-0"][: 1 + bool(copies)]}, {}]
+    assert tier_first({"devices": devices}, {"prod"})["devices"] == devices
+    assert tier_first(written, {"other"}) == written

@@ -59,6 +59,8 @@ class Fleet:
     expects_slots: bool = False
     # The namespaces of each reserved tier.
     reservations: Mapping[str, Collection[str]] = field(default_factory=dict)
+    # Those of them whose claims may also go to GPUs that are not reserved.
+    overflowing: frozenset[str] = frozenset()
     # The reserved tier that claims are steered to, for each mode that has one. `seen_from` sets it.
     homes: Mapping[Mode, str] = field(default_factory=dict)
     # Whether something in the cluster cannot read `firstAvailable`, so that no preference may use it.
@@ -71,7 +73,8 @@ class Fleet:
 
     def serves(self, gpu: GpuKind, mode: Mode) -> bool:
         """Whether a claim of the standard class of `mode`, which is what a fraction gets, can get `gpu`."""
-        is_open = gpu.tier == self.homes[mode] if mode in self.homes else not gpu.reserved
+        home = self.homes.get(mode)
+        is_open = gpu.tier == home or (not gpu.reserved and (home is None or home in self.overflowing))
         return is_open and mode in gpu.offers and gpu.resource_name is None
 
     @cached_property

@@ -13,7 +13,7 @@ from dra_driver.devices import GpuKind, read_slice
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLASSES, NODES, SLICES, Json, Kube
 from dra_driver.names import DRIVER
-from dra_driver.policy.classes import read_reservations, reservation_of
+from dra_driver.policy.classes import read_overflowing, read_reservations, reservation_of
 from dra_driver.watching import Watcher
 
 
@@ -60,7 +60,8 @@ class LiveFleet:
             self._policy.reservations(),
             self._policy.has_open_slots(),
         )
-        revision = self._inventory.revision, self._revision, gate, reservations, slots
+        overflowing = self._policy.overflowing()
+        revision = self._inventory.revision, self._revision, gate, reservations, overflowing, slots
         cached_at, fleet = self._cached
         if cached_at != revision:
             nodes = self._inventory.nodes().items()
@@ -70,7 +71,11 @@ class LiveFleet:
                 gate,
             )
             fleet = replace(
-                fleet, expects_slots=slots, reservations=reservations, plain_claims=self._plain_claims
+                fleet,
+                expects_slots=slots,
+                reservations=reservations,
+                overflowing=overflowing,
+                plain_claims=self._plain_claims,
             )
             self._cached = revision, fleet
         return fleet
@@ -94,4 +99,5 @@ def read_fleet(kube: Kube) -> Fleet:
     fleet = _fleet([GpuNode(name, labels.get(name, {}), kinds) for name, kinds in gpus.items()])
     if not any(gpu.reserved for kinds in gpus.values() for gpu in kinds):
         return fleet
-    return replace(fleet, reservations=read_reservations(map(reservation_of, kube.items(CLASSES.path()))))
+    notes = list(map(reservation_of, kube.items(CLASSES.path())))
+    return replace(fleet, reservations=read_reservations(notes), overflowing=read_overflowing(notes))

@@ -73,7 +73,7 @@ def test_a_file_is_planned_for_the_namespace_that_it_names():
 
 def test_the_controller_follows_a_change_of_reservations():
     inventory = SimpleNamespace(revision=1, nodes=lambda: {each.name: each.gpus for each in FLEET.nodes})
-    policy = SimpleNamespace(reservations=dict, has_open_slots=bool)
+    policy = SimpleNamespace(reservations=dict, overflowing=frozenset, has_open_slots=bool)
     live = LiveFleet(None, inventory, SimpleNamespace(is_on=True), policy, ())
     assert amounts(live.current(), "serving") == [None, 22000]
     policy.reservations = RESERVATIONS.copy
