@@ -17,19 +17,24 @@ def short_size(size: int, *, up: bool = False) -> str:
     return f"{steps / parts:.1f}".removesuffix(".0") + suffix if size else "0"
 
 
-def in_one_unit(*texts: str) -> tuple[str, ...]:
+def in_one_unit(*texts: str, exact: bool = False) -> tuple[str, ...]:
     """Texts that are read together, with sizes that can be compared at a glance.
 
     Where Gi and Mi are mixed, all become Gi as `short_size` gives it. If that would hide a difference, or a
-    size under 1Gi, all become Mi.
+    size under 1Gi, or if they must stay `exact`, all become Mi.
     """
     written = {size: parse_quantity(size) for text in texts for size in _QUOTED_OR_SIZE.findall(text) if size}
     if len({size[-2:] for size in written}) < 2:
         return texts
     sizes = set(written.values())
-    is_fine = min(sizes) >= GIB and len(set(map(short_size, sizes))) == len(sizes)
+    is_fine = not exact and min(sizes) >= GIB and len(set(map(short_size, sizes))) == len(sizes)
     new = {text: short_size(size) if is_fine else f"{size // MIB}Mi" for text, size in written.items()}
     return tuple(_QUOTED_OR_SIZE.sub(lambda match: new.get(match[1], match[0]), text) for text in texts)
+
+
+def comparable(message: str, *, exact: bool = True) -> str:
+    """`in_one_unit` for one refusal or warning."""
+    return in_one_unit(message, exact=exact)[0]
 
 
 def counted(number: int, noun: str) -> str:

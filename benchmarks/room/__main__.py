@@ -4,17 +4,17 @@ from pathlib import Path
 
 import click
 
-from benchmarks.room import preemptions, scale, starts
+from benchmarks.room import preemptions, reasons, scale, starts
 from benchmarks.speed.stage import Stage
 from sandbox.client import Sandbox
 
-PARTS = {module.__name__.rpartition(".")[2]: module for module in (starts, preemptions, scale)}
+PARTS = {module.__name__.rpartition(".")[2]: module for module in (starts, preemptions, scale, reasons)}
 
 
 @click.command()
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 @click.option("--seed", default=1, show_default=True)
-@click.option("--count", type=click.IntRange(1), help="How many preemptions or plans, in place of the usual.")
+@click.option("--count", type=click.IntRange(1), help="How many preemptions, plans or pods.")
 def main(parts: tuple[str, ...], seed: int, count: int | None) -> None:
     """Measure PARTS, or all, each in a new sandbox. Use a machine that is otherwise idle."""
     # Every watch breaks when a sandbox goes down.

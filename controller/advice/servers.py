@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from dra_driver.sizes import MIB, format_size, parse_decimal
+from dra_driver.wording import comparable
 
 # A server that takes less than this part of its guarantee is wasting the rest.
 WASTEFUL_BELOW = Fraction(3, 4)
@@ -97,15 +98,17 @@ def advise(container: str, sizing: Sizing, allowance: Allowance) -> str | None:
         return format_size(math.floor(amount) // MIB * MIB)
 
     if taken > allowance.request:
-        return (
+        return comparable(
             f"container {container}: {setting} sizes its cache from the burst limit, so it holds "
             f"{shown(taken)}, above its guaranteed {shown(allowance.request)}, and a neighbour can evict it: "
-            f"remove the limit, or set {right}"
+            f"remove the limit, or set {right}",
+            exact=False,
         )
     if taken < WASTEFUL_BELOW * allowance.request:
-        return (
+        return comparable(
             f"container {container}: {setting} is a part of its fraction and not of the whole GPU, so it "
-            f"uses {shown(taken)} of its {shown(allowance.request)}: set {right}, or request less"
+            f"uses {shown(taken)} of its {shown(allowance.request)}: set {right}, or request less",
+            exact=False,
         )
     return None
 

@@ -29,6 +29,7 @@ from dra_driver.charges import BUDGET_ANNOTATION, Budget, Demand
 from dra_driver.errors import GpufracError
 from dra_driver.kube import PODS, Json, Kube
 from dra_driver.sizes import format_size
+from dra_driver.wording import comparable
 
 log = logging.getLogger(__name__)
 
@@ -183,12 +184,12 @@ def refusal(namespace: str, budget: Budget, request: Request, excess: Excess) ->
     title, limit = f"over the GPU memory budget of namespace {namespace}", format_size(excess.budget)
     if excess.waiting and excess.used > excess.budget:
         allocated = format_size(excess.used - excess.waiting)
-        return (
+        return comparable(
             f"{title}: {needs}, {allocated} of {limit} is allocated, and other claims wait for more than the "
             f"rest: {fix}, {raised}"
         )
     waiting = f", {format_size(excess.waiting)} of it by claims that wait" if excess.waiting else ""
-    return (
+    return comparable(
         f"{title} by {format_size(excess.used + excess.needed - excess.budget)}: {needs}, and "
         f"{format_size(excess.used)} of {limit} is {state}{waiting}: {fix}, {raised}"
     )

@@ -13,6 +13,7 @@ from dra_driver.leases import COMMIT_SECONDS
 from dra_driver.names import FINALIZER, Mode, pool_name
 from dra_driver.shares import allocation_of, read_grants
 from dra_driver.sizes import format_size
+from dra_driver.wording import comparable
 
 
 @dataclass(frozen=True, slots=True)
@@ -179,7 +180,7 @@ class Draft:
         while claim.memory[gpu] > (free := max(0, capacity - sum(others().values()))):
             if not unread:
                 wanted = format_size(claim.memory[gpu])
-                return Conflict(gpu, f"has {format_size(free)} free, so it cannot take {wanted}")
+                return Conflict(gpu, comparable(f"has {format_size(free)} free, so it cannot take {wanted}"))
             self.settle([unread.pop()])
         return None
 

@@ -24,6 +24,7 @@ from dra_driver.sizes import (
     round_up_to_mib,
 )
 from dra_driver.versions import OLDEST_VERSION, Version
+from dra_driver.wording import comparable
 
 # Up to this much above half of a GPU, the user probably meant half.
 _NEAR_HALF = 1.1
@@ -159,8 +160,10 @@ def _check_limit(share: _Share, memory: int | None) -> None:
             continue
         if memory is not None and limit < memory:
             raise GpufracError(
-                f"{whose} {format_size(limit)} is below the request of {format_size(memory)}: "
-                f"raise the limit to {format_size(memory)} or more, or request less"
+                comparable(
+                    f"{whose} {format_size(limit)} is below the request of {format_size(memory)}: "
+                    f"raise the limit to {format_size(memory)} or more, or request less"
+                )
             )
         if (
             memory is None
@@ -245,13 +248,17 @@ def _size_warnings(share: _Share, memory: int | None) -> Iterator[str]:
     if max(memory, share.config.limit_on(kinds[-1].memory if kinds else LARGEST_SIZE) or 0) < CONTEXT_SIZE:
         yield f"{size} may not hold a CUDA context, which takes hundreds of MiB: request 1Gi or more"
     if share.reach.kinds and memory > (largest := max(kind.slot_memory for kind in share.reach.kinds)):
-        yield f"no GPU offers {size} now, so its pod will wait: the largest offers {format_size(largest)}"
+        yield comparable(
+            f"no GPU offers {size} now, so its pod will wait: the largest offers {format_size(largest)}",
+            exact=False,
+        )
     # A selector may keep it off the GPU that it would just miss.
     for kind in kinds if not share.ask.selectors else ():
         half = kind.memory // 2 // MIB * MIB
         if half < memory <= half * _NEAR_HALF:
-            yield (
+            yield comparable(
                 f"two shares of {size} do not fit one {kind.product}, "
-                f"which offers {format_size(kind.memory)}: two of {format_size(half)} would"
+                f"which offers {format_size(kind.memory)}: two of {format_size(half)} would",
+                exact=False,
             )
             break

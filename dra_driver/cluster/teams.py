@@ -20,6 +20,7 @@ from dra_driver.kube import Json
 from dra_driver.policy.classes import read_reservations, reservation_of
 from dra_driver.reservations import Reservations, steer
 from dra_driver.sizes import format_size
+from dra_driver.wording import comparable
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,7 +129,7 @@ def above_budget(namespace: str, guarantee: Budget | None, budget: Budget | None
     """A warning, if the namespace can never have all of its guarantee."""
     if not (guarantee and budget) or budget.problem or guarantee.memory <= budget.memory:
         return None
-    return (
+    return comparable(
         f"The guarantee of {namespace}, {format_size(guarantee.memory)}, is above its budget of "
         f"{format_size(budget.memory)}, which is all that it can get: lower the one or raise the other."
     )
@@ -139,7 +140,7 @@ def overpromised(guarantees: Mapping[str, Budget], capacity: int | None) -> str 
     total = sum(each.memory for each in guarantees.values())
     if capacity is None or total <= capacity:
         return None
-    return (
+    return comparable(
         f"Guarantees add up to {format_size(total)}, but the cluster's GPUs have {format_size(capacity)} "
         "now, so not all can be kept at once: lower some, or add GPUs."
     )

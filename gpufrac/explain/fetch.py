@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from dra_driver.cluster.needs import PodClaim, extended_resource_claim
 from dra_driver.cluster.node_filters import read_volumes
-from dra_driver.cluster.pods import Pod
+from dra_driver.cluster.pods import LIVE_PODS, Pod
+from dra_driver.cluster.pods import read_pod as summarise_pod
 from dra_driver.errors import GpufracError
 from dra_driver.kube import (
     CLAIM_TEMPLATES,
@@ -48,6 +49,11 @@ def read_pod(kube: Kube, namespace: str, name: str) -> PodFacts:
     forbidden_here = forbidden(kind for kind, is_hidden in hidden.items() if is_hidden)
     unseen = tuple(dict.fromkeys((*snapshot.unseen, *forbidden_here)))
     room = _room_facts(kube, snapshot.pods.get(pod["metadata"]["uid"]))
+    is_replica = "pod-template-hash" in pod["metadata"].get("labels", {})
+    lacks_a_claim = is_replica and any(each.template_name and not each.claim for each in claims)
+    neighbours = (
+        listed(kube, PODS.path(namespace), summarise_pod, fieldSelector=LIVE_PODS) if lacks_a_claim else ()
+    )
     return PodFacts(
         pod,
         claims,
@@ -56,6 +62,7 @@ def read_pod(kube: Kube, namespace: str, name: str) -> PodFacts:
         replace(snapshot, unseen=unseen),
         room,
         dict(_logs(kube, pod)),
+        neighbours or (),
     )
 
 

@@ -7,6 +7,7 @@ from controller.translation.claims.near_misses import misplaced_in
 from controller.translation.keys import fraction_annotations
 from controller.translation.workloads import Site
 from dra_driver.cluster.needs import Need, PodClaim, read_needs
+from dra_driver.cluster.pods import Pod
 from dra_driver.cluster.snapshot import Gpu, Snapshot, assemble, read_shares
 from dra_driver.kube import Json
 from dra_driver.sizes import format_size
@@ -26,7 +27,7 @@ from gpufrac.explain.containers import (
     last_end,
     statuses_of,
 )
-from gpufrac.explain.team_limits import awaits_its_turn, over_budget, refused_allocation
+from gpufrac.explain.team_limits import awaits_its_turn, over_budget, refused_allocation, rollout_over_budget
 
 _PREPARE_FAILURE = "FailedPrepareDynamicResources"
 # What the plugin reports about a container that has run, by the event's reason.
@@ -50,6 +51,8 @@ class PodFacts:
     room: RoomFacts | None = None
     # By container: the end of the log of its last run, if that failed.
     logs: Mapping[str, str] = field(default_factory=dict)
+    # The pods of its namespace, read only for a Deployment's pod that lacks a claim.
+    neighbours: Sequence[Pod] = ()
 
     @property
     def notice(self) -> Notice | None:
@@ -140,7 +143,7 @@ def _before_scheduling(facts: PodFacts, outcomes: Sequence[Outcome]) -> Iterator
     if facts.pod["status"].get("phase") == "Running":
         return
     if over := over_budget(facts.pod, facts.claims, facts.snapshot.teams):
-        yield over
+        yield rollout_over_budget(facts.pod, facts.claims, facts.snapshot, facts.neighbours) or over
     for entry in facts.claims:
         if not entry.claim and (entry.missing or not over):
             yield from _absent_claim(facts, entry)

@@ -1,15 +1,18 @@
 """When it is a budget or a reserved tier that keeps a pod waiting."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from dra_driver.charges import BUDGET_ANNOTATION, read_wanted
 from dra_driver.cluster.needs import Need, PodClaim
+from dra_driver.cluster.pods import Pod
 from dra_driver.cluster.snapshot import Snapshot
 from dra_driver.cluster.teams import Teams
 from dra_driver.kube import Json
 from dra_driver.names import DRIVER
 from dra_driver.sizes import format_size
 from dra_driver.waiting.reasons import Finding, Reason
+from dra_driver.waiting.rollouts import deadlocked, staying_predecessors
 from dra_driver.waiting.tiers import JOIN_TIER
 from dra_driver.waiting.unschedulable import Waiter
 from dra_driver.waiting.verdict import why_waiting
@@ -52,6 +55,20 @@ def over_budget(pod: Json, claims: Sequence[PodClaim], teams: Teams) -> Finding 
             message += f" Of that, {format_size(waiting)} is kept for what waits: {waiting_names(account)}."
     wait = "" if needed > budget else " It starts by itself when there is room, in order of priority."
     return Finding(Reason.OVER_BUDGET, message, f"Ask for less, or {_RAISE}.{wait}")
+
+
+def rollout_over_budget(
+    pod: Json, claims: Sequence[PodClaim], snapshot: Snapshot, neighbours: Sequence[Pod]
+) -> Finding | None:
+    """For a pod that is over its budget: whether it is only its own predecessors that take that up."""
+    own = next((each for each in neighbours if each.uid == pod["metadata"]["uid"]), None)
+    if not (own and (old := staying_predecessors(own, neighbours))):
+        return None
+    shares = (share for gpu in snapshot.gpus for share in gpu.shares)
+    freed = sum(share.memory or 0 for share in shares if share.pod_uids and old.issuperset(share.pod_uids))
+    account = (snapshot.teams.accounts or {})[own.namespace]
+    after = replace(snapshot.teams, accounts={own.namespace: replace(account, used=account.used - freed)})
+    return None if over_budget(pod, claims, after) else deadlocked(own, len(old), "part of the budget")
 
 
 def awaits_its_turn(failure: str) -> Finding | None:

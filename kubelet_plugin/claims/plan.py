@@ -17,6 +17,7 @@ from dra_driver.names import Burst, Enforcement, Mode
 from dra_driver.shares import Grant, allocation_of, read_grants
 from dra_driver.sharing import DEFAULT_TIER
 from dra_driver.sizes import format_size
+from dra_driver.wording import comparable
 from kubelet_plugin.devices.discovery import Machine
 from kubelet_plugin.devices.offers import Offer, why_no_reclaim
 from kubelet_plugin.records import MpsAccess, PodRef, Record, Share
@@ -101,7 +102,9 @@ def _why_not_beside(share: Share, present: list[Share], offer: Offer) -> str | N
         return f"{share.gpu} already has its {offer.max_shares} shares"
     free = offer.capacity - sum(other.memory for other in present)
     if share.memory > free:
-        return f"{share.gpu} has {format_size(max(free, 0))} free, less than {format_size(share.memory)}"
+        return comparable(
+            f"{share.gpu} has {format_size(max(free, 0))} free, less than {format_size(share.memory)}"
+        )
     return None
 
 
@@ -159,8 +162,10 @@ def _limit(grant: Grant, offer: Offer, config: RequestConfig, memory: int) -> in
         return memory
     if limit < memory:
         raise GpufracError(
-            f"request {grant.request}: its limit, {format_size(limit)} on this GPU, is below its "
-            f"{format_size(memory)}: raise memoryLimit or portionLimit, or remove it"
+            comparable(
+                f"request {grant.request}: its limit, {format_size(limit)} on this GPU, is below its "
+                f"{format_size(memory)}: raise memoryLimit or portionLimit, or remove it"
+            )
         )
     return min(limit, offer.capacity)
 

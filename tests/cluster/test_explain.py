@@ -116,7 +116,7 @@ def test_failures_on_the_node_and_an_eviction(cluster):
         start(cluster, "owner", "60Gi", selector=on_gpus(0), command=["gpu-alloc", "--hold", "50Gi"])
 
         cluster.wait_for_event("unprepared", "FailedPrepareDynamicResources")
-        expect(cluster, "unprepared", "PrepareFailed", "7.8Gi on this GPU, is below its 40Gi")
+        expect(cluster, "unprepared", "PrepareFailed", "8000Mi on this GPU, is below its 40960Mi")
         cluster.wait_for_phase("unhooked", phase="Failed")
         expect(cluster, "unhooked", "ContainerRefused", "cannot limit it to 1Gi")
     finally:

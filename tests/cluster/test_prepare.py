@@ -233,7 +233,8 @@ def test_limits_and_accounting_hold_when_all_that_is_stored_is(cluster, kubelet,
     )
     assert not allocates(cluster, "one", "60Gi")
     assert (
-        "free, less than 30Gi" in kubelet.prepare(claim(result(gpus[7], "30Gi"), mode="sm-sharing"))[0].error
+        "free, less than 30720Mi"
+        in kubelet.prepare(claim(result(gpus[7], "30Gi"), mode="sm-sharing"))[0].error
     )
     cluster.exec("one", "touch /tmp/stop", check=False)
     cluster.wait_for(lambda: restarts(cluster, "one") == 1, "a restart")

@@ -19,6 +19,7 @@ from controller.translation.model import (
 from dra_driver.devices import GpuKind
 from dra_driver.names import Mode
 from dra_driver.sizes import format_size
+from dra_driver.wording import comparable
 
 _WHY_SLOTS = "this cluster has no consumable capacity, so its GPUs are split into slots"
 _GATE = "turn on the feature gate DRAConsumableCapacity"
@@ -99,8 +100,10 @@ def _only_slots(fraction: GpuFraction, gpus: Sequence[GpuKind], queued: bool) ->
     if not counts:
         assert isinstance(fraction.amount, Size)
         raise UnknownSizeError(
-            f"{_WHY_SLOTS}, and the slots of none add up to {format_size(fraction.amount.request)}: "
-            f"ask for {format_size(max(gpu.memory for gpu in gpus))} at most"
+            comparable(
+                f"{_WHY_SLOTS}, and the slots of none add up to {format_size(fraction.amount.request)}: "
+                f"ask for {format_size(max(gpu.memory for gpu in gpus))} at most"
+            )
         )
     usable = tuple(count for count in counts if count <= MOST_SLOTS)
     if not usable:
