@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks.speed import admission, footprint, pods, prepare, scale
+from benchmarks.speed import admission, footprint, pods, prepare, scale, watching
 from benchmarks.speed.figures import Figure
 from benchmarks.speed.stage import Stage
 from sandbox import collector
@@ -14,7 +14,8 @@ from sandbox.client import Sandbox
 from sandbox.settings import Settings
 
 PARTS = {
-    module.__name__.rpartition(".")[2]: module for module in (prepare, pods, admission, footprint, scale)
+    module.__name__.rpartition(".")[2]: module
+    for module in (prepare, pods, watching, admission, footprint, scale)
 }
 _TRACING = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.ENVIRONMENT["OTEL_EXPORTER_OTLP_ENDPOINT"]}
 

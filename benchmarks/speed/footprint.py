@@ -82,12 +82,15 @@ def idle_cpu_percent(stage: Stage) -> float:
     return (stage.cpu_seconds("plugin") - before) / _IDLE_SECONDS * 100
 
 
-def _idle(stage: Stage) -> Iterator[Figure]:
-    def writes() -> float:
-        return sum(map(float, _WRITE.findall(stage.kube.read("/metrics").decode())))
+def api_writes(stage: Stage) -> float:
+    return sum(map(float, _WRITE.findall(stage.kube.read("/metrics").decode())))
 
+
+def _idle(stage: Stage) -> Iterator[Figure]:
     time.sleep(15)  # For the claims' statuses to be written.
-    written, percent = writes(), idle_cpu_percent(stage)
+    written, percent = api_writes(stage), idle_cpu_percent(stage)
     baseline = f"380 shares, {_IDLE_SECONDS} s"
     yield Figure("idle_cpu", "Plugin idle CPU, of one core", percent, "%", 0.5, baseline)
-    yield Figure("idle_writes", "API writes when idle", writes() - written, "", 0, f"{written:.0f} before")
+    yield Figure(
+        "idle_writes", "API writes when idle", api_writes(stage) - written, "", 0, f"{written:.0f} before"
+    )

@@ -13,7 +13,6 @@ from pathlib import Path
 from benchmarks.fleet import in_parallel, wait_until
 from benchmarks.speed import bare_driver
 from benchmarks.speed.figures import Figure, beyond, cpu_of_each, milliseconds, p50
-from benchmarks.speed.footprint import idle_cpu_percent
 from benchmarks.speed.stage import NAMESPACE, TEMPLATE, Stage, pod
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLAIMS, PODS
@@ -76,11 +75,6 @@ def measure(stage: Stage) -> Iterator[Figure]:
     yield _over_plain(1, ours, plain)
     with bare_driver.bare_driver(stage):
         yield from _burst(pods)
-    pods.start(_BURST, TEMPLATE)
-    time.sleep(10)
-    percent, title = idle_cpu_percent(stage), f"Plugin CPU, of one core, watching {_BURST} containers"
-    yield Figure("watching_cpu", title, percent, "%", None, "each limit is read every 5 s")
-    pods.clear()
     pods.start(1, TEMPLATE)
     yield _hook(stage)
     pods.clear()

@@ -13,6 +13,7 @@ from controller.serving.registration import CONFIGURATION
 from controller.serving.review import Kind
 from dra_driver.kube import PODS, Json, Resource
 from dra_driver.watching import Watcher
+from sandbox.settings import CONTROLLER_PORT
 
 _NODES = (50, 500)
 _CLAIMS_A_NODE = 20
@@ -41,6 +42,7 @@ def _at_size(stage: Stage, added: set[str], size: int, small: float, empty: floa
     admission = p50(pod_creations(stage, _CALLS)[0])
     baseline = f"{admission:.1f} ms over {small:.1f} ms on one node"
     yield Figure(f"scale_admission/{size}", f"Admission p50, {where}", admission / small, "x", 2, baseline)
+    yield _scrape(stage, where, size)
     memory = stage.resident_mib("controller-0")
     yield Figure(
         f"scale_memory/{size}", f"Controller memory, {where}", memory, "MiB", 300, f"{empty:.0f} MiB on one"
@@ -54,6 +56,13 @@ def _at_size(stage: Stage, added: set[str], size: int, small: float, empty: floa
     seconds = p50([run("status") for _ in range(3)])
     profile = cpu_of_each(stage.cpu_profile() - before, 3)
     yield Figure(f"scale_status/{size}", f"gpufrac status, {where}", seconds, "s", 5, baseline, profile)
+
+
+def _scrape(stage: Stage, where: str, size: int) -> Figure:
+    page = f"http://{stage.sandbox.settings.controllers['controller-0']}:{CONTROLLER_PORT}/metrics"
+    series = sum(not line.startswith("#") for line in stage.sandbox.http_get(page).text.splitlines())
+    took = p50([milliseconds(lambda: stage.sandbox.http_get(page)) for _ in range(5)])
+    return Figure(f"scale_scrape/{size}", f"A scrape, {where}", took, "ms", None, f"{series:,} series")
 
 
 def wait_until_quiet(stage: Stage) -> None:

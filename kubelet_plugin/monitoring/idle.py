@@ -59,6 +59,11 @@ class IdleClocks:
         if self._directory and (since or earlier.since):
             times.save(self._directory / f"{gpu}.json")
 
+    def longest_seconds(self) -> float:
+        return max(
+            (t.read_at - min(t.since.values()) for t in list(self._times.values()) if t.since), default=0
+        )
+
     def span(self, gpu: str, tenant: str) -> tuple[float, float] | None:
         """Since when it is idle, and for how many seconds, which is 0 while it computes. None is unknown."""
         times = self._times.get(gpu)

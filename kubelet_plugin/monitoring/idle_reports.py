@@ -42,6 +42,9 @@ class IdleReports:
 
     def turn(self) -> None:
         """Raises GpufracError at the first write that fails, so that no later one confirms what is untrue."""
+        has_spoken = any(said.since != {} for said in self._said.values())
+        if not has_spoken and self._clocks.longest_seconds() < self._after_seconds:
+            return  # Most turns, and far cheaper than a look at each claim.
         while change := self._next_change():
             record, idle = change
             said, now = self._said[record.uid], self._clock()
