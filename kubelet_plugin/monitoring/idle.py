@@ -5,8 +5,10 @@ A tenant is a container with a fraction, named by its ID, or a claim of the whol
 
 import time
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 
+from dra_driver.errors import GpufracError
 from kubelet_plugin.host.files import Stored
 
 # Use may go unseen while nobody looks. A restart of the plugin fits in this, and an outage does not.
@@ -57,7 +59,9 @@ class IdleClocks:
         since = {tenant: read_at if did else known.get(tenant, read_at) for tenant, did in computed.items()}
         self._times[gpu] = times = IdleTimes(read_at=read_at, since=since)
         if self._directory and (since or earlier.since):
-            times.save(self._directory / f"{gpu}.json")
+            # The GPU's upkeep must go on. A file that falls behind shows a gap, and so is not believed.
+            with suppress(GpufracError):
+                times.save(self._directory / f"{gpu}.json")
 
     def longest_seconds(self) -> float:
         return max(

@@ -13,6 +13,7 @@ from dra_driver.names import Mode
 from dra_driver.sizes import MIB
 from kubelet_plugin.claims.store import ClaimStore
 from kubelet_plugin.host.files import NewerFormatError
+from kubelet_plugin.monitoring.idle import IdleTimes
 from kubelet_plugin.mps.layout import Layout
 from kubelet_plugin.prepare.gpu_settings import Originals
 from kubelet_plugin.publish.health import StoredFaults
@@ -23,6 +24,7 @@ FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
 KINDS = {
     "claims/*": Record,
     "settings/*": Originals,
+    "idle/*": IdleTimes,
     "health.json": StoredFaults,
     "shapes.json": StoredShapes,
 }
@@ -32,7 +34,7 @@ FILES = [
     for path in sorted(FORMAT_1.glob(pattern))
 ]
 # Their keys are names or numbers, not fields.
-MAPS = {"holders", "faults", "shapes", "values"}
+MAPS = {"holders", "faults", "shapes", "values", "since"}
 
 
 def with_unknown_fields(value, is_map=False):
