@@ -123,6 +123,30 @@ def test_packing_costs_a_pod_nothing_under_resource_quotas(cluster):
     ]
 
 
+def test_a_steered_pod_without_a_gpu_leaves_the_emptiest_node_to_its_gpus(cluster):
+    args = cluster.sandbox.settings.args
+    cluster.sandbox.reconfigure(args={**args, "controller": ["--steer-other-pods"]})
+    try:
+        with tenants_on(cluster, like_nodes(2, "h100=1")) as (kube, _, tenants):
+            path, web = PODS.path(tenants.namespace), fleet_pod("web", {}, requests={"cpu": "100"})
+
+            def is_steered(pod):
+                return "affinity" in kube.create(path, pod, dryRun="All")["spec"]
+
+            tenants.add_all([fraction("tenant", 70000)])
+            (share,) = tenants.settled_shares()
+            cluster.wait_for(lambda: is_steered(web), "the controller to know the pods")
+            tenants.add_all([web])
+            assert kube.get(PODS.path(tenants.namespace, "web"))["spec"]["nodeName"] == share.node
+
+            owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "agent", "uid": "1"}
+            agent = fleet_pod("agent", {}, requests={"cpu": "1"})
+            assert is_steered(agent)
+            assert not is_steered(agent | {"metadata": {"name": "agent", "ownerReferences": [owner]}})
+    finally:
+        cluster.sandbox.reconfigure(args=args)
+
+
 def test_the_benchmark_counts_what_the_scheduler_allocated(cluster):
     with tenants_on(cluster, like_nodes(2, "h100=2")) as (kube, fleet, tenants):
         # Few seeds fit on four GPUs however a wave's pods happen to split them between the modes.
