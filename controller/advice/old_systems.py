@@ -18,9 +18,12 @@ _HAMI_VARIABLES = (
     "CUDA_(DEVICE_(MEMORY|SM)_LIMIT(_[0-9]+)?|OVERSUBSCRIBE|DISABLE_CONTROL|TASK_PRIORITY)"
     "|GPU_CORE_UTILIZATION_POLICY"
 )
-_SHARING_LABELS = r"nvidia[.]com/(gpu[.](replicas|sharing-strategy)|mps[.]capable)|[\w.-]{1,63}-SHARED"
+_SHARING_LABELS = (
+    r"nvidia[.]com/(gpu[.](replicas|sharing-strategy)|mps[.]capable)|[\w.-]{1,63}-SHARED"
+    "|cloud[.]google[.]com/gke-(gpu-(sharing-strategy|partition-size)|max-shared-clients-per-gpu)"
+)
 # For the API server to match on, in a pod's text.
-HINT_PATTERN = f"{_KAI_VARIABLES}|{_HAMI_VARIABLES}|-SHARED|annotations.{{2}}gpu-"
+HINT_PATTERN = f"{_KAI_VARIABLES}|{_HAMI_VARIABLES}|-SHARED|gke-(gpu|max-shared)-|annotations.{{2}}gpu-"
 
 
 def untranslated_names(pod: SeenPod, offered: Collection[str] = ()) -> Iterator[str]:
@@ -53,7 +56,7 @@ def lost_expectations(pod: SeenPod) -> Iterator[str]:
     if label := re.search(_SHARING_LABELS, json.dumps([spec.get("nodeSelector"), required])):
         yield (
             f"it chooses its nodes by {label[0]}, which follows the device plugin's sharing: "
-            "choose them by another label"
+            "choose them by another label, and ask for the size that it had there"
         )
 
 

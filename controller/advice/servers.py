@@ -107,7 +107,7 @@ def advise(container: str, sizing: Sizing, allowance: Allowance) -> str | None:
     if taken < WASTEFUL_BELOW * allowance.request:
         return comparable(
             f"container {container}: {setting} is a part of its fraction and not of the whole GPU, so it "
-            f"uses {shown(taken)} of its {shown(allowance.request)}: set {right}, or request less",
+            f"uses only {shown(taken)} and books {shown(allowance.request)}: set {right}, or request less",
             exact=False,
         )
     return None

@@ -133,7 +133,7 @@ def test_a_hand_written_claim_in_a_file_is_checked_with_its_pod():
         args=["--gpu-memory-utilization=0.2"],
         securityContext={"privileged": True},
     )
-    assert_says(said(claim_template("t", "20Gi"), server), "uses 4Gi of its 20Gi", "privileged")
+    assert_says(said(claim_template("t", "20Gi"), server), "only 4Gi and books 20Gi", "privileged")
     assert_says(said(claim_template("t", "20Gi", device_class="nic.example.com"), server))
     assert_says(said(claim_template("t", device_class="gpu.nvidia.com")), "NVIDIA's DRA driver")
     assert_says(said(claim_template("t", "20Gi", memoryLimit="1Gi")), "^Error: .*below the request")
@@ -404,6 +404,14 @@ DOWNWARD = {"name": "MIB", "valueFrom": {"fieldRef": {"fieldPath": "metadata.ann
         (with_container(args=["CUDA_VISIBLE_DEVICES=${NVIDIA_VISIBLE_DEVICES} run"]), "`void`"),
         (with_container(env=[DOWNWARD]), "MIB will be empty"),
         (pod(SMALL, nodeSelector={"pool": "h100", "nvidia.com/gpu.product": "T4-SHARED"}), "T4-SHARED"),
+        (
+            with_container(
+                {},
+                spec={"nodeSelector": {"cloud.google.com/gke-gpu-sharing-strategy": "time-sharing"}},
+                resources={"limits": {GPU: 1}},
+            ),
+            "gke-gpu-sharing-strategy, which follows",
+        ),
     ],
 )
 def test_ways_around_the_limit_and_what_the_old_system_gave(manifest, says):
