@@ -29,6 +29,9 @@ _UNTOLD_GPUS = 8
 # Against a mismatch of CPU by a factor of e: the same of RAM, and each GPU of a node that is still empty.
 _RAM_WEIGHT = 0.3
 _EMPTY_WEIGHT = 0.05
+# In GPUs left over. If a burst has taken the room for which a node was named, the pod opens an idle GPU
+# there. On a node with none, it goes on to the next name.
+_BESIDE_IDLE = 0.25
 
 
 class Amounts(NamedTuple):
@@ -125,7 +128,8 @@ def best_nodes(
                 ]
         if len(left) >= wish.gpus:
             # The mean, because the scheduler takes any of them.
-            joining.append((sum(left) / len(left), chance(), node.hostname))
+            leftover = sum(left) / len(left) + (_BESIDE_IDLE if idle and not cpu_is_short else 0)
+            joining.append((leftover, chance(), node.hostname))
         elif cpu_is_short and len(left) + idle >= wish.gpus:
             opening.append((_mismatch(node, wish.requests, part * wish.gpus), chance(), node.hostname))
     joined, opened = ([name for *_, name in heapq.nsmallest(_NAMED, each)] for each in (joining, opening))

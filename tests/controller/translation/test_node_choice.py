@@ -49,6 +49,12 @@ def test_the_tightest_gpu_in_use_comes_first_and_idle_ones_only_where_cpu_is_sho
     assert order(wish(30), nodes) == ["tight", "middle", "loose", "too-full", "idle"]
 
 
+def test_a_node_where_a_burst_could_open_no_idle_gpu_comes_before_a_slightly_tighter_one():
+    nodes = [room("beside-idle", 35), room("all-in-use", 50, gpus=1), room("far-looser", 90, gpus=1)]
+    assert order(wish(30), nodes, short=False) == ["all-in-use", "beside-idle", "far-looser"]
+    assert order(wish(30), nodes) == ["beside-idle", "all-in-use", "far-looser"]
+
+
 def test_no_node_is_named_for_room_that_the_pod_cannot_or_should_not_take():
     nodes = [
         room("other-mode", Opening(Mode.SM_SHARING, 50), gpus=1),
