@@ -13,7 +13,7 @@ from controller.room.progress import Progress
 from controller.room.reports import HOLDS, PLANNING, Reports
 from controller.room.setbacks import Setbacks
 from controller.room.steps import apart_from
-from dra_driver.cluster.holds import Hold, Reason
+from dra_driver.cluster.holds import Hold, Reason, hold_name
 from dra_driver.cluster.node_filters import Volumes, read_volumes
 from dra_driver.cluster.pods import Pod
 from dra_driver.cluster.snapshot import Snapshot
@@ -80,8 +80,14 @@ class Engine:
             self.drop_holds()
         if self._settings.preemption is Preemption.OFF:
             return
-        self.view.start()
-        if not self.view.is_current():
+        is_current = False
+        try:
+            self.view.start()
+            is_current = self.view.is_current()
+        finally:
+            if not is_current:
+                self._tend_blindly()
+        if not is_current:
             return
         failure = None
         for claim in self.store.claims():
@@ -102,6 +108,15 @@ class Engine:
     def drop_holds(self) -> None:
         for claim in self.store.claims():
             self.store.drop(claim.name)
+
+    def _tend_blindly(self) -> None:
+        """Without a view, holds still end on time, and are taken over before the last leader's pod goes."""
+        now = self._clock()
+        for claim in self.store.claims():
+            if claim.hold and now < claim.hold.deadline:
+                self.store.save(claim.hold)
+            else:
+                self.store.drop(claim.name)
 
     def _cluster_changed(self) -> None:
         # A hold's pod waits for this. Planning can wait for the next turn.
@@ -128,21 +143,29 @@ class Engine:
         outlook = Outlook(self._look(), self._settings, now, self._setbacks.spared(now))
         self._setbacks.keep_only(outlook.snapshot.pods.keys())
         self._told_at = {uid: at for uid, at in self._told_at.items() if now - at < _DRY_RUN_AGAIN_SECONDS}
-        self._finished_with = None
-        try:
-            for pod in outlook.waiting():
+        self._finished_with, failure = None, None
+        for pod in outlook.waiting():
+            try:
                 is_planned = pod.uid not in state[1] and self._leading() and self._consider(pod, outlook)
-                if is_planned and time.monotonic() - began > _PLANNING_SECONDS:
-                    self.wake.set()
-                    return
+            except GpufracError as error:  # One pod's trouble must not keep the others waiting.
+                is_planned, failure = True, GpufracError(f"no room is made for {pod.title}: {error}")
+                self._setbacks.pause(pod.uid, now, after_evictions=False)
+            if is_planned and time.monotonic() - began > _PLANNING_SECONDS:
+                self.wake.set()
+                break
+        else:
             self._finished_with = state
-        finally:
-            self._spent += time.monotonic() - began
+        self._spent += time.monotonic() - began
+        if failure:
+            raise failure
 
     def _consider(self, pod: Pod, outlook: Outlook) -> bool:
         """Whether it had to plan."""
         holds = self._holds(outlook.now)
         own = next((each for each in holds if each.waiter and each.waiter.uid == pod.uid), None)
+        # Its last plan was called off, and a new one would replace what that still owes to moved pods.
+        if not own and any(each.name == hold_name(pod.uid) for each in holds):
+            return False
         outranks = pod.priority > outlook.lowest_priority or any(
             pod.priority >= p for p in outlook.kept_from.values()
         )
@@ -187,7 +210,9 @@ class Engine:
         if self._settings.preemption is not Preemption.ON:
             return False
         if own:
-            if own.deadline - outlook.now < WAITING_SECONDS / 2:
+            if outlook.shuts_out_an_equal(own):
+                self.store.drop(own.name)
+            elif own.deadline - outlook.now < WAITING_SECONDS / 2:
                 self._renew(pod, own, outlook, volumes)
             return False
         waiters = [each for each in self.store.in_force(outlook.now) if each.reason is Reason.WAITING]
@@ -197,6 +222,8 @@ class Engine:
             else None
         )
         if (last and last.bookings[0].priority >= pod.priority) or not (hold := planner.place_to_wait()):
+            return False
+        if outlook.shuts_out_an_equal(hold):
             return False
         if last:
             self.store.drop(last.name)

@@ -117,6 +117,10 @@ class HoldClaim:
     owner: str
 
 
+def hold_name(pod_uid: str) -> str:
+    return f"hold-{pod_uid}"
+
+
 def read_hold(claim: Json) -> HoldClaim | None:
     metadata, allocation = claim["metadata"], allocation_of(claim)
     if (text := (metadata.get("annotations") or {}).get(ANNOTATION)) is None:

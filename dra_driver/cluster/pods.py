@@ -83,6 +83,8 @@ class Pod:
     volumes: tuple[str, ...] = ()
     # The UID of an owner that would put a like pod in its place.
     replaced_by: str = ""
+    # Whether any owner might, a Job too.
+    has_controller: bool = False
     may_move: bool = True
     idle_timeout: IdleTimeout | None = None
     is_pending: bool = True
@@ -91,6 +93,8 @@ class Pod:
     is_in_gang: bool = False
     # Why the scheduler found no node for it, in the scheduler's words.
     unschedulable: str = ""
+    # The node whose CPU and RAM the scheduler keeps for it, having preempted pods there.
+    nominated_to: str = ""
     # The name of the Deployment whose ReplicaSet owns it.
     deployment: str = ""
 
@@ -130,6 +134,7 @@ def read_pod(pod: Json) -> Pod:
             if "persistentVolumeClaim" in each or "ephemeral" in each
         ),
         replaced_by=sys.intern(replacing_owner(pod)),
+        has_controller=any(each.get("controller") for each in metadata.get("ownerReferences") or ()),
         may_move=annotations.get(_SAFE_TO_EVICT, "").strip().lower() != "false",
         idle_timeout=read_idle_timeout(pod),
         is_pending=status.get("phase", "Pending") == "Pending",
@@ -137,6 +142,7 @@ def read_pod(pod: Json) -> Pod:
         is_queued_by_kueue=any(key.startswith("kueue.x-k8s.io/") for key in (*labels, *annotations)),
         is_in_gang="schedulingGroup" in spec or "workloadRef" in spec,
         unschedulable=scheduled.get("message", "") if scheduled.get("reason") == "Unschedulable" else "",
+        nominated_to=status.get("nominatedNodeName", ""),
         deployment=sys.intern(_deployment_of(metadata, labels)),
     )
 

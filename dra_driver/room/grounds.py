@@ -37,21 +37,12 @@ def for_loss(
             return rank(Reason.RECLAIM, priority)
         return rank(Reason.PRIORITY, priority) if priority < waiter.priority else None
 
-    def would_take_it_back(pod: Pod) -> bool:
-        """Whether the pod that replaces `pod` could evict `waiter`, so that both would end for nothing."""
-        if not (pod.replaced_by and pod.spec.may_preempt):
-            return False
-        if pod.namespace != waiter.namespace and outlook.left_of_guarantee(waiter.namespace) is not None:
-            if by_guarantee:
-                return False
-            if (left := outlook.left_of_guarantee(pod.namespace)) is not None and left >= 0:
-                return True
-        return pod.priority > waiter.priority
-
     def grounds(pod: Pod) -> Rank | None:
         if not _may_be_evicted(outlook, pod):
             return None
-        if pod.uid in outlook.idle and not (heed_replacements and would_take_it_back(pod)):
+        if pod.uid in outlook.idle and not (
+            heed_replacements and _would_take_it_back(outlook, pod, waiter, by_guarantee=by_guarantee)
+        ):
             return rank(Reason.IDLE, pod.priority)
         return judge(pod.namespace, pod.priority)
 
@@ -80,6 +71,8 @@ def for_move(outlook: Outlook, waiter: Pod | None, has_somewhere_to_go: Callable
             and _may_be_evicted(outlook, pod)
             # Only the scheduler could tell where its replacement may go.
             and not pod.spec.must_spread
+            # The pods that it must be near could be moved as well.
+            and not pod.spec.affinity
             and not any(each.is_standalone for each in pod.claims)
             and would_get_its_claims(pod.namespace)
             and has_somewhere_to_go(pod)
@@ -92,6 +85,36 @@ def for_move(outlook: Outlook, waiter: Pod | None, has_somewhere_to_go: Callable
 def for_waiting(pod: Pod) -> Rank:
     """Nobody is evicted: these are the pods to wait for. A Job's pod ends some day, and a server may not."""
     return rank(Reason.WAITING, not pod.spec.runs_to_completion)
+
+
+def _would_take_it_back(outlook: Outlook, pod: Pod, waiter: Pod, *, by_guarantee: bool) -> bool:
+    """Whether the pod that replaces `pod` could evict `waiter`, so that both would end for nothing.
+
+    Or it would only take the place of `waiter` in the line, as a replica of the same workload.
+    """
+    if pod.replaced_by and pod.replaced_by == waiter.replaced_by:
+        return True
+    if not (pod.has_controller and pod.spec.may_preempt):
+        return False
+    if pod.namespace != waiter.namespace and outlook.left_of_guarantee(waiter.namespace) is not None:
+        if by_guarantee:
+            return False
+        left = outlook.left_of_guarantee(pod.namespace)
+        if left is not None and left + _idle_beside(outlook, pod) >= 0:
+            return True
+    return pod.priority > waiter.priority
+
+
+def _idle_beside(outlook: Outlook, pod: Pod) -> int:
+    """The memory that its namespace could lose in the same plan, to other idle pods' eviction."""
+    return sum(
+        share.memory or 0
+        for gpu in outlook.nodes[pod.node].gpus
+        for share in gpu.shares
+        if share.namespace == pod.namespace
+        and pod.uid not in share.pod_uids
+        and any(uid in outlook.idle for uid in share.pod_uids)
+    )
 
 
 def _may_be_evicted(outlook: Outlook, pod: Pod) -> bool:

@@ -8,17 +8,19 @@ import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence, Set
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
 from dra_driver.claim_specs import requests_of
 from dra_driver.cluster.disruption_budgets import DisruptionBudget
+from dra_driver.cluster.fitting import BrokenSelectorError, UndecidedError
 from dra_driver.cluster.holds import Booking, Hold, Reason
 from dra_driver.cluster.needs import Need, needs_of
 from dra_driver.cluster.node_filters import NodeFilter, Volumes, lacking, other_objection
 from dra_driver.cluster.pods import Pod, PodSpec
 from dra_driver.cluster.snapshot import ClaimSummary, Gpu, Node, Snapshot
-from dra_driver.room.bookings import has_room, with_booking, without
+from dra_driver.room.bookings import fitter_for, has_room, with_booking, without
 from dra_driver.room.idle_pods import IdleSpell, past_their_timeouts
 from dra_driver.room.settings import RoomSettings
 
@@ -171,6 +173,36 @@ class Outlook:
             other_objection(pod) is None,
         )
 
+    def lacking_for(self, pod: Pod, node: Node) -> dict[str, int]:
+        """Of the node's CPU, RAM and the like, less what the scheduler keeps there for pods that go first."""
+        counted = {pod.uid, *(each.uid for each in self._arriving)}
+        ahead = (
+            each
+            for each in self._nominated
+            if each.nominated_to == node.name and each.priority >= pod.priority and each.uid not in counted
+        )
+        return lacking(replace(node, pods=(*node.pods, *ahead)), pod.spec.requests)
+
+    def shuts_out_an_equal(self, hold: Hold) -> bool:
+        """Whether a hold for a pod that may evict nobody is in the way of one with at least its priority.
+
+        Most such pods pass, since room is booked for them. This looks at those that are never planned for.
+        """
+        assert hold.waiter
+        node = self.nodes.get(hold.waiter.node)
+        for pod in self.waiting():
+            if not node or pod.priority < hold.waiter.priority:
+                break
+            if (self.settings.includes(pod) and not other_objection(pod)) or self.lacking_for(pod, node):
+                continue
+            needs = needs_from(claims_of(pod, self.snapshot) or {}, self.snapshot) or []
+            fitter = fitter_for(pod, needs)
+            with suppress(UndecidedError, BrokenSelectorError):
+                placement = next(fitter.placements(node), ()) if needs and fitter.is_open(node) else ()
+                if any(each.gpu.pool in hold.pools for each in placement):
+                    return True
+        return False
+
     def node_filter(self, pod: Pod, volumes: Volumes) -> NodeFilter:
         others = self._bound if _minds_others(pod.spec) else self._repelling
         return NodeFilter(pod, [*others, *self._arriving], self.snapshot, volumes)
@@ -188,6 +220,11 @@ class Outlook:
     @cached_property
     def _repelling(self) -> Sequence[Pod]:
         return [pod for pod in self._bound if pod.spec.anti_affinity]
+
+    @cached_property
+    def _nominated(self) -> Sequence[Pod]:
+        pods = self.snapshot.pods.values()
+        return [pod for pod in pods if pod.nominated_to and not (pod.node or pod.ends_by)]
 
     @cached_property
     def _bound(self) -> Sequence[Pod]:

@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from dra_driver.claim_specs import MOST_DEVICES
 from dra_driver.cluster.fitting import BrokenSelectorError, Placed, Placement, UndecidedError, amount_on
-from dra_driver.cluster.holds import Booking, Hold, Reason, Victim
+from dra_driver.cluster.holds import Booking, Hold, Reason, Victim, hold_name
 from dra_driver.cluster.node_filters import Volumes, lacking, other_objection
 from dra_driver.cluster.pods import Pod
 from dra_driver.cluster.snapshot import Gpu, Node
@@ -187,7 +187,7 @@ class Planner:
 
     def _explore(self, node: Node, pools: Set[str], terms: _Terms) -> None:
         """Fits the pod to the node as if all that may go had gone, and then sees who really has to."""
-        short_of = {} if Obstacle.RESOURCES in self._ignoring else lacking(node, self._pod.spec.requests)
+        short_of = {} if Obstacle.RESOURCES in self._ignoring else self._outlook.lacking_for(self._pod, node)
         # The scheduler stops at a node's first objection, so it has not judged the rest.
         unjudged = self._pod.spec.must_spread or self._volumes.need_the_scheduler
         if short_of and unjudged and Obstacle.NODE not in self._ignoring:
@@ -283,13 +283,14 @@ def make_hold(
     evicted = [] if reason is Reason.WAITING else [(pod, each.rank) for each in victims for pod in each.pods]
     # Those with a disruption budget first: if one is refused after all, nobody else has gone yet.
     evicted.sort(key=lambda each: not outlook.budgets_of(each[0]))
-    ending = (pod.ends_by for pod in outlook.snapshot.pods.values() if pod.ends_by and pod.node == node.name)
+    closed = {*pools, *(place.pool for each in bookings for place in each.places)}
+    ending = _awaited_ends(outlook, node.name, closed, bookings[0])
     last_end = max((outlook.now, *ending, *(outlook.now + pod.spec.grace_seconds for pod, _ in evicted)))
     return Hold(
-        name=f"hold-{uid}",
+        name=hold_name(uid),
         reason=reason,
         deadline=outlook.now + WAITING_SECONDS if reason is Reason.WAITING else last_end + OVERDUE_SECONDS,
-        pools=tuple(sorted({*pools, *(place.pool for each in bookings for place in each.places)})),
+        pools=tuple(sorted(closed)),
         bookings=tuple(bookings),
         victims=tuple(
             Victim(namespace=pod.namespace, name=pod.name, uid=pod.uid, reason=reason_of(ranked))
@@ -301,6 +302,14 @@ def make_hold(
             )
         ),
     )
+
+
+def _awaited_ends(outlook: Outlook, name: str, pools: Set[str], booking: Booking) -> list[float]:
+    """When the node's ending pods will have gone: those on `pools`, or all if their CPU or RAM is needed."""
+    node = next(each for each in outlook.snapshot.nodes if each.name == name)
+    tenants = {uid for gpu in node.gpus if gpu.pool in pools for each in gpu.shares for uid in each.pod_uids}
+    needs_all = lacking(node, booking.requests)
+    return [pod.ends_by for pod in node.pods if pod.ends_by and (needs_all or pod.uid in tenants)]
 
 
 def _uids(candidates: Sequence[Candidate]) -> set[str]:

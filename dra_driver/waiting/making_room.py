@@ -22,7 +22,8 @@ _ALONE = {
     Obstacle.BUDGET: "its namespace's GPU memory budget has no room for it",
     Obstacle.DISRUPTION_BUDGET: "a PodDisruptionBudget protects some of them",
     Obstacle.GUARANTEE: "that would take their namespace below its guarantee",
-    Obstacle.REPLACEMENT: "the pods that would replace those idle ones could take the room straight back",
+    Obstacle.REPLACEMENT: "those idle pods are its own workload's, or their replacements could take the "
+    "room straight back",
     Obstacle.RESOURCES: "their node would still lack the CPU, RAM or other resource that it requests",
     Obstacle.NODE: "its pod affinity, host ports, volumes or spread constraints may keep it off their node",
 }

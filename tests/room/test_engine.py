@@ -437,3 +437,79 @@ def test_a_plan_that_is_refused_half_way_is_tried_again_rather_than_wasted():
         rig.api.create, rig.api.refused = create, set()
         rig.turns(2)
         assert sorted(rig.api.evicted) == ["one", "two"]
+
+
+def add(rig, world, name):
+    rig.api.put(CLAIMS.path("team", f"{name}-gpu"), world.claims[name])
+    rig.api.put(PODS.path("team", name), world.pods[name])
+
+
+@pytest.mark.parametrize(
+    "unplanned",
+    [
+        {"marks": {"kueue.x-k8s.io/workload": "w"}},
+        {"schedulerName": "kai-scheduler"},
+        {"says": "0/2 nodes are available: 1 cannot allocate all claims, 1 node(s) had too many volumes. x"},
+    ],
+)
+@pytest.mark.parametrize(("priority", "size", "passes"), [(5, 10, True), (4, 10, False), (9, 55, False)])
+def test_a_waiting_pods_hold_is_lifted_for_its_equal_that_only_a_scheduler_can_place(
+    unplanned, priority, size, passes
+):
+    world = World(a=1)
+    world.running("low", "a", (0, 30))
+    world.waiting("patient", 60, priority=5, preemptionPolicy="Never")
+    with Rig(world) as rig:
+        rig.turns(2)
+        world.waiting("other", size, priority=priority, **unplanned)
+        add(rig, world, "other")
+        rig.turns()
+        assert (rig.refusal("other", "a/gpu-0", by_scheduler=True) is None) == passes
+        rig.api.end("other")
+        rig.turns()
+        assert rig.api.holds()
+
+
+def test_without_a_view_of_the_cluster_holds_are_still_taken_over_and_end_on_time(monkeypatch):
+    with Rig(crowded()) as rig:
+        rig.turns(1)
+        rig.__exit__()
+        rig.deaths += 1
+        rig._elect()
+        monkeypatch.setattr(rig.engine.view, "is_current", lambda: False)
+        rig.turns(1)
+        assert rig.api.holds()[0]["metadata"]["ownerReferences"][0]["uid"] == "controller-1"
+        rig.turns(1, seconds=200)
+        assert (rig.api.holds(), rig.api.evicted) == ([], [])
+
+
+def test_a_pod_whose_volume_cannot_be_read_keeps_no_other_waiting(monkeypatch):
+    world = crowded(size=40)
+    world.waiting("first", 40, priority=20, volumes=[{"name": "d", "persistentVolumeClaim": {}}])
+    with Rig(world) as rig:
+        find = rig.api.find
+
+        def without_volumes(path, **query):
+            if "persistentvolume" in path:
+                raise ApiError(403, "forbidden")
+            return find(path, **query)
+
+        monkeypatch.setattr(rig.api, "find", without_volumes)
+        with pytest.raises(GpufracError, match="team/first"):
+            rig.turns(1)
+        assert [each.waiter.name for each in rig.engine.store.in_force(rig.now)] == ["high"]
+
+
+def test_a_new_plan_for_a_pod_leaves_alone_what_its_last_one_owes_to_a_moved_pod():
+    world = World(a=1, b=1)
+    world.running("web", "a", (0, 30), owner="StatefulSet")
+    world.running("fixed", "b", (0, 40))
+    world.waiting("large", 60, priority=5)
+    with Rig(world, defragment=True) as rig:
+        rig.turns()
+        rig.api.put(CLAIMS.path("team", "large-gpu"), None)
+        rig.turns(1)
+        add(rig, world, "large")
+        rig.turns()
+        booked = [each for hold in rig.engine.store.in_force(rig.now) for each in hold.bookings]
+        assert [(each.name, each.node) for each in booked] == [("web", "b")]

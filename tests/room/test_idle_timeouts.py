@@ -112,6 +112,30 @@ def test_an_idle_pod_stays_if_its_replacement_would_evict_the_pod_that_got_its_r
     assert ("(reason: Idle)" if goes else "take the room straight back") in said
 
 
+def test_a_jobs_retry_counts_as_a_replacement():
+    world = notebook(priority=1, owner="Job")
+    world.waiting("job", 60)
+    assert world.victims("job") is None
+
+
+def test_idle_pods_stay_if_the_first_replacement_would_fit_the_guarantee_that_they_leave_unused():
+    world = World(a=1)
+    world.team("lab", "40Gi", idle="1m")
+    world.team("team", "0")
+    for name in ("one", "two"):
+        world.running(name, "a", (0, 30), namespace="lab", owner="ReplicaSet", age=500)
+        world.idle(name, 300)
+    world.waiting("job", 80)
+    assert world.victims("job") is None
+
+
+@pytest.mark.parametrize(("app", "victims"), [("notebook", None), ("another", {"notebook"})])
+def test_no_replica_goes_for_another_of_its_own_workload(app, victims):
+    world = notebook(owner="ReplicaSet")
+    world.waiting("new", 60, namespace="lab", owner="ReplicaSet", app=app)
+    assert world.victims("new") == victims
+
+
 def reasons(rig):
     return [(pod, reason) for pod, reason, _ in rig.api.events]
 

@@ -7,7 +7,7 @@ from dra_driver.cluster.node_filters import Volumes, other_objection, read_volum
 from dra_driver.cluster.pods import read_pod
 from dra_driver.room.defragmenting import defragment
 from dra_driver.room.outlook import OVERDUE_SECONDS
-from tests.room.worlds import World
+from tests.room.worlds import NOW, World
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 HOSTNAME = "kubernetes.io/hostname"
@@ -302,3 +302,36 @@ def test_no_pod_is_moved_out_of_a_budget_that_another_waits_for():
     world.waiting("claimless", 80)
     del world.claims["claimless"]
     assert defragment(world.outlook(), lambda pod: Volumes()) == []
+
+
+@pytest.mark.parametrize(("priority", "victims"), [(9, None), (8, {"low"})])
+def test_cpu_that_the_scheduler_keeps_for_a_nominated_pod_is_not_counted_on(priority, victims):
+    world = World(a=1)
+    world.running("low", "a", (0, 60))
+    world.without_gpu("preempted", "a", cpu=8)
+    world.delete("preempted")
+    world.without_gpu("nominated", "", cpu=8, priority=priority)["status"]["nominatedNodeName"] = "a"
+    world.waiting("high", 60, priority=9, cpu=4)["status"]["nominatedNodeName"] = "a"
+    assert world.victims("high") == victims
+
+
+@pytest.mark.parametrize(("cpu", "seconds"), [(0, 30), (4, 86400)])
+def test_a_hold_waits_for_an_ending_pod_only_if_it_needs_what_that_one_has(cpu, seconds):
+    world = World(a=1)
+    world.running("low", "a", (0, 60))
+    world.without_gpu("database", "a", cpu=8)
+    world.delete("database", ends_in=86400)
+    world.waiting("high", 60, priority=9, cpu=cpu)
+    assert world.planner("high").cheapest().deadline == NOW + seconds + 120
+
+
+def test_a_pod_is_not_moved_if_it_must_be_near_another():
+    world = World(a=2)
+    world.nodes["a"]["metadata"]["labels"]["host"] = "a"
+    near = [{"topologyKey": "host", "labelSelector": {"matchLabels": {"app": "fixed"}}}]
+    world.running("fixed", "a", (1, 40))
+    side = world.running("side", "a", (0, 30), owner="ReplicaSet")
+    world.waiting("large", 60)
+    assert world.victims("large", moves=True) == {"side"}
+    side["spec"]["affinity"] = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": near}}
+    assert world.victims("large", moves=True) is None
