@@ -68,8 +68,6 @@ class Reporter:
 
         `more` adds to the data of shares, by their places in the record.
         """
-        if record.uid in self._frozen:
-            return
         known = [fetched] if fetched and self._backlog.qsize() < _SHORT_BACKLOG else []
 
         def report() -> None:
@@ -77,14 +75,9 @@ class Reporter:
                 with suppress(ApiError):  # Most likely out of date, which is no reason for a pause.
                     self._write_status(record, json.loads(known.pop()), more or {})
                     return
-            try:
-                self._write_status(
-                    record, self._kube.find(CLAIMS.path(record.namespace, record.name)), more or {}
-                )
-            except ApiError as error:
-                if "is invalid: status.allocation" not in str(error):
-                    raise
-                self._unwritable(record)
+            self._write_status(
+                record, self._kube.find(CLAIMS.path(record.namespace, record.name)), more or {}
+            )
 
         self._submit(report)
 
@@ -149,6 +142,8 @@ class Reporter:
         self._patch_status(record, claim, statuses)
 
     def _patch_status(self, record: Record, claim: Json, statuses: list[Json]) -> None:
+        if record.uid in self._frozen:
+            return
         present = claim["status"].get("devices", [])
         ours = {(each["device"], each.get("shareID")): each for each in statuses}
         if [d.get("data") for d in present if d["driver"] == DRIVER] == [d["data"] for d in ours.values()]:
@@ -158,7 +153,12 @@ class Reporter:
             "metadata": {"resourceVersion": claim["metadata"]["resourceVersion"]},
             "status": {"devices": [*(d for d in present if d["driver"] != DRIVER), *ours.values()]},
         }
-        self._kube.patch(CLAIMS.path(record.namespace, record.name, "status"), patch)
+        try:
+            self._kube.patch(CLAIMS.path(record.namespace, record.name, "status"), patch)
+        except ApiError as error:
+            if "is invalid: status.allocation" not in str(error):
+                raise
+            self._unwritable(record)
 
     def _submit(self, report: Callable[[], object]) -> None:
         try:

@@ -1,5 +1,6 @@
 """Keeps the reason of each pod that waits. A new pod gets its own at once, and the rest take turns."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Collection
@@ -12,7 +13,10 @@ from dra_driver.room.outlook import Outlook
 from dra_driver.room.settings import RoomSettings
 from dra_driver.waiting.making_room import RoomFacts, own_hold
 from dra_driver.waiting.reasons import Finding
+from dra_driver.waiting.unschedulable import undecided
 from dra_driver.waiting.verdict import missing_classes, waiter_of, why_waiting
+
+log = logging.getLogger(__name__)
 
 # No further kind of pod is begun after this much of a turn.
 _TURN_SECONDS = 0.1
@@ -54,7 +58,7 @@ class Finder:
         self._rests_until = -math.inf
 
     def update(self, waiting: Collection[str], version: object) -> None:
-        """`waiting` has the pods' UIDs, and `version` changes with the cluster. Raises ApiError."""
+        """`waiting` has the pods' UIDs, and `version` changes with the cluster."""
         self.found = found = {uid: each for uid, each in self.found.items() if uid in waiting}
         due = [uid for uid in waiting if uid not in found]
         if is_rested := self._clock() >= self._rests_until:
@@ -78,7 +82,11 @@ class Finder:
             if kind not in of_kind:
                 if of_kind and self._effort() > deadline:
                     continue
-                of_kind[kind] = self._why(pod, snapshot, outlook.now)
+                try:
+                    of_kind[kind] = self._why(pod, snapshot, outlook.now)
+                except Exception:  # One pod's trouble must not leave the others without a reason.
+                    log.exception("cannot work out why %s waits", pod.title)
+                    of_kind[kind] = (undecided("the controller failed to work it out, and its log says why"),)
             old, findings = self.found.get(pod.uid), of_kind[kind]
             since = old.since if old and same_reasons(old.findings, findings) else now
             self.found[pod.uid] = Found(pod, findings, version, now, since)

@@ -47,6 +47,6 @@ def deadlocked(pod: Pod, old_pods: int, needed: str) -> Finding:
     )
     fix = (
         "Set `maxSurge: 0` and `maxUnavailable: 1` under the Deployment's spec.strategy.rollingUpdate, so "
-        "that an old pod ends first. The rollout then goes on by itself."
+        "that an old pod ends first. If it still waits then, one is too few: raise maxUnavailable."
     )
     return Finding(Reason.ROLLOUT_DEADLOCK, message, fix)

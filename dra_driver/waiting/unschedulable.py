@@ -119,7 +119,9 @@ class _Diagnosis:
         def left(need: Need) -> list[Gpu]:
             return self.fitter.candidates(need, {*passed, check}, nodes)
 
-        need = min(self.fitter.needs, key=lambda each: len(left(each)))
+        needs = self.fitter.needs
+        hit = [each for each in needs if len(left(each)) < len(self.fitter.candidates(each, passed, nodes))]
+        need = min(hit or needs, key=lambda each: len(left(each)))
         gpus = self.fitter.candidates(need, passed, nodes)
         kept = {gpu.pool for gpu in left(need)}
         stopped = [gpu for gpu in gpus if gpu.pool not in kept] or gpus

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
+from dra_driver.cluster.holds import Reason as HoldReason
+from dra_driver.cluster.holds import hold_name
 from dra_driver.cluster.needs import Need, extended_resource_claim, needs_of
 from dra_driver.cluster.pods import Pod
 from dra_driver.cluster.snapshot import Snapshot
@@ -34,7 +36,11 @@ def waiter_of(pod: Pod, snapshot: Snapshot) -> Waiter | None:
 
 def why_waiting(waiter: Waiter, snapshot: Snapshot, room: RoomFacts | None) -> list[Finding]:
     if held := own_hold(waiter.uid, snapshot):
-        return [held]
+        evicts_nobody = any(
+            hold.reason is HoldReason.WAITING and hold.name == hold_name(waiter.uid)
+            for hold in snapshot.holds
+        )
+        return [(deadlock(waiter, snapshot) if evicts_nobody else None) or held]
     priority = partial(what_priority_does, waiter.uid, snapshot, room)
     if waiter.tied_to:
         snapshot = replace(snapshot, nodes=tuple(n for n in snapshot.nodes if n.name in waiter.tied_to))

@@ -38,8 +38,10 @@ class Drain:
         began = time.monotonic()
         # All claims are listed again at the end, for one that was allocated just as the GPU closed.
         while shares := self._shares():
+            first = {pod["metadata"]["uid"] for pod in self._pods(shares)}
             while shares:
                 pods = self._pods(shares)
+                self._check_newcomers([pod for pod in pods if pod["metadata"]["uid"] not in first])
                 self._check_owners(pods)
                 for pod in pods:
                     self._evict(pod, dry_run=False)
@@ -96,6 +98,16 @@ class Drain:
             raise GpufracError(
                 f"nothing would create these pods again, since no controller owns them: {', '.join(bare)}. "
                 "Add --force to evict them all the same"
+            )
+
+    def _check_newcomers(self, pods: list[Json]) -> None:
+        """A pod that names a claim gets the GPU that the claim has, cordoned or not."""
+        if joined := [
+            _title(pod) for pod in pods if any(each.is_standalone for each in read_pod(pod).claims)
+        ]:
+            raise GpufracError(
+                f"{some(joined)} joined a ResourceClaim that is still allocated on {self.gpu.title}, as each "
+                "replacement would. Scale that workload to zero, run drain again, and scale it back"
             )
 
     def _evict(self, pod: Json, *, dry_run: bool) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from dra_driver.claim_specs import options_of
 from dra_driver.names import MEMORY, Mode
 from dra_driver.sizes import parse_quantity
 from gpufrac.demo.screen import Screen, Share, gib
@@ -59,7 +60,7 @@ def _waiting(stage: Stage, screen: Screen) -> None:
     before = stage.shares("trainer", "notebook")
     gpu = before[0].gpu
     [request] = stage.claim_of("latecomer")["spec"]["devices"]["requests"]
-    wanted = parse_quantity(request["exactly"]["capacity"]["requests"][MEMORY])
+    wanted = parse_quantity(options_of(request)[0]["capacity"]["requests"][MEMORY])
     left = gpu.memory - sum(share.request for share in before)
     screen.say(f"latecomer claims {gib(wanted)} of GPU {gpu.index}, which has {gib(left)} left.")
     refusal = stage.event("latecomer", "FailedScheduling", "cannot allocate")

@@ -107,7 +107,7 @@ def explain(facts: PodFacts) -> Explanation:
         findings += () if explained or "deletionTimestamp" in pod["metadata"] else _crashes(facts, outcomes)
     elif not findings and phase == "Pending":
         held = own_hold(pod["metadata"].get("uid", ""), facts.snapshot)
-        findings = [held] if held else list(refused_allocation(pod))
+        findings = [] if held else list(refused_allocation(pod))
         notice = None if findings else facts.notice
         findings = list(notice.findings) if notice else findings or _unscheduled(facts, outcomes)
     conditions = pod["status"].get("conditions", ())
@@ -248,7 +248,7 @@ def _incidents(facts: PodFacts, outcomes: Sequence[Outcome]) -> Iterator[Finding
         for gpu in outcome.gpus:
             if gpu.published and gpu.published.fault:
                 message = f"{gpu.title} has a fault: {gpu.published.fault}."
-            elif gpu.withdrawn and (event := facts.last_event("GpuUnhealthy", gpu.name)):
+            elif not gpu.published and (event := facts.last_event("GpuUnhealthy", gpu.name)):
                 message = event
             else:
                 continue

@@ -35,7 +35,7 @@ def describe_teams(teams: Teams, namespace: str | None) -> Iterator[str]:
         if timeout.seconds:
             yield f"Idle timeout of {name}: {format_duration(timeout.seconds)}."
         else:
-            yield f"No idle pod of {name} is evicted, because {timeout.problem}."
+            yield f"Only pods' own idle timeouts count in {name}, because {timeout.problem}."
     yield from _warnings(teams, namespace)
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -24,6 +24,8 @@ class Span(NamedTuple):
 
 def parse_moment(text: str, now: float) -> float:
     """A length of time before now, or a date, perhaps with a time. That is UTC unless it has an offset."""
+    if re.fullmatch(r"[0-9.]+ ?M", text.strip()):
+        raise GpufracError(f"{text[:64]!r} could be months or minutes: write it like 30d, 2026-03 or 10m")
     plain = text.strip().upper()
     try:
         if not re.match("[0-9]{4}-", plain):
@@ -59,8 +61,12 @@ def gaps(period: Span, scrapes: Iterable[tuple[float, float]]) -> list[Span]:
     return outside(period, ((max(since, at - LINGER_SECONDS), at) for at, since in scrapes))
 
 
-def recorded(period: Span, hour_ends: Iterable[float]) -> list[Span]:
-    """The runs of whole hours that the rules have added up. One that was added up twice would count twice."""
+def recorded(period: Span, hour_ends: Iterable[float], missing: Sequence[Span] = ()) -> list[Span]:
+    """The runs of whole hours that the rules have added up. One that was added up twice would count twice.
+
+    In an hour with a gap, the rules could not know which shares would still be there after it.
+    """
     counts = Counter(round(end / HOUR) * HOUR for end in hour_ends if math.isfinite(end))
     hours = [(end - HOUR, end) for end, count in counts.items() if count == 1]
+    hours = [h for h in hours if not any(gap.start < h[1] and h[0] < gap.end for gap in missing)]
     return outside(period, outside(period, (h for h in hours if period.start <= h[0] and h[1] <= period.end)))

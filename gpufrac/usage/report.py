@@ -74,7 +74,7 @@ def make_report(prometheus: Prometheus, question: Question) -> Report:
         )
     runs_until = min(end + HOUR + LAG, now)
     done = prometheus.samples(queries.HOUR_DONE + window(runs_until - start), runs_until)
-    hours = recorded(period, (value for _, value in done))
+    hours = recorded(period, (value for _, value in done), missing)
 
     totals: dict[Key, Amounts] = defaultdict(lambda: dict.fromkeys(What, 0.0))
     offered: dict[str, float] = defaultdict(float)

@@ -144,7 +144,11 @@ class Preparer:
             while conflict := self.bookings.book(record, offers, min(_RECHECK_SECONDS, call.patience())):
                 leaving = [each for each in self.bookings.records_on(conflict.gpu) if self._is_leaving(each)]
                 if call.patience() <= 0 and leaving:
-                    raise GpufracError(f"{conflict.reason}, until claim {leaving[0].title} has stopped")
+                    log.warning("claim %s is in the way of %s", leaving[0].title, record.title)
+                    # The error becomes the pod's event, so it names nothing of another namespace.
+                    is_own = leaving[0].namespace == record.namespace
+                    other = f"claim {leaving[0].title}" if is_own else "another namespace's claim"
+                    raise GpufracError(f"{conflict.reason}, until {other} has stopped")
                 if not leaving:
                     if self.bookings.book(record, offers) is None:
                         return

@@ -21,7 +21,8 @@ from tests.policy.test_embedded import config_map, of_kind
 
 
 def check(*args, text=None):
-    return CliRunner().invoke(main, ["migrate", "check", *map(str, args)], input=text, catch_exceptions=False)
+    runner = CliRunner(env={"COLUMNS": None})
+    return runner.invoke(main, ["migrate", "check", *map(str, args)], input=text, catch_exceptions=False)
 
 
 def report(*args, text=None):

@@ -96,6 +96,23 @@ def test_a_crash_is_blamed_on_gpu_memory_only_with_evidence(reason, peak, log, v
     assert words in finding.message
 
 
+def test_a_tenant_who_cannot_see_the_gpu_is_still_told_of_its_fault():
+    ended = {"terminated": {"exitCode": 1, "reason": "Error"}}
+    status = {
+        "phase": "Running",
+        "containerStatuses": [{"name": "main", "restartCount": 3, "lastState": ended}],
+    }
+    found = explained(
+        snapshot([], sees_slices=False, sees_nodes=False, unseen=("slices",)),
+        claim_template("c", "10Gi"),
+        claim=held("a", 0, "10Gi"),
+        events=[("GpuUnhealthy", "gpu-0 has Xid 79")],
+        status=status,
+        nodeName="a",
+    )
+    assert [each.reason for each in found.findings] == ["GpuUnhealthy"]
+
+
 def test_a_container_that_cannot_be_created_gets_the_kubelets_cause():
     def causes(**waiting):
         return [each.message for each in cannot_start({"name": "main", "state": {"waiting": waiting}})]

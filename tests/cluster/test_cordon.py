@@ -2,10 +2,11 @@
 
 import pytest
 
+from dra_driver.names import CLASS_OF_MODE, Mode
 from tests.cluster.asking import ask, deployment, gpufrac, on_gpus
 from tests.cluster.harness import claim_template, pod
 from tests.cluster.node import published, seen_by
-from tests.cluster.teams import explained
+from tests.cluster.teams import claim, explained
 
 HOLD = ["gpu-alloc", "--info", "--hold"]
 
@@ -63,6 +64,19 @@ def test_a_gpu_is_cordoned_drained_and_put_back(cluster):
 
     assert gpufrac(cluster, "uncordon", "node-a", "2").stdout == "GPU 2 of node-a uncordoned\n"
     cluster.wait_for_phase("picky")
+
+
+@pytest.mark.usefixtures("uncordoned_afterwards")
+def test_a_drain_stops_if_replacements_keep_a_named_claim_on_the_gpu(cluster):
+    web = deployment("web", 2, "unused")
+    spec = web["spec"]["template"]["spec"]
+    spec["resourceClaims"] = [{"name": spec["resourceClaims"][0]["name"], "resourceClaimName": "shared"}]
+    spec["containers"][0]["command"] = ["sleep", "600"]  # As a first process, it outlasts a SIGTERM.
+    spec["terminationGracePeriodSeconds"] = 5
+    cluster.apply(claim("shared", device_class=CLASS_OF_MODE[Mode.WHOLE], selector=on_gpus(2)), web)
+    cluster.kubectl("rollout", "status", "deploy/web")
+    stopped = gpufrac(cluster, "drain", "node-a", "2", "--timeout", "60s", check=False)
+    assert "Scale that workload to zero" in stopped.stderr
 
 
 def test_an_unknown_node_or_gpu_gets_a_list_of_those_there_are(cluster):

@@ -11,6 +11,8 @@ from controller.serving.review import Review
 from dra_driver.approvals import CONFLICT_ENDING
 from dra_driver.cluster.node_filters import Volumes
 from dra_driver.devices import CLOSED_DEVICES, PENDING_CHANGE, Withheld, read_slice, write_closed_devices
+from dra_driver.kube import ApiError
+from dra_driver.names import DRIVER
 from dra_driver.room.settings import RoomSettings
 from dra_driver.waiting.notices import read_notice
 from tests.room.worlds import World
@@ -121,6 +123,37 @@ def test_a_rollout_is_deadlocked_only_while_its_own_old_pods_stay(change, is_stu
     if change == "ending":
         world.delete("one")
     assert Leader(world).turn() == [("new", "RolloutDeadlock" if is_stuck else "NoRoom")]
+    world.holds.append(world.planner("new").place_to_wait())
+    assert Leader(world).turn() == [("new", "RolloutDeadlock" if is_stuck else "RoomHeld")]
+
+
+@pytest.mark.parametrize("taint", [None, "repair", f"{DRIVER}/unhealthy"])
+def test_the_gpu_that_is_in_the_way_is_named_whichever_request_it_stops(taint):
+    world = World(a=3)
+    world.running("half", "a", (1, 40))
+    world.running("full", "a", (2, 75))
+    world.waiting("two", 60, 30)
+    if taint:
+        world.slices["a", 1]["spec"]["devices"][0]["taints"] = [
+            {"key": taint, "value": "x", "effect": "NoSchedule"}
+        ]
+    else:
+        close(world.slices["a", 1])
+    leader = Leader(world)
+    leader.turn()
+    assert leader.finder.found["two"].findings[0].message.startswith("It would fit GPU 1 of a,")
+
+
+def test_a_pod_whose_reason_cannot_be_worked_out_leaves_no_other_without_one(world):
+    def volumes_of(pod):
+        if pod.name == "big":
+            raise ApiError(403, "forbidden")
+        return Volumes()
+
+    world.waiting("other", 50)
+    finder = Finder(RoomSettings(), world.snapshot, volumes_of, effort=lambda: 0)
+    finder.update(["big", "other"], 1)
+    assert [each.findings[0].reason for each in finder.found.values()] == ["Undecided", "NoRoom"]
 
 
 @pytest.mark.parametrize("state", ["open", "closed", "pending"])

@@ -162,8 +162,8 @@ def test_other_drivers_requests_and_config_are_left_alone():
     ("asked", "fields", "message"),
     [
         (ask("100Mi"), {}, "may not hold a CUDA context"),
-        (ask("40Gi"), {}, "one NVIDIA H100, which offers 80000Mi: two of 40000Mi would"),
-        (ask("80Gi"), {}, "the largest offers 80000Mi"),
+        (ask("40Gi"), {}, "one NVIDIA H100, which offers 78.1Gi: two of 39Gi would"),
+        (ask("80Gi"), {}, "the largest offers 78.1Gi"),
         (ask(None), {}, "takes all of a GPU"),
         (ask("30Gi"), {"portionLimit": "0.1"}, "less than the request"),
     ],

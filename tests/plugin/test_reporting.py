@@ -63,3 +63,15 @@ def test_what_another_driver_has_written_since_is_kept_and_holds_up_no_other_rep
 
 def test_a_report_far_back_in_the_queue_keeps_no_copy_of_its_claim():
     assert report(claim("1"), claim("1"), behind=500) == (["GET", "PATCH"], [DRIVER])
+
+
+def test_a_claim_whose_status_can_never_be_written_is_tried_once_and_holds_up_no_idle_report():
+    def answer(request):
+        refusal = {"message": "ResourceClaim claim is invalid: status.allocation: field is immutable"}
+        return (422, refusal) if request.command == "PATCH" else (200, claim("1"))
+
+    with ApiServer(answer) as server:
+        reporter = Reporter(server.kube(), "node")
+        for since in ("then", "now"):
+            reporter.amend_shares(RECORD, "idle", {0: {"since": since}})
+        assert [request.command for request in server.requests].count("PATCH") == 1

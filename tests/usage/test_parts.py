@@ -58,7 +58,7 @@ def test_moments():
     march = 1772323200
     texts = (" 2D ", "2026-03", "2026-03-01", "2026-03-01t00:00z", "2026-03-01 01:00+01:00")
     assert {parse_moment(text, march + 2 * 86400) for text in texts} == {march}
-    for text in ("30", "yesterday", "2026-02-30", "03/01/2026", "9999w", "0001-01-01"):
+    for text in ("30", "yesterday", "2026-02-30", "03/01/2026", "9999w", "1M", "0001-01-01"):
         with pytest.raises(GpufracError, match="write it like 30d"):
             parse_moment(text, march)
 
@@ -73,6 +73,11 @@ def test_what_is_outside_some_spans_is_all_that_they_leave(pieces):
 def test_an_hour_that_the_rules_added_up_twice_or_never_is_left_to_the_scrapes():
     ends = [3600 * hour for hour in (1, 2, 3, 4, 4, 6, 7)]
     assert recorded(Span(10, 7 * 3600 - 1), ends) == [(3600, 3 * 3600), (5 * 3600, 6 * 3600)]
+
+
+def test_an_hour_with_a_gap_is_left_to_the_scrapes_which_know_what_outlasted_it():
+    ends, gap = [3600 * hour for hour in range(1, 6)], Span(3600 + 60, 3 * 3600)
+    assert recorded(Span(0, 5 * 3600), ends, [gap]) == [(0, 3600), (3 * 3600, 5 * 3600)]
 
 
 class Replica:

@@ -59,12 +59,12 @@ class Fleet:
     expects_slots: bool = False
     # The namespaces of each reserved tier.
     reservations: Mapping[str, Collection[str]] = field(default_factory=dict)
-    # Those of them whose claims may also go to GPUs that are not reserved.
-    overflowing: frozenset[str] = frozenset()
     # The reserved tier that claims are steered to, for each mode that has one. `seen_from` sets it.
     homes: Mapping[Mode, str] = field(default_factory=dict)
     # Whether something in the cluster cannot read `firstAvailable`, so that no preference may use it.
     plain_claims: bool = False
+    # The reserved tiers whose claims may also go to GPUs that are not reserved.
+    overflowing: frozenset[str] = frozenset()
 
     def seen_from(self, namespace: str) -> "Fleet":
         reservations = Reservations(self.reservations, self._kinds)
