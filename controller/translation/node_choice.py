@@ -134,7 +134,7 @@ def best_nodes(
             opening.append((_mismatch(node, wish.requests, part * wish.gpus), chance(), node.hostname))
     joined, opened = ([name for *_, name in heapq.nsmallest(_NAMED, each)] for each in (joining, opening))
     return [
-        *_best_first(joined),
+        *(_best_first(joined) if cpu_is_short else _best_by_far(joined)),
         *(Preference(40 - 4 * rank, tuple(opened[rank : rank + 2])) for rank in range(0, len(opened), 2)),
     ]
 
@@ -181,6 +181,11 @@ def away_from_free_gpus(
 
 def _best_first(hostnames: Iterable[str]) -> list[Preference]:
     return [Preference(100 - 8 * rank, (name,)) for rank, name in enumerate(hostnames)]
+
+
+def _best_by_far(hostnames: Iterable[str]) -> list[Preference]:
+    """The scheduler scales these to the best node that fits, so each keeps its lead over the next."""
+    return [Preference(round(100 * 0.55**rank), (name,)) for rank, name in enumerate(hostnames)]
 
 
 def _has_room(node: NodeRoom, wanted: Amounts) -> bool:

@@ -1,5 +1,7 @@
 """The nodes that a pod is told to prefer. `make bench-trace` measures what comes of it."""
 
+import itertools
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -53,6 +55,14 @@ def test_a_node_where_a_burst_could_open_no_idle_gpu_comes_before_a_slightly_tig
     nodes = [room("beside-idle", 35), room("all-in-use", 50, gpus=1), room("far-looser", 90, gpus=1)]
     assert order(wish(30), nodes, short=False) == ["all-in-use", "beside-idle", "far-looser"]
     assert order(wish(30), nodes) == ["beside-idle", "all-in-use", "far-looser"]
+
+
+def test_where_cpu_is_plentiful_each_name_clearly_outweighs_the_next():
+    weights = [
+        each.weight for each in best_nodes(wish(1), [room(str(n), n + 1) for n in range(9)], False, float)
+    ]
+    assert len(weights) == 8
+    assert all(first >= 1.5 * second > 0 for first, second in itertools.pairwise(weights))
 
 
 def test_no_node_is_named_for_room_that_the_pod_cannot_or_should_not_take():
