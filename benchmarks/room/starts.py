@@ -17,13 +17,22 @@ COUNT = 20
 
 
 def measure(stage: Stage, seed: int, count: int) -> Iterator[Figure]:
-    """Every other pod needs the GPU in the other mode."""
+    """Every other pod needs the GPU in the other mode.
+
+    The clock starts at the last eviction, since a victim's object goes only a while after it has ended.
+    """
     running: dict[str, float] = {}
-    gone: dict[str, float] = {}
+    evicted: dict[str, float] = {}
+    gone: set[str] = set()
 
     def note(key: str, old: Json | None, new: Json | None) -> None:
-        if not new or new["phase"] == "Running":
-            (running if new else gone).setdefault(key.partition("/")[2], time.monotonic())
+        name = key.partition("/")[2]
+        if not new:
+            gone.add(name)
+        elif "deletionTimestamp" in new["metadata"]:
+            evicted.setdefault(name, time.monotonic())
+        elif new["status"]["phase"] == "Running":
+            running.setdefault(name, time.monotonic())
 
     def run(size: str, mode: Mode, priority: int, pods: int = 1) -> list[str]:
         names = [stage.name("pod") for _ in range(pods)]
@@ -41,16 +50,16 @@ def measure(stage: Stage, seed: int, count: int) -> Iterator[Figure]:
         wait_until(lambda: running.keys() >= set(names), f"{names} to run")
         return names
 
-    watcher = Watcher(stage.kube, PODS.path(NAMESPACE), lambda each: each["status"], note)
+    watcher = Watcher(stage.kube, PODS.path(NAMESPACE), lambda each: each, note)
     watcher.start()
     after_victims, in_all = [], []
     for number in range(count):
         victims, created = run("36Gi", Mode.TIME_SLICING, 0, pods=2), time.monotonic()
         [urgent] = run("60Gi", Mode.SM_SHARING if (number + seed) % 2 else Mode.TIME_SLICING, 100)
         stage.kube.delete(PODS.path(NAMESPACE, urgent))
-        wait_until(lambda: gone.keys() == running.keys(), "the pods to go")
-        after_victims.append(running[urgent] - max(gone[each] for each in victims))
+        wait_until(lambda: gone == running.keys(), "the pods to go")
+        after_victims.append(running[urgent] - max(evicted[each] for each in victims))
         in_all.append(running[urgent] - created)
     watcher.stop()
     baseline = f"p50 {p50(after_victims):.2f} s of {count}; from its creation, p50 {p50(in_all):.2f} s"
-    yield Figure("start", "Last victim gone to pod running, worst", max(after_victims), "s", 5, baseline)
+    yield Figure("start", "Last eviction to pod running, worst", max(after_victims), "s", 5, baseline)

@@ -63,7 +63,7 @@ def empty_again(outlook: Outlook, hold: Hold) -> Hold | None:
 def _empty(outlook: Outlook, gpu: Gpu, rehousing: Rehousing) -> Hold | None:
     node, effort = outlook.nodes[gpu.node], Effort(_STEPS_A_GPU)
     tenants = next(len(each.shares) for each in node.gpus if each.pool == gpu.pool)
-    grounds = for_move(outlook, None, rehousing.has_somewhere_to_go)
+    grounds = for_move(outlook, None, rehousing.movable)
     candidates = candidates_on(node, grounds, disruptions_in(outlook))
     with suppress(ExhaustedError):
         search = Search(limits_on(outlook, candidates, None), effort)

@@ -1,6 +1,6 @@
 """Which pods may go for a waiting pod, and at what cost. This is all that differs between the reasons."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cache
 
 from dra_driver.cluster.holds import Reason
@@ -49,7 +49,7 @@ def for_loss(
     return grounds
 
 
-def for_move(outlook: Outlook, waiter: Pod | None, has_somewhere_to_go: Callable[[Pod], bool]) -> Grounds:
+def for_move(outlook: Outlook, waiter: Pod | None, movable: Container[str]) -> Grounds:
     """A move is a restart, so no pod is moved for one of a lower priority."""
 
     @cache
@@ -64,8 +64,9 @@ def for_move(outlook: Outlook, waiter: Pod | None, has_somewhere_to_go: Callable
         )
 
     def judge(pod: Pod) -> Rank | None:
-        movable = (
-            pod.replaced_by
+        may_go = (
+            pod.uid in movable
+            and pod.replaced_by
             and pod.may_move
             and (waiter is None or pod.priority <= waiter.priority)
             and _may_be_evicted(outlook, pod)
@@ -75,9 +76,8 @@ def for_move(outlook: Outlook, waiter: Pod | None, has_somewhere_to_go: Callable
             and not pod.spec.affinity
             and not any(each.is_standalone for each in pod.claims)
             and would_get_its_claims(pod.namespace)
-            and has_somewhere_to_go(pod)
         )
-        return rank(Reason.DEFRAGMENT, pod.priority) if movable else None
+        return rank(Reason.DEFRAGMENT, pod.priority) if may_go else None
 
     return judge
 

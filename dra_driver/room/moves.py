@@ -1,21 +1,26 @@
 """Finds new GPUs for pods that are to be moved."""
 
 import bisect
+import itertools
+import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 
 from dra_driver.cluster.fitting import BrokenSelectorError, Fitter, UndecidedError
 from dra_driver.cluster.holds import Booking
 from dra_driver.cluster.node_filters import NodeFilter, Volumes, lacking
 from dra_driver.cluster.pods import Pod
 from dra_driver.cluster.snapshot import Gpu, Node, Share
+from dra_driver.names import Mode
 from dra_driver.room.bookings import booking_for, fitter_for, with_booking
 from dra_driver.room.outlook import Outlook, claims_of, needs_from
 from dra_driver.room.victims import Effort
 
 # What it takes to try a pod on a node, in the steps of a search for victims.
 _STEPS_A_TRY = 4
+# The same for one set of pods.
+_STEPS_A_SET = 12
 
 
 class Rehousing:
@@ -27,28 +32,42 @@ class Rehousing:
         self._gaps = sorted(
             (free, gpu.pool, gpu.node, gpu.mode) for gpu in gpus if (free := gpu.free) and may_use(gpu)
         )
-        # The two largest in each mode, since one may be on the pod's own GPU.
-        self._largest = {
-            mode: [gap for gap in self._gaps if gap[3] is mode][-2:]
-            for mode in {gap[3] for gap in self._gaps}
-        }
         self._judges = cache(self._make_judges)
+        self._largest_for = cache(lambda spec: self._largest_open_to(json.dumps(spec.for_fitter)))
+        self._largest_open_to = cache(self._find_largest)
 
-    def has_somewhere_to_go(self, pod: Pod) -> bool:
-        """Going by memory and mode alone."""
-        return all(
-            any(
-                free >= (share.memory or 0) and pool != share.pool
-                for mode in (share.mode, None)
-                for free, pool, _, _ in self._largest.get(mode, ())
-            )
-            for share in self._shares(pod)
-        )
+    @cached_property
+    def movable(self) -> set[str]:
+        """The UIDs of the pods that have somewhere to go, by memory, mode, and nodes' labels and taints."""
+        pods, may_fit, stuck = self._outlook.snapshot.pods, set(), set[str]()
+        for share in (
+            each for node in self._outlook.nodes.values() for gpu in node.gpus for each in gpu.shares
+        ):
+            for pod in filter(None, map(pods.get, share.pod_uids)):
+                for free, pool in self._largest_for(pod.spec)[share.mode]:
+                    if free >= (share.memory or 0) and pool != share.pool:
+                        may_fit.add(pod.uid)
+                        break
+                else:
+                    stuck.add(pod.uid)
+        return may_fit - stuck
+
+    def _find_largest(self, for_fitter: str) -> Mapping[Mode | None, list[tuple[int, str]]]:
+        """The two largest gaps for each mode, since one may be on the pod's own GPU."""
+        fitter, nodes = Fitter(json.loads(for_fitter), (), (), sees_nodes=True), self._outlook.nodes
+
+        def open_gaps(wanted: Mode | None) -> Iterator[tuple[int, str]]:
+            for free, pool, node, mode in reversed(self._gaps):
+                if mode in (None, wanted) and fitter.is_open(nodes[node]):
+                    yield free, pool
+
+        return {mode: list(itertools.islice(open_gaps(mode), 2)) for mode in (None, *Mode)}
 
     def book(
         self, pods: Sequence[Pod], source: Node, avoid: Collection[str], effort: Effort
     ) -> tuple[Booking, ...] | None:
         """`source` is their node as it will be without them. None unless they all find room."""
+        effort.spend(_STEPS_A_SET)
         nodes, bookings = {source.name: source}, []
         for pod in sorted(pods, key=lambda pod: (-self._memory(pod), pod.uid)):
             if (booking := next(self._offers(pod, nodes, avoid, effort), None)) is None:

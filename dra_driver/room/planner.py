@@ -134,8 +134,9 @@ class Planner:
             self._search(_Terms(by(guarantee=False), self._budget))
         if moves and may_evict and not (self._best and self._best[0] == NOTHING):
             rehousing = Rehousing(outlook, self._may_use)
-            grounds = for_move(outlook, pod, rehousing.has_somewhere_to_go)
-            self._search(_Terms(grounds, self._budget, rehousing=rehousing))
+            if rehousing.movable:
+                grounds = for_move(outlook, pod, rehousing.movable)
+                self._search(_Terms(grounds, self._budget, rehousing=rehousing))
         return self._best[1] if self._best else None
 
     def place_to_wait(self) -> Hold | None:

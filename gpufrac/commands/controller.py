@@ -1,5 +1,6 @@
 """`gpufrac controller`."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -85,5 +86,7 @@ def command(kubeconfig: str | None, log_level: str, **options: Any) -> None:
     if (settings.tls_cert_file is None) != (settings.tls_key_file is None):
         raise click.UsageError("give both --tls-cert-file and --tls-key-file, or neither")
     configure_logs(log_level)
+    # While the leader plans, a review waits this long for the interpreter after each read or write.
+    sys.setswitchinterval(0.0005)
     with exporting("gpufrac-controller", {"k8s.namespace.name": settings.namespace}):
         asyncio.run(serve(Kube.connect(kubeconfig), settings))

@@ -6,6 +6,7 @@ from dra_driver.cluster.holds import Reason
 from dra_driver.cluster.node_filters import Volumes, other_objection, read_volumes
 from dra_driver.cluster.pods import read_pod
 from dra_driver.room.defragmenting import defragment
+from dra_driver.room.moves import Rehousing
 from dra_driver.room.outlook import OVERDUE_SECONDS
 from tests.room.worlds import NOW, World
 
@@ -335,3 +336,11 @@ def test_a_pod_is_not_moved_if_it_must_be_near_another():
     assert world.victims("large", moves=True) == {"side"}
     side["spec"]["affinity"] = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": near}}
     assert world.victims("large", moves=True) is None
+
+
+def test_room_on_a_node_that_a_pod_may_not_use_does_not_make_it_a_candidate_for_a_move():
+    world = World(a=1, b=1)
+    world.nodes["b"]["spec"] = {"taints": [{"key": "special", "effect": "NoSchedule"}]}
+    world.running("plain", "a", (0, 30))
+    world.running("tolerant", "a", (0, 30), tolerations=[{"operator": "Exists"}])
+    assert Rehousing(world.outlook(), lambda gpu: True).movable == {"tolerant"}
