@@ -1,3 +1,5 @@
+import sys
+import warnings
 from typing import Any
 
 import click
@@ -112,6 +114,7 @@ def command(kubeconfig: str | None, log_level: str, **options: Any) -> None:
 
     Needs root, and the host's processes and cgroups.
     """
+    _leave_out_charset_detection()
     with loading_for_good():
         from dra_driver import logs, tracing
         from dra_driver.kube import Kube
@@ -124,3 +127,9 @@ def command(kubeconfig: str | None, log_level: str, **options: Any) -> None:
     settings = Settings(**options)
     with tracing.exporting("gpufrac-plugin", {"k8s.node.name": settings.node_name}):
         Plugin(settings, Kube.connect(kubeconfig), stop).run()
+
+
+def _leave_out_charset_detection() -> None:
+    """The Kubernetes client imports requests, whose optional detector would cost every node 3 MiB."""
+    sys.modules.setdefault("charset_normalizer", None)  # type: ignore[arg-type]
+    warnings.filterwarnings("ignore", "Unable to find acceptable character detection")
