@@ -38,6 +38,9 @@ def once_ended(node: Node, snapshot: Snapshot, now: float, victims: Iterable[str
     gone = {pod.uid for pod in node.pods if pod.ends_by and is_ending(pod, now)}.union(
         victims, (uid for gpu in node.gpus for s in gpu.shares for uid in s.pod_uids if uid not in pods)
     )
+    # A slice goes on showing the mode of tenants that have just left.
+    if any(gpu.mode for gpu in node.gpus if not gpu.shares):
+        node = replace(node, gpus=tuple(gpu.holding(gpu.shares) for gpu in node.gpus))
     return without(node, gone) if gone else node
 
 
@@ -183,6 +186,15 @@ class Outlook:
         )
         return lacking(replace(node, pods=(*node.pods, *ahead)), pod.spec.requests)
 
+    def has_a_rival(self, pod: Pod, node: Node) -> bool:
+        """Whether the node has the CPU and RAM for another waiting pod, but not for both."""
+        with_pod = replace(node, pods=(*node.pods, pod))
+        return any(
+            lacking(with_pod, spec.requests) and not lacking(node, spec.requests)
+            for spec, uids in self._waiting_by_spec.items()
+            if uids != {pod.uid}
+        )
+
     def shuts_out_an_equal(self, hold: Hold) -> bool:
         """Whether a hold for a pod that may evict nobody is in the way of one with at least its priority.
 
@@ -220,6 +232,13 @@ class Outlook:
     @cached_property
     def _repelling(self) -> Sequence[Pod]:
         return [pod for pod in self._bound if pod.spec.anti_affinity]
+
+    @cached_property
+    def _waiting_by_spec(self) -> dict[PodSpec, set[str]]:
+        found = defaultdict(set)
+        for pod in self.waiting():
+            found[pod.spec].add(pod.uid)
+        return found
 
     @cached_property
     def _nominated(self) -> Sequence[Pod]:

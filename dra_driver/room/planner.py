@@ -237,8 +237,9 @@ class Planner:
             return
         booking = booking_for(self._pod, placement)
         # A selector may depend on whether the GPU is left idle.
-        if not find_booked(self._pod, self._needs, booking, without(node, _uids(victims))):
+        if not find_booked(self._pod, self._needs, booking, after := without(node, _uids(victims))):
             return
+        needs_whole_node = needs_whole_node or bool(victims and self._outlook.has_a_rival(self._pod, after))
         # CPU and RAM cannot be held, but the pods that would come for the node's other GPUs can be kept off.
         others = [gpu.pool for gpu in node.gpus if needs_whole_node and terms.evicts]
         hold = make_hold(self._outlook, self._pod.uid, node, victims, (booking, *moves), others)

@@ -344,3 +344,22 @@ def test_room_on_a_node_that_a_pod_may_not_use_does_not_make_it_a_candidate_for_
     world.running("plain", "a", (0, 30))
     world.running("tolerant", "a", (0, 30), tolerations=[{"operator": "Exists"}])
     assert Rehousing(world.outlook(), lambda gpu: True).movable == {"tolerant"}
+
+
+def test_nobody_goes_while_a_gpu_is_idle_and_only_its_slice_has_yet_to_show_that():
+    world = World(a=2)
+    world.running("low", "a", (0, 60))
+    world.running("left", "a", (1, 10), mode="sm-sharing")
+    del world.pods["left"], world.claims["left"]
+    world.waiting("high", 60, priority=9)
+    assert world.victims("high") == set()
+
+
+@pytest.mark.parametrize(("rivals_cpu", "closed"), [(7, 1), (8, 2), (9, 1)])
+def test_the_whole_node_is_held_if_a_waiting_pod_could_take_the_cpu_that_a_plan_counts_on(rivals_cpu, closed):
+    world = World(a=2)
+    world.running("low", "a", (0, 60), cpu=2)
+    world.running("fixed", "a", (1, 60), priority=9)
+    world.waiting("rival", 10, cpu=rivals_cpu)
+    world.waiting("high", 60, priority=9, cpu=1)
+    assert len(world.planner("high").cheapest().pools) == closed
