@@ -7,6 +7,7 @@ from typing import Self
 
 from benchmarks.fleet import Fleet
 from dra_driver.cluster.pods import Pod, read_pod
+from dra_driver.errors import GpufracError
 from dra_driver.kube import PODS, ApiError, Kube
 from dra_driver.pod_actions import timestamp
 from dra_driver.watching import Watcher
@@ -35,7 +36,7 @@ class Kubelets:
         return {pod.name: pod for pod in self.watcher.snapshot().values() if pod.namespace == namespace}
 
     def end(self, pod: Pod) -> None:
-        with suppress(ApiError):  # It has gone already.
+        with suppress(GpufracError):  # It has gone already, or the sandbox has.
             options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod.uid}}
             self._kube.delete(PODS.path(pod.namespace, pod.name), options)
 

@@ -196,7 +196,9 @@ class _Lane:
             return
         first = min(each.evicted or 0 for each in victims)
         had_room = (each for each in self._pods if self._allocated_at.get(each.name, first) < first)
-        tenants = [each for each in had_room if not each.ending]
+        # The scheduler preempts for CPU by itself. A plan is judged by who was there when it was carried out.
+        tenants = [each for each in had_room if not (each.evicted or (each.ending and each.ending < first))]
+        counts["ended by the scheduler afterwards"] += sum(bool(each.ending) for each in tenants)
         held: Counter[str] = Counter()
         for each in (waiter, *tenants):
             held[each.namespace] += sum(map(self._capacity.of, each.grants))
