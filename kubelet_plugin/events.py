@@ -68,6 +68,8 @@ class Reporter:
 
         `more` adds to the data of shares, by their places in the record.
         """
+        if record.uid in self._frozen:
+            return
         known = [fetched] if fetched and self._backlog.qsize() < _SHORT_BACKLOG else []
 
         def report() -> None:

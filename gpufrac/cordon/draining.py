@@ -38,9 +38,9 @@ class Drain:
         began = time.monotonic()
         # All claims are listed again at the end, for one that was allocated just as the GPU closed.
         while shares := self._shares():
-            first = {pod["metadata"]["uid"] for pod in self._pods(shares)}
+            pods = self._pods(shares)
+            first = {pod["metadata"]["uid"] for pod in pods}
             while shares:
-                pods = self._pods(shares)
                 self._check_newcomers([pod for pod in pods if pod["metadata"]["uid"] not in first])
                 self._check_owners(pods)
                 for pod in pods:
@@ -54,6 +54,7 @@ class Drain:
                     )
                 time.sleep(_POLL_SECONDS)
                 shares = self._still_held(shares)
+                pods = self._pods(shares)
         self.say(f"{self.gpu.title} drained")
 
     def _shares(self) -> list[Share]:
@@ -89,11 +90,7 @@ class Drain:
         ]
 
     def _check_owners(self, pods: list[Json]) -> None:
-        bare = [
-            _title(pod)
-            for pod in pods
-            if not any(each.get("controller") for each in pod["metadata"].get("ownerReferences") or ())
-        ]
+        bare = [_title(pod) for pod in pods if not read_pod(pod).has_controller]
         if bare and not self.force:
             raise GpufracError(
                 f"nothing would create these pods again, since no controller owns them: {', '.join(bare)}. "
