@@ -62,11 +62,12 @@ RELEASES = {
 
 @dataclass(frozen=True)
 class GpuSpec:
-    """One card. Its identity follows from its model and slot, so it is the same in every run."""
+    """One card. Its identity follows from its model, slot and node, so it is the same in every run."""
 
     kind: str
     index: int
     minor: int
+    node: int = 0
 
     @property
     def model(self) -> Model:
@@ -74,7 +75,7 @@ class GpuSpec:
 
     @property
     def uuid(self) -> str:
-        digest = hashlib.sha256(f"{self.kind}/{self.index}".encode()).digest()
+        digest = hashlib.sha256(f"{self.kind}/{self.node * MAX_GPUS + self.index}".encode()).digest()
         return f"GPU-{uuid.UUID(bytes=digest[:16])}"
 
     @property
@@ -90,7 +91,7 @@ class GpuSpec:
         return f"nvidia{self.minor}"
 
 
-def parse_gpus(text: str) -> tuple[GpuSpec, ...]:
+def parse_gpus(text: str, node: int = 0) -> tuple[GpuSpec, ...]:
     """The GPUs of a list such as `h100=6,l40s=2`. A model without a count means one."""
     kinds: list[str] = []
     for item in text.split(","):
@@ -107,7 +108,7 @@ def parse_gpus(text: str) -> tuple[GpuSpec, ...]:
         kinds += [kind] * int(count)
     # No minor number equals its index, so code that confuses the two fails here as on real machines.
     slots = max(len(kinds), 2)
-    return tuple(GpuSpec(kind, index, (index + 1) % slots) for index, kind in enumerate(kinds))
+    return tuple(GpuSpec(kind, index, (index + 1) % slots, node) for index, kind in enumerate(kinds))
 
 
 @dataclass(frozen=True)
