@@ -1,1 +1,1 @@
-"""A real one-node cluster in private namespaces, on a simulated NVIDIA driver."""
+"""A real cluster in private namespaces, on a simulated NVIDIA driver."""

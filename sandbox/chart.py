@@ -11,10 +11,10 @@ from dra_driver.policy.files import read_policy_text
 from dra_driver.repeating import poll
 from sandbox import image, nvidia, readiness
 from sandbox.control import Progress
-from sandbox.settings import CONFIG, DRIVER_ROOT, NAMESPACE, NODE_NAME, Settings
+from sandbox.settings import CONFIG, DRIVER_ROOT, NAMESPACE, Settings
 
 if TYPE_CHECKING:
-    from sandbox.client import Sandbox
+    from sandbox.client import Sandbox, SandboxNode
 
 COMPONENTS = ("plugin", "mps", "controller")
 RELEASE = "gpufrac"
@@ -50,7 +50,7 @@ def values(settings: Settings, telemetry: dict[str, str]) -> dict[str, Any]:
         },
         "plugin": {"cgroupBackend": settings.memory_backend, "timeSlicedBurst": settings.time_sliced_burst},
         "mps": {},
-        # The GPU node is the only one, and may be given a GPU node's taint.
+        # Every node has GPUs, and may be given a GPU node's taint.
         "controller": {
             "replicas": settings.controller_replicas,
             "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
@@ -72,8 +72,9 @@ def values(settings: Settings, telemetry: dict[str, str]) -> dict[str, Any]:
 def install(sandbox: "Sandbox", archive: Path, chosen: dict[str, Any], progress: Progress) -> None:
     """Returns when every pod is ready and the GPUs are published."""
     progress("Loading the image")
-    _run(sandbox, "ctr", "--namespace=k8s.io", "images", "import", archive)
-    sandbox.api.patch("Node", NODE_NAME, {"metadata": {"labels": NODE_LABELS}})
+    for each in sandbox.nodes:
+        _run(sandbox, "ctr", "--namespace=k8s.io", "images", "import", archive, on=each)
+        sandbox.api.patch("Node", each.name, {"metadata": {"labels": NODE_LABELS}})
     labels = {"pod-security.kubernetes.io/enforce": "privileged"}
     sandbox.api.apply(
         {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE, "labels": labels}}
@@ -83,13 +84,14 @@ def install(sandbox: "Sandbox", archive: Path, chosen: dict[str, Any], progress:
     options = (f"--namespace={NAMESPACE}", f"--values={CONFIG}/values.json", "--wait", "--timeout=3m")
     _run(sandbox, "helm", "install", RELEASE, folder(), *options)
     progress("Waiting for the plugin to publish the GPUs")
-    published = readiness.Slices(sandbox.api, len(nvidia.parse_gpus(sandbox.settings.gpus)), frozenset())
-    if not poll(published, _PUBLISH_SECONDS, 0.2):
-        raise _failure(sandbox, f"The plugin published no GPU within {_PUBLISH_SECONDS} s.")
+    for name, node in sandbox.settings.node_by_name.items():
+        published = readiness.Slices(sandbox.api, len(nvidia.parse_gpus(node.gpus)), frozenset(), name)
+        if not poll(published, _PUBLISH_SECONDS, 0.2):
+            raise _failure(sandbox, f"The plugin published no GPU of {name} within {_PUBLISH_SECONDS} s.")
 
 
-def _run(sandbox: "Sandbox", *command: str | Path) -> None:
-    done = sandbox.run(command)
+def _run(sandbox: "Sandbox", *command: str | Path, on: "SandboxNode | None" = None) -> None:
+    done = (on or sandbox).run(command)
     if done.returncode:
         raise _failure(sandbox, f"{command[0]} failed in the sandbox.\n{done.stderr.strip()}")
 

@@ -8,38 +8,51 @@ import struct
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 from dra_driver import assets
 from dra_driver.errors import GpufracError
 from sandbox import cgroups, control, linux
-from sandbox.api import Api, Response, fetch
+from sandbox.api import Api
 from sandbox.control import Progress
-from sandbox.enter import enter
+from sandbox.entrance import SYSTEM_PATH, Entrance
 from sandbox.host import why_unsupported
-from sandbox.settings import CONFIG, STATE_VARIABLE, Settings, default_cache, default_state
+from sandbox.settings import CONFIG, NODE_NAME, Node, Settings, default_cache, default_state
 from sandbox.state import State
 
-_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PACKAGES = Path(__file__).resolve().parent.parent
 _DOWN = "import pathlib, sys, sandbox.client; sandbox.client.Sandbox(pathlib.Path(sys.argv[1])).down()"
 _INHERITED = ("GOGC", "HOME", "LD_LIBRARY_PATH", "PYTHONDONTWRITEBYTECODE", "PYTHONPATH", "XDG_CACHE_HOME")
-_OUTSIDE_CREDENTIALS = ("KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT", "CONTAINERD_ADDRESS")
 
 
 def _quiet(message: str) -> None:
     pass
 
 
-class Sandbox:
-    """A sandbox, named by its state directory, whether or not it is up.
+class SandboxNode(Entrance):
+    """One node of a running sandbox. It stays valid through the node's reboots."""
+
+    def __init__(self, sandbox: "Sandbox", node: Node) -> None:
+        self.state, self.name, self.address = sandbox.state, node.name, node.address
+        self._sandbox = sandbox
+
+    def _pid(self) -> int:
+        if self.name == NODE_NAME:
+            return self._sandbox._pid()
+        # A cgroup lists its members by the IDs that they have for the reader.
+        init = cgroups.unified_root(self._sandbox.path("/")) / self.name / "system/init"
+        return int((init / "cgroup.procs").read_text())
+
+
+class Sandbox(Entrance):
+    """A sandbox, named by its state directory, whether or not it is up. As an entrance, it is its first node.
 
     Leaving a `with` takes it down, and so does being killed inside one.
-    A `target` is "node", or a component: plugin, mps, controller (every replica), controller-0 (one),
-    kubelet, containerd, driver, apiserver, scheduler, controller-manager or etcd.
+    A `target` is node (every one), node-b (one), or a component: controller (every replica), controller-0
+    (one), apiserver, scheduler, controller-manager or etcd. So are plugin, mps, kubelet, containerd and
+    driver, on every node or, as plugin@node-b, on one.
     """
 
     _init_module = "sandbox.init"
@@ -128,6 +141,33 @@ class Sandbox:
     def restart(self, target: str) -> None:
         self._call("restart", target=target)
 
+    def freeze(self, target: str) -> None:
+        """Sends SIGSTOP. Its children, containers among them, run on."""
+        self._call("freeze", target=target)
+
+    def thaw(self, target: str) -> None:
+        self._call("thaw", target=target)
+
+    def disconnect(self, target: str) -> None:
+        """Cuts a node's kubelet and plugin, or a controller replica, off from the API server."""
+        self._call("disconnect", target=target)
+
+    def reconnect(self, target: str) -> None:
+        self._call("reconnect", target=target)
+
+    def frozen(self) -> list[str]:
+        return list(self._call("status")["frozen"])
+
+    def disconnected(self) -> list[str]:
+        return list(self._call("status")["disconnected"])
+
+    def node(self, name: str) -> SandboxNode:
+        return SandboxNode(self, self.settings.node(name))
+
+    @property
+    def nodes(self) -> list[SandboxNode]:
+        return [SandboxNode(self, node) for node in self.settings.node_by_name.values()]
+
     def configure(
         self, component: str, *, args: Sequence[str] | None = None, env: Mapping[str, str] | None = None
     ) -> None:
@@ -165,6 +205,8 @@ class Sandbox:
 
     def log(self, component: str) -> str:
         """All that a component has written, across its restarts."""
+        if self.state.log(alone := component.removesuffix(f"@{NODE_NAME}")).exists():
+            component = alone  # With one node, names leave it out.
         if not self.state.log(component).exists():
             known = ", ".join(sorted(path.stem for path in self.state.logs.glob("*.log"))) or "none"
             raise GpufracError(
@@ -172,66 +214,16 @@ class Sandbox:
             )
         return self.state.log(component).read_text(errors="replace")
 
-    def path(self, inside: str | Path) -> Path:
-        """A name, usable out here, for a file inside. It does not follow absolute symbolic links."""
-        return Path(f"/proc/{self._pid()}/root", str(inside).lstrip("/"))
-
-    def new_socket(self) -> socket.socket:
-        """A TCP socket on the sandbox's network, to connect or to listen with."""
-
-        def create(pid: int) -> socket.socket:
-            linux.enter_namespaces(pid, "net")
-            return socket.socket()
-
-        # A network namespace belongs to a thread, so a throwaway one enters it.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(create, self._pid()).result()
-
-    def http_get(self, url: str, timeout: float = 10) -> Response:
-        return fetch(url, self.new_socket, timeout=timeout)
-
     @cached_property
     def api(self) -> Api:
         return Api(self.path(CONFIG), self.new_socket)
-
-    def popen(self, command: Sequence[str | Path], **options: Any) -> subprocess.Popen[Any]:
-        """`subprocess.Popen`, inside. `env` adds to the environment."""
-        return subprocess.Popen(self._entering(command), **self._with_environment(options))
-
-    def run(self, command: Sequence[str | Path], **options: Any) -> subprocess.CompletedProcess[str]:
-        """`subprocess.run`, inside, capturing text. `env` adds to the environment."""
-        defaults = {"capture_output": True, "text": True, "input": ""}
-        return subprocess.run(self._entering(command), **self._with_environment(defaults | options))
-
-    def exec(self, command: Sequence[str]) -> NoReturn:
-        """Runs `command` inside in place of this process, which must have one thread."""
-        enter(self._pid(), list(command), self._environment())
-
-    def _entering(self, command: Sequence[str | Path]) -> list[str | Path]:
-        return [sys.executable, "-P", "-m", "sandbox.enter", str(self._pid()), *command]
-
-    def _with_environment(self, options: dict[str, Any]) -> dict[str, Any]:
-        return options | {"env": self._environment() | options.get("env", {})}
-
-    def _environment(self) -> dict[str, str]:
-        # No proxy can be reached from inside.
-        kept = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.lower().endswith("_proxy") and name not in _OUTSIDE_CREDENTIALS
-        }
-        return kept | {
-            "PATH": f"{CONFIG}/bin:{os.environ.get('PATH', _SYSTEM_PATH)}",
-            "KUBECONFIG": f"{CONFIG}/admin.kubeconfig",
-            "KUBECACHEDIR": f"{CONFIG}/kubectl-cache",
-            STATE_VARIABLE: str(self.state.path),
-        }
 
     def _boot_request(self, settings: Settings) -> dict[str, Any]:
         from sandbox import nvidia, programs  # Slow to import, and only `up` needs them.
 
         # Refuses a bad choice before anything is fetched.
-        nvidia.DriverSpec(nvidia.parse_gpus(settings.gpus), settings.driver, settings.memory_backend)
+        for node in settings.node_by_name.values():
+            nvidia.DriverSpec(nvidia.parse_gpus(node.gpus), node.driver, settings.memory_backend)
         toolkit = programs.toolkit_from(Path(settings.toolkit_bin)) if settings.toolkit_bin else []
         cache = default_cache()
         found = programs.fetch(cache, settings.kubernetes_bin, self._progress, settings.runtime_bin)
@@ -260,7 +252,7 @@ class Sandbox:
         visible |= {Path(folder).absolute() for folder in (sys.prefix, sys.base_prefix, *sys.path)}
         environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         environment |= {
-            "PATH": f"{CONFIG}/bin:{os.environ.get('PATH', '')}:{_SYSTEM_PATH}",
+            "PATH": f"{CONFIG}/bin:{os.environ.get('PATH', '')}:{SYSTEM_PATH}",
             "PYTHONSAFEPATH": "1",
         }
         with socket.socket(socket.AF_UNIX) as listener, self.state.log("supervisor").open("ab") as log:
@@ -311,7 +303,9 @@ class Sandbox:
     def _pid(self) -> int:
         with self._connect() as connection:
             credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
-        return int(struct.unpack("3i", credentials)[0])
+        if not (pid := int(struct.unpack("3i", credentials)[0])):
+            raise GpufracError(f"The sandbox is hidden from here. Run this on {NODE_NAME}, or outside.")
+        return pid
 
     def _connect(self) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX)

@@ -19,10 +19,10 @@ from sandbox.settings import (
     CONFIG,
     CONTROLLER_PORT,
     NODE_ADDRESS,
-    NODE_NAME,
     OCI_RUNTIMES,
     PLUGIN_PORT,
-    POD_RANGE,
+    Node,
+    Settings,
 )
 
 PROMETHEUS_CONFIG = CONFIG / "prometheus.json"
@@ -33,7 +33,6 @@ _USERS = {
     "admin": "admin",
     "controller-manager": "system:kube-controller-manager",
     "scheduler": "system:kube-scheduler",
-    "kubelet": f"system:node:{NODE_NAME}",
 }
 
 _KUBELET = {
@@ -42,6 +41,7 @@ _KUBELET = {
     # Safe only because nothing outside the sandbox's network can reach it.
     "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
     "authorization": {"mode": "AlwaysAllow"},
+    "healthzBindAddress": "0.0.0.0",
     "tlsCertFile": f"{CONFIG}/tls.crt",
     "tlsPrivateKeyFile": f"{CONFIG}/tls.key",
     "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
@@ -67,22 +67,6 @@ _KUBELET = {
     "syncFrequency": "5s",
 }
 
-_NETWORK = {
-    "cniVersion": "1.0.0",
-    "name": "pods",
-    "plugins": [
-        {
-            "type": "ptp",
-            "ipam": {
-                "type": "host-local",
-                "subnet": POD_RANGE,
-                "routes": [{"dst": "0.0.0.0/0"}],
-                "dataDir": "/run/cni",
-            },
-        }
-    ],
-}
-
 _CONTAINERD = """\
 version = 2
 # It would create /opt/containerd on the host.
@@ -94,7 +78,7 @@ disabled_plugins = ["io.containerd.internal.v1.opt"]
   disable_apparmor = true
   restrict_oom_score_adj = true
   sandbox_image = "{pause_image}"
-  cni = {{ bin_dir = "{config}/cni", conf_dir = "{config}/net.d" }}
+  cni = {{ bin_dir = "{config}/cni", conf_dir = "{networks}" }}
 
 [plugins."io.containerd.grpc.v1.cri".containerd]
   default_runtime_name = "{oci_runtime}"
@@ -106,27 +90,37 @@ _HANDLER = """
 """
 
 
-def write_all(commands: dict[str, str], cni: str, pause_image: str, cgroup_driver: str = "cgroupfs") -> None:
+def write_all(commands: dict[str, str], cni: str, pause_image: str, settings: Settings | None = None) -> None:
+    settings = settings or Settings()
+    nodes = settings.node_by_name.values()
     _write_commands(commands)
-    _write_keys()
-    _write_users()
+    _write_keys([*(node.address for node in nodes), *settings.api_addresses.values()])
+    _write_users(settings)
     (CONFIG / "cni").symlink_to(cni)
-    (CONFIG / "net.d").mkdir()
-    _write_json(CONFIG / "net.d/pods.conflist", _NETWORK)
-    _write_json(CONFIG / "kubelet.json", _KUBELET | {"cgroupDriver": cgroup_driver})
+    _write_json(CONFIG / "kubelet.json", _KUBELET | {"cgroupDriver": settings.cgroup_driver})
     # runc is always there, so crun is the default wherever it was asked for.
     runtimes = [name for name in OCI_RUNTIMES if name in commands]
-    systemd = json.dumps(cgroup_driver == "systemd")
-    (CONFIG / "containerd.toml").write_text(
-        _CONTAINERD.format(pause_image=pause_image, config=CONFIG, oci_runtime=runtimes[-1])
-        + "".join(_HANDLER.format(name=name, systemd=systemd) for name in runtimes)
-    )
+    systemd = json.dumps(settings.cgroup_driver == "systemd")
+    for node in nodes:
+        networks = CONFIG / node.own("net.d")
+        networks.mkdir()
+        _write_json(networks / "pods.conflist", _pod_network(node))
+        containerd_config(node).write_text(
+            _CONTAINERD.format(
+                pause_image=pause_image, config=CONFIG, networks=networks, oci_runtime=runtimes[-1]
+            )
+            + "".join(_HANDLER.format(name=name, systemd=systemd) for name in runtimes)
+        )
 
 
-def write_prometheus(controllers: Iterable[str]) -> None:
+def containerd_config(node: Node) -> Path:
+    return CONFIG / f"{node.own('containerd')}.toml"
+
+
+def write_prometheus(settings: Settings) -> None:
     jobs = {
-        "gpufrac-plugin": [f"{NODE_ADDRESS}:{PLUGIN_PORT}"],
-        "gpufrac-controller": [f"{address}:{CONTROLLER_PORT}" for address in controllers],
+        "gpufrac-plugin": [f"{node.address}:{PLUGIN_PORT}" for node in settings.node_by_name.values()],
+        "gpufrac-controller": [f"{address}:{CONTROLLER_PORT}" for address in settings.controllers.values()],
     }
     rules = (assets.folder("charts") / "gpufrac/monitoring").glob("*.yaml")
     config = {
@@ -144,8 +138,8 @@ def kubeconfig(user: str) -> Path:
     return CONFIG / f"{user}.kubeconfig"
 
 
-def write_kubeconfig(user: str, token: str, namespace: str = "default") -> None:
-    cluster = {"server": f"https://{NODE_ADDRESS}", "certificate-authority": f"{CONFIG}/tls.crt"}
+def write_kubeconfig(user: str, token: str, namespace: str = "default", server: str = NODE_ADDRESS) -> None:
+    cluster = {"server": f"https://{server}", "certificate-authority": f"{CONFIG}/tls.crt"}
     context = {"cluster": "sandbox", "user": user, "namespace": namespace}
     _write_json(
         kubeconfig(user),
@@ -160,6 +154,16 @@ def write_kubeconfig(user: str, token: str, namespace: str = "default") -> None:
     )
 
 
+def _pod_network(node: Node) -> dict[str, Any]:
+    addresses = {
+        "type": "host-local",
+        "subnet": node.pod_range,
+        "routes": [{"dst": "0.0.0.0/0"}],
+        "dataDir": "/run/cni",
+    }
+    return {"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": addresses}]}
+
+
 def _write_commands(commands: dict[str, str]) -> None:
     folder = CONFIG / "bin"
     folder.mkdir()
@@ -169,20 +173,27 @@ def _write_commands(commands: dict[str, str]) -> None:
     (folder / "gpufrac").chmod(0o755)
 
 
-def _write_users() -> None:
-    tokens = {user: secrets.token_hex(16) for user in _USERS}
-    rows = (f"{tokens[user]},{name},{user},system:masters\n" for user, name in _USERS.items())
+def _write_users(settings: Settings) -> None:
+    users, servers = dict(_USERS), dict.fromkeys(_USERS, NODE_ADDRESS)
+    for name, node in settings.node_by_name.items():
+        users[node.own("kubelet")] = f"system:node:{name}"
+        servers[node.own("kubelet")] = settings.api_addresses[name]
+    tokens = {user: secrets.token_hex(16) for user in users}
+    rows = (f"{tokens[user]},{name},{user},system:masters\n" for user, name in users.items())
     _write_private(CONFIG / "tokens.csv", "".join(rows))
     _write_private(CONFIG / "admin.token", tokens["admin"])
     for user, token in tokens.items():
-        write_kubeconfig(user, token)
+        write_kubeconfig(user, token, server=servers[user])
 
 
-def _write_keys() -> None:
+def _write_keys(addresses: Iterable[str]) -> None:
     _write_key(CONFIG / "service-accounts.key")
     key = _write_key(CONFIG / "tls.key")
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "gpufrac sandbox")])
-    hosts = [x509.IPAddress(ipaddress.ip_address(NODE_ADDRESS)), x509.DNSName("kubernetes.default.svc")]
+    hosts = [
+        *(x509.IPAddress(ipaddress.ip_address(each)) for each in addresses),
+        x509.DNSName("kubernetes.default.svc"),
+    ]
     now = datetime.datetime.now(datetime.UTC)
     certificate = (
         x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())

@@ -13,7 +13,7 @@ from dra_driver import assets
 from dra_driver.errors import GpufracError
 from sandbox import configuration, readiness
 from sandbox.api import Api, ApiError
-from sandbox.settings import NAMESPACE, WEBHOOK_PORT
+from sandbox.settings import NAMESPACE, NODE_ADDRESS, WEBHOOK_PORT
 
 _SERVICE = "gpufrac-controller"
 _TOKEN_SECONDS = 365 * 24 * 3600
@@ -34,13 +34,13 @@ def apply_manifests(api: Api) -> None:
             raise GpufracError(f"The API server refused {path}: {error}") from error
 
 
-def issue_kubeconfig(api: Api, component: str, account: str) -> None:
+def issue_kubeconfig(api: Api, component: str, account: str, server: str = NODE_ADDRESS) -> None:
     path = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{account}/token"
     try:
         issued = json.loads(api.request("POST", path, {"spec": {"expirationSeconds": _TOKEN_SECONDS}}))
     except ApiError as error:
         raise GpufracError(f"The manifests must create the service account {account}: {error}") from error
-    configuration.write_kubeconfig(component, issued["status"]["token"], NAMESPACE)
+    configuration.write_kubeconfig(component, issued["status"]["token"], NAMESPACE, server)
 
 
 class Endpoints:

@@ -6,6 +6,7 @@ Run as `python -m sandbox.enter PID COMMAND...`, where PID is any process of the
 import os
 import signal
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NoReturn
 
@@ -16,15 +17,10 @@ _SENT_BY_KERNEL = 0x80
 
 
 def enter(pid: int, command: list[str], environment: dict[str, str]) -> NoReturn:
-    cwd, cwd_handle = Path.cwd(), os.open(".", os.O_PATH)
     cgroup = cgroups.of_component("exec", Path(f"/proc/{pid}/root"))
     cgroup.mkdir(exist_ok=True)  # Each time, since systemd removes a user's empty cgroups at logout.
     cgroups.join(cgroup)
-    linux.enter_namespaces(pid, *linux.NAMESPACES)
-    try:
-        os.chdir(cwd)
-    except OSError:  # Hidden by one of the sandbox's mounts.
-        os.fchdir(cwd_handle)
+    change_namespaces(pid, linux.NAMESPACES)
     watched = {*_FORWARDED, signal.SIGCHLD}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
     if not (child := os.fork()):
@@ -40,6 +36,16 @@ def enter(pid: int, command: list[str], environment: dict[str, str]) -> NoReturn
                 os._exit(code if code >= 0 else 128 - code)
         elif received.si_code != _SENT_BY_KERNEL:  # The terminal's signals reach the child by themselves.
             os.kill(child, received.si_signo)
+
+
+def change_namespaces(pid: int, names: Iterable[str]) -> None:
+    """Enters these namespaces of `pid`, and stays in the working directory."""
+    cwd, cwd_handle = Path.cwd(), os.open(".", os.O_PATH)
+    linux.enter_namespaces(pid, *names)
+    try:
+        os.chdir(cwd)
+    except OSError:  # Hidden by one of the sandbox's mounts.
+        os.fchdir(cwd_handle)
 
 
 def _become(command: list[str], environment: dict[str, str]) -> NoReturn:

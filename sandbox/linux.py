@@ -3,10 +3,14 @@
 import ctypes
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
+
+Result = TypeVar("Result")
 
 # By their names in /proc/PID/ns. Mount comes last: entering it changes what /proc means.
 NAMESPACES = {
@@ -75,6 +79,13 @@ def enter_namespaces(pid: int, *names: str) -> None:
     for name in names:
         with Path(f"/proc/{pid}/ns/{name}").open("rb") as namespace:
             _check(_libc.setns(namespace.fileno(), NAMESPACES[name]), f"enter the {name} namespace")
+
+
+def on_own_thread(move: Callable[[], None], action: Callable[[], Result]) -> Result:
+    """Namespaces belong to a thread, so a throwaway one makes the `move` to others and acts there."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(move).result()
+        return thread.submit(action).result()
 
 
 def signal_on_parent_death(number: int) -> None:

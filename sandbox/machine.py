@@ -11,6 +11,8 @@ from sandbox import cgroups, linux
 from sandbox.settings import CONFIG, NODE_ADDRESS, NODE_NAME
 from sandbox.state import State
 
+INTERFACE = "node0"
+
 _RUN, _LIB, _LOG = Path("/run"), Path("/var/lib"), Path("/var/log")
 _PRIVATE = (_RUN, _LIB, _LOG, Path("/dev/shm"))
 
@@ -42,15 +44,20 @@ def folders_to_carry(paths: Iterable[Path]) -> set[Path]:
 
 
 class Machine:
-    def __init__(self, state: State, visible: Sequence[Path]) -> None:
+    def __init__(self, state: State, visible: Sequence[Path], shared: Sequence[Path] = ()) -> None:
+        """`shared` are folders of the first node that a further one sees too."""
         wanted = [form for path in (state.path, *visible) for form in (path, path.resolve())]
         self._carried = {
             folder: os.open(folder, os.O_PATH)
-            for folder in sorted(folders_to_carry(wanted))
+            for folder in sorted({*folders_to_carry(wanted), *shared})
             if folder.is_dir()
         }
 
-    def assemble(self, hierarchies: Sequence[cgroups.Hierarchy]) -> None:
+    @property
+    def carried(self) -> list[Path]:
+        return list(self._carried)
+
+    def assemble(self, hierarchies: Sequence[cgroups.Hierarchy], name: str = NODE_NAME) -> None:
         linux.mount("", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
         linux.mount("proc", "/proc", "proc")
         linux.unmount(cgroups.ROOT)
@@ -61,23 +68,25 @@ class Machine:
             self._mount_empty(folder)
         self._shadow_sysctls()
         linux.mount("", "/", flags=linux.MS_REC | linux.MS_SHARED)
-        socket.sethostname(NODE_NAME)
+        socket.sethostname(name)
 
     def connect(self, busybox: Path, addresses: Iterable[str]) -> None:
         """Gives the node a bridge, which leads nowhere."""
         for command in (
             "link set lo up",
-            "link add node0 type bridge",
-            f"address add {NODE_ADDRESS}/24 dev node0",
-            *(f"address add {address}/32 dev node0" for address in addresses),
-            "link set node0 up",
-            "route add default dev node0",
+            f"link add {INTERFACE} type bridge",
+            f"address add {NODE_ADDRESS}/24 dev {INTERFACE}",
+            *(f"address add {address}/32 dev {INTERFACE}" for address in addresses),
+            f"link set {INTERFACE} up",
+            f"route add default dev {INTERFACE}",
         ):
             subprocess.run([busybox, "ip", *command.split()], check=True)
 
     def power_off(self) -> None:
         """Drops what a reboot would: containers, their mounts and cgroups, and /run."""
-        cgroups.destroy([cgroups.ROOT / "kubepods", *cgroups.ROOT.glob("*/kubepods")])
+        # Under pure v2, the folders in the root are cgroups, and the other nodes' are among them.
+        is_pure_v2 = cgroups.unified_root() == cgroups.ROOT
+        cgroups.destroy(cgroups.ROOT.glob("kubepods" if is_pure_v2 else "*/kubepods"))
         for mount in reversed(linux.mounts()):
             if mount.point.is_relative_to(_LIB / "kubelet") or mount.point.is_relative_to(
                 _LIB / "containerd"
@@ -97,7 +106,7 @@ class Machine:
 
     def _shadow_sysctls(self) -> None:
         copies = CONFIG / "sysctl"
-        copies.mkdir(parents=True)
+        copies.mkdir(parents=True, exist_ok=True)
         for name, value in _KUBELET_SYSCTLS.items():
             if (real := Path("/proc/sys", name)).exists():
                 copy = copies / name.replace("/", ".")

@@ -1,6 +1,7 @@
 """Runs each component in a cgroup of its own, so that stopping one also ends whatever it started."""
 
 import os
+import signal
 import subprocess
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from dra_driver.errors import GpufracError
 from sandbox import cgroups
 from sandbox.api import ApiError
 from sandbox.components import Component
+from sandbox.hosts import Host, popen_in
 from sandbox.state import State
 
 _PATIENCE_SECONDS = 180
@@ -20,18 +22,25 @@ class Processes:
     def __init__(self, state: State) -> None:
         self._state = state
         self._started: dict[str, subprocess.Popen[bytes]] = {}
+        self._roots: dict[str, Path] = {}
+        self._frozen: set[str] = set()
 
     def pid(self, name: str) -> int | None:
         process = self._started.get(name)
         return process.pid if process and process.poll() is None else None
 
-    def start(self, name: str, component: Component) -> None:
+    def is_frozen(self, name: str) -> bool:
+        return name in self._frozen
+
+    def start(self, name: str, component: Component, host: Host | None = None) -> None:
         self.kill(name)
-        cgroup = cgroups.of_component(name)
-        cgroup.mkdir()
+        if host:
+            self._roots[name] = host.root
+        self._cgroup(name).mkdir()
         with self._state.log(name).open("ab") as log:
-            self._started[name] = subprocess.Popen(
-                ["/bin/sh", "-c", 'echo 0 > "$0" && exec "$@"', cgroup / "cgroup.procs", *component.command],
+            self._started[name] = (host.popen if host else popen_in)(
+                self._cgroup(name),
+                component.command,
                 env={**os.environ, **component.environment},
                 # Arguments may name files from where `up` ran, but that folder may be gone by now.
                 cwd=None if Path().stat().st_nlink else "/",
@@ -46,7 +55,18 @@ class Processes:
             # First the parent, so that it cannot react to its children's end.
             process.kill()
             process.wait()
-        cgroups.destroy([cgroups.of_component(name)])
+        self._frozen.discard(name)
+        cgroups.destroy([self._cgroup(name)])
+
+    def freeze(self, name: str) -> None:
+        if self.pid(name):
+            self._started[name].send_signal(signal.SIGSTOP)
+            self._frozen.add(name)
+
+    def thaw(self, name: str) -> None:
+        if self.pid(name):
+            self._started[name].send_signal(signal.SIGCONT)
+        self._frozen.discard(name)
 
     def forget_exited(self) -> None:
         """Keeps a component that ended earlier from failing the waits of an unrelated operation."""
@@ -71,3 +91,6 @@ class Processes:
 
     def failure(self, name: str, what: str) -> GpufracError:
         return GpufracError(f"The sandbox's {name} {what}. The end of its log:\n{self._state.log_end(name)}")
+
+    def _cgroup(self, name: str) -> Path:
+        return cgroups.of_component(name, self._roots.get(name, Path("/")))

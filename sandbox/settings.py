@@ -9,7 +9,9 @@ from typing import Literal
 from dra_driver.errors import GpufracError
 from dra_driver.names import DEFAULT_NAMESPACE
 
-NODE_NAME = "node-a"
+NODE_NAMES = tuple(f"node-{letter}" for letter in "abcdefgh")
+# The first node, which also runs the control plane and the controller.
+NODE_NAME = NODE_NAMES[0]
 NAMESPACE = DEFAULT_NAMESPACE
 # Also the first Service address, so that pods reach the API server without kube-proxy.
 NODE_ADDRESS = "198.18.0.1"
@@ -34,6 +36,31 @@ DEFAULT_GATES = {
     "DRAExtendedResource": True,
     "ResourceHealthStatus": True,
 }
+
+
+@dataclass(frozen=True)
+class Node:
+    index: int
+    gpus: str
+    driver: int
+    is_only: bool
+
+    @property
+    def name(self) -> str:
+        return NODE_NAMES[self.index]
+
+    @property
+    def address(self) -> str:
+        return f"198.18.2.{1 + self.index}" if self.index else NODE_ADDRESS
+
+    @property
+    def pod_range(self) -> str:
+        """An eighth of POD_RANGE."""
+        return f"198.19.{32 * self.index}.0/19"
+
+    def own(self, name: str) -> str:
+        """The name of this node's component, or file, of a kind that every node has."""
+        return name if self.is_only else f"{name}@{self.name}"
 
 
 @dataclass(frozen=True)
@@ -64,8 +91,17 @@ class Settings:
     """Have the plugin look for the kernel's misc or dmem controller, which takes pure cgroup v2."""
     prometheus: bool = False
     """Run a Prometheus at PROMETHEUS_ADDRESS, which scrapes gpufrac and has all its rules."""
+    nodes: int = 1
+    node_gpus: Mapping[str, str] = field(default_factory=dict)
+    """By node name, in place of `gpus`."""
+    node_drivers: Mapping[str, int] = field(default_factory=dict)
+    """By node name, in place of `driver`."""
 
     def __post_init__(self) -> None:
+        if not 1 <= self.nodes <= len(NODE_NAMES):
+            raise GpufracError(f"A sandbox has 1 to {len(NODE_NAMES)} nodes.")
+        for name in (*self.node_gpus, *self.node_drivers):
+            self.node(name)
         if not 0 <= self.controller_replicas <= MAX_CONTROLLER_REPLICAS:
             raise GpufracError(f"A sandbox runs 0 to {MAX_CONTROLLER_REPLICAS} controller replicas.")
         if self.prometheus and (self.bare or self.from_chart):
@@ -80,6 +116,29 @@ class Settings:
         """The name and address of each controller replica."""
         replicas = 0 if self.bare else self.controller_replicas
         return {f"controller-{index}": f"198.18.1.{10 + index}" for index in range(replicas)}
+
+    @property
+    def node_by_name(self) -> dict[str, Node]:
+        return {
+            name: Node(
+                index,
+                self.node_gpus.get(name, self.gpus),
+                self.node_drivers.get(name, self.driver),
+                is_only=self.nodes == 1,
+            )
+            for index, name in enumerate(NODE_NAMES[: self.nodes])
+        }
+
+    def node(self, name: str) -> Node:
+        if name not in (nodes := self.node_by_name):
+            raise GpufracError(f"This sandbox has no {name}. Its nodes are: {', '.join(nodes)}.")
+        return nodes[name]
+
+    @property
+    def api_addresses(self) -> dict[str, str]:
+        """Each node and replica calls the API server at an address of its own, so that it can be cut off."""
+        clients = (*self.node_by_name, *self.controllers)
+        return {name: f"198.18.3.{1 + index}" for index, name in enumerate(clients)}
 
 
 def parse_feature_gates(text: str) -> dict[str, bool]:

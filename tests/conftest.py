@@ -23,7 +23,7 @@ settings.load_profile("quick")
 # The order in which workers take the files. An idle sandbox costs a fifth of a core, and a worker's shared
 # one stays up to the end, so it starts last. Long files go before short ones, so that all end together.
 _LONGEST = ["chart"]
-_WITH_OWN_SANDBOX = ["translation_workloads", "slots", "older_driver", "dmem", "demo", "sandbox"]
+_WITH_OWN_SANDBOX = ["translation_workloads", "slots", "older_driver", "dmem", "demo", "sandbox", "nodes"]
 _LONG = [
     "soak",
     "explain",

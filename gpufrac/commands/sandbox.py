@@ -4,18 +4,20 @@ import shlex
 import signal
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from sandbox.settings import MAX_CONTROLLER_REPLICAS, Settings, parse_feature_gates
+from sandbox.settings import MAX_CONTROLLER_REPLICAS, NODE_NAME, NODE_NAMES, Settings, parse_feature_gates
 
 if TYPE_CHECKING:
     from sandbox.client import Sandbox
 
 _TARGETS = """TARGET is plugin, controller, mps, kubelet, apiserver or node. One replica is controller-0,
-controller-1 and so on; scheduler, controller-manager, etcd, containerd, driver and prometheus work too."""
+controller-1 and so on; scheduler, controller-manager, etcd, containerd, driver and prometheus work too.
+With several nodes, node and plugin stand for all of them, and node-b and plugin@node-b for one."""
 
 _state = click.option(
     "--state",
@@ -24,6 +26,7 @@ _state = click.option(
 )
 _target = click.argument("target")
 _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True)
+_DRIVERS = click.Choice([615, 580])
 toolkit_bin_option = click.option(
     "--toolkit-bin",
     type=_FOLDER,
@@ -46,9 +49,21 @@ def _open(state: Path | None) -> "Sandbox":
     return Sandbox(state, progress=lambda message: click.echo(message, err=True))
 
 
+def _by_node(
+    kind: "click.ParamType[Any]",
+) -> Callable[[click.Context, click.Parameter, tuple[str, ...]], dict[str, Any]]:
+    def parse(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+        parts = [each.partition(":") for each in given]
+        if not all(colon for _, colon, _ in parts):
+            raise click.BadParameter(f"write {option.metavar}, where NODE is a name such as node-b")
+        return {node: kind.convert(value, option, context) for node, _, value in parts}
+
+    return parse
+
+
 @click.group()
 def command() -> None:
-    """Run a real one-node cluster with simulated GPUs on this machine.
+    """Run a real cluster with simulated GPUs on this machine.
 
     It needs root on x86-64 Linux, and no GPU, Docker or virtual machine.
     """
@@ -56,8 +71,27 @@ def command() -> None:
 
 @command.command()
 @click.option("--gpus", default=Settings.gpus, metavar="MODEL=N,...", help="The simulated GPUs.")
+@click.option("--driver", type=_DRIVERS, default=Settings.driver, help="NVIDIA driver branch.")
 @click.option(
-    "--driver", type=click.Choice([615, 580]), default=Settings.driver, help="NVIDIA driver branch."
+    "--nodes",
+    type=click.IntRange(1, len(NODE_NAMES)),
+    default=Settings.nodes,
+    help="How many nodes to run. They are called node-a, node-b and so on.",
+)
+@click.option(
+    "--node-gpus",
+    multiple=True,
+    metavar="NODE:MODEL=N,...",
+    callback=_by_node(click.STRING),
+    help="One node's GPUs, in place of --gpus. Repeatable.",
+)
+@click.option(
+    "--node-driver",
+    "node_drivers",
+    multiple=True,
+    metavar="NODE:BRANCH",
+    callback=_by_node(_DRIVERS),
+    help="One node's driver, in place of --driver. Repeatable.",
 )
 @_state
 @click.option(
@@ -122,17 +156,20 @@ def up(state: Path | None, policy: Path | None, feature_gates: str, **options: A
 
 @command.command("exec", context_settings={"allow_interspersed_args": False})
 @_state
+@click.option("--node", default=NODE_NAME, metavar="NAME", help="The node to run it on.")
 @click.argument("argv", metavar="-- COMMAND...", nargs=-1, required=True)
-def exec_(state: Path | None, argv: tuple[str, ...]) -> None:
+def exec_(state: Path | None, node: str, argv: tuple[str, ...]) -> None:
     """Run a command inside, with KUBECONFIG set and kubectl, helm and gpufrac on PATH."""
-    _open(state).exec(argv)
+    sandbox = _open(state)
+    # Finding another node waits for a start or a restart that is under way.
+    (sandbox if node == NODE_NAME else sandbox.node(node)).exec(argv)
 
 
 @command.command(epilog=_TARGETS)
 @_state
 @_target
 def stop(state: Path | None, target: str) -> None:
-    """Kill a component outright, or cut the node's power."""
+    """Kill a component outright, or cut a node's power."""
     _open(state).stop(target)
 
 
@@ -148,7 +185,7 @@ def start(state: Path | None, target: str) -> None:
 @_state
 @_target
 def restart(state: Path | None, target: str) -> None:
-    """Kill a component and start it again, or reboot the node."""
+    """Kill a component and start it again, or reboot a node."""
     _open(state).restart(target)
 
 
@@ -156,15 +193,20 @@ def restart(state: Path | None, target: str) -> None:
 @_state
 def status(state: Path | None) -> None:
     """List the components and whether they run."""
-    for name, pid in _open(state).pids().items():
-        click.echo(f"{name:<20}{f'running, pid {pid}' if pid else 'stopped'}")
+    sandbox = _open(state)
+    frozen = sandbox.frozen()
+    for name, pid in sandbox.pids().items():
+        condition = "frozen" if name in frozen else "running"
+        click.echo(f"{name:<20}{f'{condition}, pid {pid}' if pid else 'stopped'}")
+    for name in sandbox.disconnected():
+        click.echo(f"{name} is cut off from the API server.")
 
 
 @command.command()
 @_state
 @click.argument("component")
 def logs(state: Path | None, component: str) -> None:
-    """Print a component's log."""
+    """Print a component's log. With several nodes, name one, as in plugin@node-b."""
     click.echo(_open(state).log(component), nl=False)
 
 

@@ -10,6 +10,7 @@ import yaml
 from dra_driver.names import DRIVER
 from sandbox.api import ApiError
 from sandbox.client import Sandbox
+from sandbox.components import family
 from sandbox.settings import NODE_ADDRESS, PLUGIN_PORT
 from sandbox.workload import IMAGE
 
@@ -101,6 +102,10 @@ class Cluster:
         return self
 
     def __exit__(self, *exception):
+        for name in self.sandbox.frozen():
+            self.sandbox.thaw(name)
+        for name in self.sandbox.disconnected():
+            self.sandbox.reconnect(name)
         before = self._settings
         self.sandbox.reconfigure(
             feature_gates=before.feature_gates,
@@ -140,7 +145,7 @@ class Cluster:
             )
 
     def clear(self):
-        """Deletes every workload and claim here, and waits until the node has let go of them."""
+        """Deletes every workload and claim here, and waits until the nodes have let go of them."""
         for kind in _WORKLOAD_KINDS:
             self.api.delete(kind, namespace=self.namespace)
 
@@ -150,9 +155,9 @@ class Cluster:
 
         self.wait_for(lambda: none_left("Pod", grace=1), "the pods to go", timeout=180)
         self.wait_for(lambda: none_left("ResourceClaim"), "the claims to go")
-        prepared = self.path("/var/lib/kubelet/dra_manager_state")
+        prepared = [node.path("/var/lib/kubelet/dra_manager_state") for node in self.sandbox.nodes]
         self.wait_for(
-            lambda: not prepared.exists() or self.namespace not in prepared.read_text(),
+            lambda: not any(each.exists() and self.namespace in each.read_text() for each in prepared),
             "the kubelet to unprepare the claims",
         )
 
@@ -243,11 +248,7 @@ class Cluster:
         except (ApiError, OSError) as error:
             sections = {"API server": str(error)}
         for name, pid in self.sandbox.pids().items():
-            if (
-                not pid
-                or name in ("kubelet", "driver", "mps", "plugin")
-                or name in self._settings.controllers
-            ):
+            if not pid or family(name) in ("kubelet", "driver", "mps", "plugin", "controller"):
                 sections[name if pid else f"{name} (not running)"] = self.sandbox.state.log_end(
                     name, lines=12
                 )

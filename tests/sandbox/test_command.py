@@ -46,3 +46,17 @@ def test_other_commands_say_how_to_start_one(tmp_path, command):
     result = sandbox(command[0], tmp_path, *command[1:])
     assert result.exit_code == 1
     assert "gpufrac sandbox up" in result.output
+
+
+@pytest.mark.parametrize(
+    ("flag", "complaint"),
+    [
+        ("--node-gpus=l40s=2", "write NODE:MODEL=N"),
+        ("--node-gpus=node-c:l40s=2", "has no node-c. Its nodes are: node-a, node-b"),
+        ("--node-driver=node-b:470", "is not one of"),
+    ],
+)
+def test_up_refuses_a_mistake_about_a_node(tmp_path, flag, complaint):
+    result = sandbox("up", tmp_path, "--nodes=2", flag)
+    assert result.exit_code != 0
+    assert complaint in result.output

@@ -3,7 +3,7 @@
 import pytest
 
 from dra_driver.errors import GpufracError
-from sandbox.components import plan, select
+from sandbox.components import plan, select, select_clients
 from sandbox.settings import Settings, parse_feature_gates
 
 
@@ -44,10 +44,40 @@ def test_device_taints_bring_the_api_that_the_scheduler_waits_for(taints):
         ("controller-1", ["controller-1"]),
         ("controller-manager", ["controller-manager"]),
         ("node", ["containerd", "driver", "mps", "plugin", "kubelet"]),
+        ("node-a", ["containerd", "driver", "mps", "plugin", "kubelet"]),
+        ("plugin@node-a", ["plugin"]),
     ],
 )
 def test_targets(target, expected):
     assert select(target, list(planned(controller_replicas=2))) == expected
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [
+        ("plugin", ["plugin@node-a", "plugin@node-b"]),
+        ("plugin@node-b", ["plugin@node-b"]),
+        ("node-b", [f"{kind}@node-b" for kind in ("containerd", "driver", "mps", "plugin", "kubelet")]),
+        ("controller", ["controller-0"]),
+    ],
+)
+def test_targets_among_several_nodes(target, expected):
+    assert select(target, list(planned(nodes=2))) == expected
+
+
+def test_extra_arguments_reach_every_node_or_one():
+    components = planned(nodes=2, args={"plugin@node-b": ["--one"], "plugin": ["--all"]})
+    assert components["plugin@node-a"].command[-1] == "--all"
+    assert components["plugin@node-b"].command[-2:] == ("--all", "--one")
+    assert "--node-name=node-b" in components["plugin@node-b"].command
+
+
+def test_only_nodes_and_replicas_can_be_cut_off():
+    settings = Settings(nodes=2, controller_replicas=2)
+    assert select_clients("node", settings) == ["node-a", "node-b"]
+    assert select_clients("controller-1", settings) == ["controller-1"]
+    with pytest.raises(GpufracError, match="Choose from: node-a, node-b, controller-0, controller-1"):
+        select_clients("scheduler", settings)
 
 
 @pytest.mark.parametrize(
