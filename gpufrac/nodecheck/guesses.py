@@ -41,6 +41,7 @@ _MPS_RPC_FAILURE = 806
 _FABRIC_STATES = ("not supported", "not started", "in progress", "completed")
 _HOPPER = (9, 0)
 _NEEDS_A_LOST_GPU = "it takes a GPU that is lost, and this check harms none"
+_NEEDS_A_LAYOUT = "it takes a change of a GPU's MIG mode or layout, and this check makes none"
 
 # Whether the driver did as the simulator does, and what it did.
 Seen = tuple[bool, str]
@@ -539,5 +540,37 @@ GUESSES = (
         "Any Xid but 8, 11, 13, 25, 31, 32, 43, 45, 68, 69, 94 and 109 sets the recovery action to a GPU "
         "reset",
         Unreadable("it takes a real fault, and this check causes none"),
+    ),
+    Guess(
+        "mig-index-gap",
+        "MIG device indexes have a gap, and an index stays with its device when another is destroyed",
+        Unreadable(_NEEDS_A_LAYOUT),
+    ),
+    Guess(
+        "mig-wrong-handle",
+        "A call that is only for a GPU gives `INVALID_ARGUMENT` on a MIG device, as does every call on a"
+        " destroyed one",
+        Unreadable(_NEEDS_A_LAYOUT),
+    ),
+    Guess(
+        "mig-same-uuid",
+        "A new MIG device in the place of an old one gets its UUID, even with another profile",
+        Unreadable(_NEEDS_A_LAYOUT),
+    ),
+    Guess(
+        "mig-cap-nodes",
+        "A new instance has no nodes in `/dev/nvidia-caps` until `nvidia-smi` runs on the host, whatever"
+        " else calls NVML",
+        Unreadable(_NEEDS_A_LAYOUT),
+    ),
+    Guess(
+        "mig-no-event",
+        "No event tells of a change of layout: `nvmlEventMigConfigChange` is not supported",
+        Unreadable(_NEEDS_A_LAYOUT),
+    ),
+    Guess(
+        "mig-mode-in-use",
+        "MIG cannot be turned on or off while any process has an NVML handle",
+        Unreadable(_NEEDS_A_LAYOUT),
     ),
 )

@@ -1,7 +1,7 @@
 """Lets a test look inside a simulated driver and break it, from Python or from a command line."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,9 +24,12 @@ class Control:
         state: dict[str, Any] = self._ask("state")
         return state
 
-    def inject_xid(self, gpu: int | str, xid: int) -> None:
-        """Raises an Xid event. Unless it is an application's fault, the GPU then asks for a reset."""
-        self._ask("xid", gpu, xid)
+    def inject_xid(self, gpu: int | str, xid: int, *, only_gpu_instance: bool = False) -> None:
+        """Raises an Xid event. Unless it is an application's fault, the GPU then asks for a reset.
+
+        Given a MIG device's UUID, the event names its compute instance, or only its GPU instance.
+        """
+        self._ask("xid", gpu, xid, only_gpu_instance)
 
     def inject_ecc(self, gpu: int | str, *, corrected: bool = False) -> None:
         """Counts a memory error and raises its event. An uncorrected one also raises Xid 48."""
@@ -63,6 +66,22 @@ class Control:
     def fabric(self, gpu: int | str, registered: bool) -> None:
         """While off, a GPU waits for the fabric manager: NVML answers, and CUDA does not start."""
         self._ask("fabric", gpu, registered)
+
+    def set_mig_mode(self, gpu: int | str, enabled: bool, *, resetless: bool = False) -> None:
+        """Turns MIG on or off. Instances and processes prevent it, as do NVML handles unless resetless."""
+        self._ask("mig-mode", gpu, enabled, resetless)
+
+    def set_mig_layout(self, gpu: int | str, profiles: Sequence[str], *, new_uuids: bool = False) -> None:
+        """Replaces all of a GPU's MIG instances, unless one is in use. A UUID stays with its place."""
+        self._ask("mig-layout", gpu, list(profiles), new_uuids)
+
+    def destroy_mig_device(self, uuid: str) -> None:
+        """Destroys one MIG device unless it is in use, and its GPU instance if that is left empty."""
+        self._ask("mig-destroy", uuid)
+
+    def cap_nodes(self, present: bool) -> None:
+        """While off, the host has no /dev/nvidia-caps, so the toolkit's spec lacks those nodes."""
+        self._ask("cap-nodes", present)
 
     def enforce(self, enforce: bool) -> None:
         """While off, limits are accepted and read back but bind nobody."""
@@ -104,7 +123,13 @@ def _command(name: str, method: Callable[..., object], *parameters: click.Parame
 
 _GPU = click.Argument(["gpu"])
 _command("state", Control.state)
-_command("xid", Control.inject_xid, _GPU, click.Argument(["xid"], type=int))
+_command(
+    "xid",
+    Control.inject_xid,
+    _GPU,
+    click.Argument(["xid"], type=int),
+    click.Option(["--only-gpu-instance"], is_flag=True),
+)
 _command("ecc", Control.inject_ecc, _GPU, click.Option(["--corrected"], is_flag=True))
 _command("lose", Control.lose, _GPU)
 _command("recover", Control.recover, _GPU)
@@ -120,6 +145,22 @@ _command(
     click.Option(["--gpu"]),
 )
 _command("fabric", Control.fabric, _GPU, click.Argument(["registered"], type=bool))
+_command(
+    "mig-mode",
+    Control.set_mig_mode,
+    _GPU,
+    click.Argument(["enabled"], type=bool),
+    click.Option(["--resetless"], is_flag=True),
+)
+_command(
+    "mig-layout",
+    Control.set_mig_layout,
+    _GPU,
+    click.Argument(["profiles"], nargs=-1),
+    click.Option(["--new-uuids"], is_flag=True),
+)
+_command("mig-destroy", Control.destroy_mig_device, click.Argument(["uuid"]))
+_command("cap-nodes", Control.cap_nodes, click.Argument(["present"], type=bool))
 _command("enforce", Control.enforce, click.Argument(["enforce"], type=bool))
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ TOOLKIT_PROGRAMS = ("nvidia-cdi-hook", "nvidia-ctk")
 
 # Majors that Linux keeps for local use: NVIDIA's own would open a real GPU on a machine that has one.
 GPU_MAJOR = 120
+CAPS_MAJOR = 122
 COMMON_DEVICES = {
     "nvidia-modeset": (GPU_MAJOR, 254),
     "nvidia-uvm": (121, 0),
@@ -47,7 +48,7 @@ def install(root: Path, spec: DriverSpec, cache: Path) -> None:
     for name in (*DRIVER_PROGRAMS, *TOOLKIT_PROGRAMS):
         _copy_executable(program, root / PROGRAM_DIRECTORY / name)
     for old in (root / "dev").glob("nvidia*"):
-        old.unlink()
+        shutil.rmtree(old) if old.is_dir() else old.unlink()
     gpu_devices = {gpu.device_node: (GPU_MAJOR, gpu.minor) for gpu in spec.gpus}
     for name, numbers in (COMMON_DEVICES | gpu_devices).items():
         make_device(root / "dev" / name, *numbers)
@@ -93,9 +94,9 @@ def _copy_executable(source: Path, target: Path) -> None:
     target.chmod(0o755)
 
 
-def make_device(path: Path, major: int, minor: int) -> None:
+def make_device(path: Path, major: int, minor: int, mode: int = 0o666) -> None:
     try:
         os.mknod(path, stat.S_IFCHR, os.makedev(major, minor))
     except PermissionError:
         path.touch()  # only a container runtime needs a real node, and that needs root anyway
-    path.chmod(0o666)
+    path.chmod(mode)

@@ -27,6 +27,7 @@ static int (*cuInit)(unsigned);
 static int (*cuGetErrorName)(int, const char **);
 static int (*cuDeviceGetCount)(int *);
 static int (*cuDeviceGet)(int *, int);
+static int (*cuDeviceGetName)(char *, int, int);
 static int (*cuDeviceGetUuid_v2)(unsigned char *, int);
 static int (*cuDeviceGetAttribute)(int *, int, int);
 static int (*cuDevicePrimaryCtxRetain)(void **, int);
@@ -62,6 +63,7 @@ static void load_cuda(void)
     LOAD(cuGetErrorName);
     LOAD(cuDeviceGetCount);
     LOAD(cuDeviceGet);
+    LOAD(cuDeviceGetName);
     LOAD(cuDeviceGetUuid_v2);
     LOAD(cuDeviceGetAttribute);
     LOAD(cuDevicePrimaryCtxRetain);
@@ -101,7 +103,9 @@ static void open_gpu(struct gpu *gpu, int ordinal)
     unsigned char uuid[16];
     check(cuDeviceGet(&gpu->device, ordinal), "open a GPU", NULL);
     check(cuDeviceGetUuid_v2(uuid, gpu->device), "read a GPU's UUID", NULL);
-    char *end = gpu->uuid + sprintf(gpu->uuid, "GPU");
+    char name[256];
+    check(cuDeviceGetName(name, sizeof name, gpu->device), "read a GPU's name", NULL);
+    char *end = gpu->uuid + sprintf(gpu->uuid, "%s", strstr(name, " MIG ") ? "MIG" : "GPU");
     for (int i = 0; i < 16; i++)
         end += sprintf(end, "%s%02x", i == 0 || (i >= 4 && i <= 10 && i % 2 == 0) ? "-" : "", uuid[i]);
     check(cuDevicePrimaryCtxRetain(&gpu->context, gpu->device), "create a context", gpu);

@@ -55,5 +55,5 @@ def test_memory_returns_when_freed_or_its_context_goes(rig):
 
 
 @pytest.mark.parametrize("rig", [{"gpus": "h100-mig,t4"}], indirect=True)
-def test_cuda_does_not_see_a_gpu_in_mig_mode(rig):
+def test_an_ordinal_skips_a_gpu_in_mig_mode(rig):
     assert rig.gpu_alloc("--info").stdout.splitlines()[1] == f"{rig.uuids[1]} sms=40 mps=off"

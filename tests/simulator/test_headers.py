@@ -9,16 +9,21 @@ import pynvml
 import pytest
 
 from kubelet_plugin.host import nvml
-from sandbox.nvidia import root
+from sandbox.nvidia import mig_profiles, root, spec
+from sandbox.nvidia.kernel import state
 from sandbox.nvidia.kernel.codes import Cuda, Nvml
 from tests.simulator.header import INCLUDES
 
 NATIVE = Path(root.__file__).with_name("native")
 STRUCTURES = {
+    "nvmlComputeInstanceInfo_t": pynvml.c_nvmlComputeInstanceInfo_t,
+    "nvmlDeviceAttributes_t": pynvml.c_nvmlDeviceAttributes,
     "nvmlEventData_t": pynvml.c_nvmlEventData_t,
     "nvmlFieldValue_t": pynvml.c_nvmlFieldValue_t,
     "nvmlGetMemoryLimits_v1_t": pynvml.c_nvmlGetMemoryLimits_v1_t,
     "nvmlGpuFabricInfo_v2_t": pynvml.c_nvmlGpuFabricInfo_v2_t,
+    "nvmlGpuInstanceInfo_t": pynvml.c_nvmlGpuInstanceInfo_t,
+    "nvmlGpuInstanceProfileInfo_v2_t": pynvml.c_nvmlGpuInstanceProfileInfo_v2_t,
     "nvmlMemory_t": pynvml.c_nvmlMemory_t,
     "nvmlMemory_v2_t": pynvml.c_nvmlMemory_v2_t,
     "nvmlPciInfo_t": pynvml.nvmlPciInfo_t,
@@ -81,6 +86,20 @@ def test_the_products_numbers():
 def test_the_simulators_error_codes():
     values = {f"NVML_ERROR_{code.name}": code.value for code in Nvml}
     assert disagreements(values | {f"CUDA_ERROR_{code.name}": code.value for code in Cuda}) == ""
+
+
+def test_the_simulators_mig_numbers():
+    revisions = {"1g.10gb+me": "_REV1", "1g.20gb": "_REV2"}
+    values = {
+        f"NVML_GPU_INSTANCE_PROFILE_{profile.slices}_SLICE{revisions.get(profile.name, '')}": profile.index
+        for profile in mig_profiles.profiles_of(spec.MODELS["h100-mig"])
+    }
+    for slices, number in mig_profiles.COMPUTE_PROFILE_IDS.items():
+        values[f"NVML_COMPUTE_INSTANCE_PROFILE_{slices}_SLICE"] = number
+    values["NVML_GPU_INSTANCE_PROFILE_COUNT"] = mig_profiles.GPU_INSTANCE_PROFILES
+    values["NVML_COMPUTE_INSTANCE_PROFILE_COUNT"] = mig_profiles.COMPUTE_INSTANCE_PROFILES
+    values["NVML_GPU_INSTANCE_ID_ANY"] = values["NVML_COMPUTE_INSTANCE_ID_ANY"] = state.NO_INSTANCE
+    assert disagreements(values) == ""
 
 
 def test_the_workloads_numbers():

@@ -13,6 +13,7 @@ class Nvml(IntEnum):
     GPU_IS_LOST = 15
     OPERATING_SYSTEM = 17
     IN_USE = 19
+    INSUFFICIENT_RESOURCES = 23
     UNKNOWN = 999
 
 

@@ -5,11 +5,12 @@ import os
 from dataclasses import asdict
 from typing import Any
 
-from sandbox.nvidia.kernel import health
+from sandbox.nvidia.kernel import capabilities, health, mig
 from sandbox.nvidia.kernel.codes import Cuda, Nvml, Refused
+from sandbox.nvidia.kernel.instances import MigDevice
 from sandbox.nvidia.kernel.limits import UNLIMITED
 from sandbox.nvidia.kernel.loop import Request
-from sandbox.nvidia.kernel.state import Driver, Gpu, MpsDaemon, MpsServer, Process, find_gpu
+from sandbox.nvidia.kernel.state import NO_INSTANCE, Driver, Gpu, MpsDaemon, MpsServer, Process, find_gpu
 
 Json = dict[str, Any]
 
@@ -30,8 +31,13 @@ def answer(driver: Driver, request: Request) -> bytes:
             _fault_server(driver, server, None if gpu is None else _gpu(driver, gpu))
         case ["fail-call", str(function), int(code), gpu]:
             driver.failing_calls[function, None if gpu is None else _gpu(driver, gpu)] = code
+        case ["cap-nodes", bool(present)]:
+            driver.capability_files.allow_nodes(present)
+        case [action, str(name), *details] if name.startswith("MIG-"):
+            _change_mig_device(driver, *_mig_device(driver, name), [action, *details])
         case [action, gpu, *details]:
             _change_gpu(driver, _gpu(driver, gpu), [action, *details])
+    driver.capability_files.follow(driver.mig_layouts)
     return b"null"
 
 
@@ -44,9 +50,30 @@ def _gpu(driver: Driver, name: int | str) -> Gpu:
     return gpu
 
 
+def _mig_device(driver: Driver, uuid: str) -> tuple[Gpu, MigDevice]:
+    for gpu in driver.gpus:
+        for device in gpu.mig.devices:
+            if device.uuid == uuid:
+                return gpu, device
+    raise Refused(Nvml.NOT_FOUND, f"there is no MIG device {uuid}; `state` lists them")
+
+
+def _change_mig_device(driver: Driver, gpu: Gpu, device: MigDevice, change: list[Any]) -> None:
+    match change:
+        case ["xid", int(xid), bool(only_gpu_instance)] if 0 <= xid <= UNLIMITED:
+            ids = device.gpu_instance.id, NO_INSTANCE if only_gpu_instance else device.id
+            health.raise_xid(driver, gpu, xid, ids)
+        case ["mig-destroy"]:
+            mig.destroy_device(driver, gpu, device)
+            if not gpu.mig.devices_in(device.gpu_instance):
+                mig.destroy_gpu_instance(gpu, device.gpu_instance)
+        case _:
+            raise Refused(Nvml.INVALID_ARGUMENT, f"{change} is not for a MIG device; name its GPU")
+
+
 def _change_gpu(driver: Driver, gpu: Gpu, change: list[Any]) -> None:
     match change:
-        case ["xid", int(xid)] if 0 <= xid <= UNLIMITED:
+        case ["xid", int(xid), False] if 0 <= xid <= UNLIMITED:
             health.raise_xid(driver, gpu, xid)
         case ["ecc", bool(corrected)]:
             health.raise_ecc_error(driver, gpu, corrected)
@@ -58,6 +85,12 @@ def _change_gpu(driver: Driver, gpu: Gpu, change: list[Any]) -> None:
             gpu.hung = hung
         case ["fabric", bool(registered)]:
             gpu.awaits_fabric = not registered
+        case ["mig-mode", bool(enabled), bool(resetless)]:
+            mig.set_mode(driver, gpu, enabled, resetless)
+        case ["mig-layout", list(profiles), bool(new_uuids)]:
+            mig.set_layout(driver, gpu, profiles, new_uuids)
+        case ["mig-destroy"] | ["xid", _, True]:
+            raise Refused(Nvml.INVALID_ARGUMENT, f"{change} is not for a GPU; give a MIG device's UUID")
         case ["fail-limits", int(code)] if 0 <= code <= Nvml.UNKNOWN:
             gpu.limit_failure = code
         case _:
@@ -85,7 +118,7 @@ def _describe(driver: Driver) -> Json:
         "driver": driver.spec.release.version,
         "backend": driver.spec.backend,
         "enforce": driver.enforce,
-        "gpus": [_describe_gpu(gpu) for gpu in driver.gpus],
+        "gpus": [_describe_gpu(driver, gpu) for gpu in driver.gpus],
         "limits": [
             {
                 "gpu": gpu.uuid,
@@ -110,7 +143,7 @@ def _describe(driver: Driver) -> Json:
     }
 
 
-def _describe_gpu(gpu: Gpu) -> Json:
+def _describe_gpu(driver: Driver, gpu: Gpu) -> Json:
     return {
         "uuid": gpu.uuid,
         "index": gpu.spec.index,
@@ -122,7 +155,23 @@ def _describe_gpu(gpu: Gpu) -> Json:
         "time_slice": gpu.time_slice,
         "hung": gpu.hung,
         "limit_failure": gpu.limit_failure,
+        "mig_enabled": gpu.mig.enabled,
+        "mig_devices": [_describe_mig_device(driver, gpu, device) for device in gpu.mig.devices],
         **asdict(gpu.health),
+    }
+
+
+def _describe_mig_device(driver: Driver, gpu: Gpu, device: MigDevice) -> Json:
+    free, total = driver.free_and_total_in(gpu, device.gpu_instance)
+    return {
+        "uuid": device.uuid,
+        "index": device.index,
+        "profile": device.profile_name,
+        "gpu_instance": device.gpu_instance.id,
+        "compute_instance": device.id,
+        "cap_minors": capabilities.minors_of(gpu.spec, device),
+        "capacity": total,
+        "used": total - free,
     }
 
 
@@ -134,6 +183,7 @@ def _describe_process(process: Process) -> Json:
         "command": process.caller.command,
         "cgroup": str(process.cgroup.path),
         "memory": {gpu.uuid: process.memory_on(gpu) for gpu in process.contexts},
+        "mig_device": process.mig_device and process.mig_device.uuid,
         "error": process.error,
         "mps_server": namespace.server.name if namespace else None,
         "mps_namespace": namespace.name if namespace else None,

@@ -35,11 +35,15 @@ def answer(driver: Driver, request: Request) -> bytes:
 def _initialise(driver: Driver, request: Request) -> bytes:
     namespace = clients.choose_namespace(driver, request)
     gpus = driver.cuda_gpus(request, among=namespace.server.gpus if namespace else driver.gpus)
+    mig_device = None
+    if not namespace and (found := driver.cuda_mig_device(request)):
+        gpus, mig_device = [found[0]], found[1]
     if not gpus:
         raise Refused(Cuda.NO_DEVICE)
     if any(gpu.awaits_fabric for gpu in gpus):
         raise Refused(Cuda.SYSTEM_NOT_READY)
     process = Process(request.caller, driver.cgroups.of_process(request.caller.proc), gpus)
+    process.mig_device = mig_device
     clients.join(driver, request, process, namespace)
 
     def exited() -> None:
@@ -57,18 +61,19 @@ def _ordinal(_: Driver, process: Process, gpu: Gpu) -> bytes:
     return struct.pack("i", process.gpus.index(gpu))
 
 
-def _name(_: Driver, __: Process, gpu: Gpu) -> bytes:
-    return struct.pack("256s", gpu.model.name.encode())
+def _name(_: Driver, process: Process, gpu: Gpu) -> bytes:
+    return struct.pack("256s", gpu.name_of(process.mig_device).encode())
 
 
-def _uuid(_: Driver, __: Process, gpu: Gpu) -> bytes:
-    return uuid.UUID(gpu.uuid.removeprefix("GPU-")).bytes
+def _uuid(_: Driver, process: Process, gpu: Gpu) -> bytes:
+    return uuid.UUID((process.mig_device or gpu).uuid.partition("-")[2]).bytes
 
 
 def _attribute(_: Driver, process: Process, gpu: Gpu, attribute: int) -> bytes:
+    sm_count = (process.mig_device or gpu.model).sm_count
     values = {
         # SMs are handed out in pairs.
-        _SM_COUNT: max(2, int(gpu.model.sm_count * process.thread_percentage / 100) // 2 * 2),
+        _SM_COUNT: max(2, int(sm_count * process.thread_percentage / 100) // 2 * 2),
         _COMPUTE_MODE: gpu.compute_mode,
         _CAPABILITY_MAJOR: gpu.model.compute_capability[0],
         _CAPABILITY_MINOR: gpu.model.compute_capability[1],
@@ -90,7 +95,9 @@ def _check_context_allowed(driver: Driver, process: Process, gpu: Gpu) -> None:
     held_by_a_server = server is None and any(gpu in other.gpus for other in driver.servers())
     taken = held_by_a_server or len(others) > len(fellow_clients)
     exclusive = gpu.compute_mode is ComputeMode.EXCLUSIVE_PROCESS
-    if gpu.health.lost or gpu.compute_mode is ComputeMode.PROHIBITED or (exclusive and taken):
+    # A reset or a change of mode has taken away what it enumerated.
+    gone = process.mig_device not in gpu.mig.devices if process.mig_device else gpu.mig.enabled
+    if gone or gpu.health.lost or gpu.compute_mode is ComputeMode.PROHIBITED or (exclusive and taken):
         raise Refused(Cuda.DEVICE_UNAVAILABLE)
 
 
@@ -111,6 +118,8 @@ def _release_context(_: Driver, process: Process, gpu: Gpu) -> bytes:
 
 
 def _free_and_total(driver: Driver, process: Process, gpu: Gpu) -> tuple[int, int]:
+    if process.mig_device:
+        return driver.free_and_total_in(gpu, process.mig_device.gpu_instance)
     free, total = memory.free_and_total(driver, gpu, driver.cgroups.of_process(process.caller.proc))
     if driver.enforce and gpu in process.pinned_limits:
         free = max(0, min(free, process.pinned_limits[gpu] - process.memory_on(gpu)))

@@ -20,7 +20,7 @@ def check_limits_supported(driver: Driver, gpu: Gpu, cgroup: Cgroup) -> None:
     if gpu.limit_failure:
         raise Refused(gpu.limit_failure)
     feature_is_on = driver.spec.release.has_memory_limits and driver.spec.backend != "off"
-    if not feature_is_on or gpu.model.mig == "on" or gpu.model.unified_memory or not cgroup.lineage:
+    if not feature_is_on or gpu.mig.enabled or gpu.model.unified_memory or not cgroup.lineage:
         raise Refused(Nvml.NOT_SUPPORTED)
 
 
@@ -48,6 +48,10 @@ def free_and_total(driver: Driver, gpu: Gpu, cgroup: Cgroup) -> tuple[int, int]:
 def allocate(driver: Driver, process: Process, gpu: Gpu, size: int) -> int:
     """Takes device memory and returns its address."""
     process.cgroup = driver.cgroups.of_process(process.caller.proc)
+    if process.mig_device:  # Hardware holds it to this, whatever becomes of limits.
+        if size > driver.free_and_total_in(gpu, process.mig_device.gpu_instance)[0]:
+            raise Refused(Cuda.OUT_OF_MEMORY)
+        return _hold(process, Allocation(gpu, size))
     if driver.enforce:
         over_cgroup = any(
             gpu.limits.used(limit) + size > limit.hard for limit in gpu.limits.binding(process.cgroup)

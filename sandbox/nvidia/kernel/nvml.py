@@ -5,20 +5,19 @@ import time
 from collections.abc import Callable
 from dataclasses import astuple
 
-from sandbox.nvidia.kernel import health, memory, readings
+from sandbox.nvidia.kernel import capabilities, health, memory, nvml_mig, readings
 from sandbox.nvidia.kernel.cgroups import Cgroup
 from sandbox.nvidia.kernel.codes import NotYet, Nvml, Refused
+from sandbox.nvidia.kernel.handles import Handle, Kind
+from sandbox.nvidia.kernel.instances import MigDevice
 from sandbox.nvidia.kernel.loop import Request
-from sandbox.nvidia.kernel.state import ComputeMode, Driver, EventSet, Gpu
+from sandbox.nvidia.kernel.state import NO_INSTANCE, ComputeMode, Driver, EventSet, Gpu
 from sandbox.nvidia.spec import MIB
 
-_FIRST_HANDLE = 0x6E760000
 _GPU_UTILIZATION_SAMPLES = 1
-_NO_MIG_INSTANCE = 0xFFFFFFFF
 _NVIDIA_VENDOR = 0x10DE
 _RECOVERY_ACTION_FIELD = 230
 _UNSIGNED_INT = 1
-_MOST_MIG_INSTANCES = 7
 _FABRIC_IN_PROGRESS, _FABRIC_COMPLETED = 2, 3
 
 
@@ -26,14 +25,18 @@ def answer(driver: Driver, request: Request) -> bytes:
     _inject_failure(driver, request.verb, None)
     if system_call := _SYSTEM_CALLS.get(request.verb):
         return system_call(driver, request)
-    index = int(request.args[0]) - _FIRST_HANDLE
-    gpu = next((gpu for gpu in driver.visible_gpus(request) if gpu.spec.index == index), None)
+    handle = Handle.parse(request.args[0])
+    gpu = next((gpu for gpu in driver.visible_gpus(request) if gpu.spec.index == handle.gpu), None)
     if gpu is None:
         raise Refused(Nvml.INVALID_ARGUMENT)
     _reach(driver, request, gpu)
+    if handle.kind != Kind.GPU:
+        return nvml_mig.answer(driver, request, gpu, handle)
     if attribute := _ATTRIBUTES.get(request.verb):
         return attribute(gpu)
-    return _DEVICE_CALLS[request.verb](driver, request, gpu)
+    if device_call := _DEVICE_CALLS.get(request.verb):
+        return device_call(driver, request, gpu)
+    raise Refused(Nvml.INVALID_ARGUMENT)  # The call takes another kind of handle.
 
 
 def _inject_failure(driver: Driver, function: str, gpu: Gpu | None) -> None:
@@ -67,6 +70,11 @@ def _check_supported(supported: bool) -> None:
         raise Refused(Nvml.NOT_SUPPORTED)
 
 
+def _check_shown_whole(request: Request, gpu: Gpu) -> None:
+    if gpu.mig.enabled and not capabilities.may_monitor(request):
+        raise Refused(Nvml.NO_PERMISSION)
+
+
 def _initialise(driver: Driver, request: Request) -> bytes:
     if driver.start_hangs:
         raise NotYet
@@ -86,7 +94,7 @@ def _handle(driver: Driver, request: Request, gpu: Gpu | None, if_absent: Nvml) 
         raise Refused(if_absent)
     _reach(driver, request, gpu)
     gpu.nvml_clients.add(request.caller)
-    return _sizes(_FIRST_HANDLE + gpu.spec.index)
+    return Handle(gpu.spec.index).pack()
 
 
 def _handle_by_index(driver: Driver, request: Request) -> bytes:
@@ -95,6 +103,11 @@ def _handle_by_index(driver: Driver, request: Request) -> bytes:
 
 
 def _handle_by_uuid(driver: Driver, request: Request) -> bytes:
+    for gpu in driver.visible_gpus(request):
+        for device in gpu.mig_devices_shown(request).values():
+            if device.uuid == request.args[0]:
+                _handle(driver, request, gpu, Nvml.NOT_FOUND)
+                return nvml_mig.give_handle(request, gpu, device)
     by_uuid = {gpu.uuid: gpu for gpu in driver.visible_gpus(request)}
     return _handle(driver, request, by_uuid.get(request.args[0]), Nvml.NOT_FOUND)
 
@@ -103,19 +116,6 @@ def _pci_info(gpu: Gpu) -> bytes:
     bus_id = gpu.spec.bus_id.encode()
     device_id = gpu.model.pci_device << 16 | _NVIDIA_VENDOR
     return struct.pack("16s5I32s", bus_id[4:], 0, gpu.spec.pci_bus, 0, device_id, _NVIDIA_VENDOR, bus_id)
-
-
-def _mig_mode(gpu: Gpu) -> bytes:
-    _check_supported(gpu.model.mig != "absent")
-    return _numbers(gpu.model.mig == "on", gpu.model.mig == "on")
-
-
-def _mig_instances(gpu: Gpu) -> bytes:
-    return _numbers(0 if gpu.model.mig == "absent" else _MOST_MIG_INSTANCES)
-
-
-def _mig_instance(_: Gpu) -> bytes:
-    raise Refused(Nvml.NOT_FOUND)
 
 
 def _fabric(gpu: Gpu) -> bytes:
@@ -131,18 +131,26 @@ def _numa_node(gpu: Gpu) -> bytes:
     return _numbers(0)
 
 
-def _memory_v1(gpu: Gpu) -> bytes:
+def _memory_v1(_: Driver, request: Request, gpu: Gpu) -> bytes:
+    _check_shown_whole(request, gpu)
     _check_supported(not gpu.model.unified_memory)
     total, free = gpu.model.total_mib * MIB, gpu.capacity - gpu.used
     return _sizes(total, free, total - free)
 
 
 def _memory_v2(driver: Driver, request: Request, gpu: Gpu) -> bytes:
+    _check_shown_whole(request, gpu)
     _check_supported(not gpu.model.unified_memory)
     return _sizes(*astuple(readings.read_memory(driver, gpu, request.caller)))
 
 
+def _compute_mode(gpu: Gpu) -> bytes:
+    _check_supported(not gpu.mig.enabled)
+    return _numbers(gpu.compute_mode)
+
+
 def _set_compute_mode(_: Driver, request: Request, gpu: Gpu) -> bytes:
+    _check_supported(not gpu.mig.enabled)
     mode = int(request.args[1])
     if request.caller.uid != 0:
         raise Refused(Nvml.NO_PERMISSION)
@@ -172,16 +180,21 @@ def _get_limits(driver: Driver, request: Request, gpu: Gpu) -> bytes:
     return _sizes(*gpu.limits.get(cgroup))
 
 
+def _instance_ids(device: MigDevice | None) -> tuple[int, int]:
+    return (device.gpu_instance.id, device.id) if device else (NO_INSTANCE, NO_INSTANCE)
+
+
 def _processes(driver: Driver, request: Request, gpu: Gpu) -> bytes:
+    _check_shown_whole(request, gpu)
     return b"".join(
-        struct.pack("IQII", process.pid, process.memory, _NO_MIG_INSTANCE, _NO_MIG_INSTANCE)
+        struct.pack("IQII", process.pid, process.memory, *_instance_ids(process.mig_device))
         for process in readings.read_processes(driver, gpu, request.caller)
         if process.shares_context == ("MPS" in request.verb)
     )
 
 
 def _process_utilization(driver: Driver, request: Request, gpu: Gpu) -> bytes:
-    _check_supported(gpu.model.mig != "on")
+    _check_supported(not gpu.mig.enabled)
     if not (samples := readings.read_samples(driver, gpu, since=int(request.args[1]))):
         raise Refused(Nvml.NOT_FOUND)
     return b"".join(
@@ -192,13 +205,13 @@ def _process_utilization(driver: Driver, request: Request, gpu: Gpu) -> bytes:
 
 def _gpu_samples(driver: Driver, request: Request, gpu: Gpu) -> bytes:
     since, kind = map(int, request.args[1:3])
-    _check_supported(gpu.model.mig != "on" and kind == _GPU_UTILIZATION_SAMPLES)
+    _check_supported(not gpu.mig.enabled and kind == _GPU_UTILIZATION_SAMPLES)
     busy = sum(percent for _, percent in readings.read_samples(driver, gpu, since).values())
     return struct.pack("QQ", time.time_ns() // 1000, min(100, busy))
 
 
 def _utilization(driver: Driver, _: Request, gpu: Gpu) -> bytes:
-    _check_supported(gpu.model.mig != "on")
+    _check_supported(not gpu.mig.enabled)
     return _numbers(*readings.read_utilization(driver, gpu))
 
 
@@ -208,6 +221,7 @@ def _ecc_errors(_: Driver, request: Request, gpu: Gpu) -> bytes:
 
 def _remapped_rows(gpu: Gpu) -> bytes:
     _check_supported(gpu.model.compute_capability >= (8, 0) and not gpu.model.unified_memory)
+    _check_supported(not gpu.mig.gpu_instances)
     return _numbers(0, gpu.health.uncorrected_errors, gpu.health.uncorrected_errors > 0, 0)
 
 
@@ -220,7 +234,9 @@ def _field_value(_: Driver, request: Request, gpu: Gpu) -> bytes:
 def _register_events(driver: Driver, request: Request, gpu: Gpu) -> bytes:
     mask, connection = int(request.args[1]), request.connection
     _check_supported(not mask & ~health.SUPPORTED_EVENTS)
-    masks = driver.event_sets.setdefault(connection, EventSet()).masks
+    masks = driver.event_sets.setdefault(
+        connection, EventSet(hears_instances=capabilities.may_monitor(request))
+    ).masks
     masks[gpu] = masks.get(gpu, 0) | mask
     connection.on_close = lambda: driver.event_sets.pop(connection)
     return b""
@@ -229,8 +245,8 @@ def _register_events(driver: Driver, request: Request, gpu: Gpu) -> bytes:
 def _wait_for_event(driver: Driver, request: Request) -> bytes:
     events = driver.event_sets.get(request.connection, EventSet())
     if events.pending:
-        gpu, kind, data = events.pending.popleft()
-        return _sizes(_FIRST_HANDLE + gpu.spec.index, kind, data) + _numbers(_NO_MIG_INSTANCE) * 2
+        gpu, kind, data, *instance = events.pending.popleft()
+        return Handle(gpu.spec.index).pack() + _sizes(kind, data) + _numbers(*instance)
     for gpu in events.masks:
         _check_present(gpu)
         _inject_failure(driver, request.verb, gpu)
@@ -257,21 +273,17 @@ _ATTRIBUTES: dict[str, Callable[[Gpu], bytes]] = {
     "nvmlDeviceGetMinorNumber": lambda gpu: _numbers(gpu.spec.minor),
     "nvmlDeviceGetArchitecture": lambda gpu: _numbers(gpu.model.architecture),
     "nvmlDeviceGetCudaComputeCapability": lambda gpu: _numbers(*gpu.model.compute_capability),
-    "nvmlDeviceGetComputeMode": lambda gpu: _numbers(gpu.compute_mode),
+    "nvmlDeviceGetComputeMode": _compute_mode,
     "nvmlDeviceGetSupportedEventTypes": lambda _: _sizes(health.SUPPORTED_EVENTS),
     "nvmlDeviceGetNumaNodeId": _numa_node,
     "nvmlDeviceGetPciInfo_v3": _pci_info,
-    "nvmlDeviceGetMigMode": _mig_mode,
-    "nvmlDeviceIsMigDeviceHandle": lambda _: _numbers(False),
-    "nvmlDeviceGetMaxMigDeviceCount": _mig_instances,
-    "nvmlDeviceGetMigDeviceHandleByIndex": _mig_instance,
     "nvmlDeviceGetGpuFabricInfoV": _fabric,
-    "nvmlDeviceGetMemoryInfo": _memory_v1,
     "nvmlDeviceGetRemappedRows": _remapped_rows,
 }
 
 _DEVICE_CALLS: dict[str, Callable[[Driver, Request, Gpu], bytes]] = {
     "nvmlDeviceGetIndex": lambda driver, request, gpu: _numbers(driver.visible_gpus(request).index(gpu)),
+    "nvmlDeviceGetMemoryInfo": _memory_v1,
     "nvmlDeviceGetMemoryInfo_v2": _memory_v2,
     "nvmlDeviceSetComputeMode": _set_compute_mode,
     "nvmlDeviceSetMemoryLimits_v1": _set_limits,
@@ -284,4 +296,5 @@ _DEVICE_CALLS: dict[str, Callable[[Driver, Request, Gpu], bytes]] = {
     "nvmlDeviceGetTotalEccErrors": _ecc_errors,
     "nvmlDeviceGetFieldValues": _field_value,
     "nvmlDeviceRegisterEvents": _register_events,
+    **nvml_mig.PARENT_CALLS,
 }

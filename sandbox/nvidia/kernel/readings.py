@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from sandbox.nvidia.kernel import memory
 from sandbox.nvidia.kernel.caller import Caller
+from sandbox.nvidia.kernel.instances import MigDevice
 from sandbox.nvidia.kernel.state import Driver, Gpu, Process
 from sandbox.nvidia.spec import MIB
 
@@ -26,6 +27,7 @@ class ProcessReading:
     caller: Caller
     memory: int
     shares_context: bool
+    mig_device: MigDevice | None = None
 
 
 def read_memory(driver: Driver, gpu: Gpu, viewer: Caller) -> MemoryReading:
@@ -38,13 +40,13 @@ def read_memory(driver: Driver, gpu: Gpu, viewer: Caller) -> MemoryReading:
 
 def read_processes(driver: Driver, gpu: Gpu, viewer: Caller) -> list[ProcessReading]:
     """MPS servers and CUDA processes, without those that have no pid in the viewer's namespace."""
-    holders = [
-        (server.connection.caller, memory.MPS_SERVER_SIZE, False)
+    holders: list[tuple[Caller, int, bool, MigDevice | None]] = [
+        (server.connection.caller, memory.MPS_SERVER_SIZE, False, None)
         for server in driver.servers()
         if server.connection and gpu in server.gpus
     ]
     holders += [
-        (process.caller, process.memory_on(gpu), process.namespace is not None)
+        (process.caller, process.memory_on(gpu), process.namespace is not None, process.mig_device)
         for process in driver.processes_on(gpu)
     ]
     readings = (ProcessReading(viewer.pid_of(holder[0]), *holder) for holder in holders)

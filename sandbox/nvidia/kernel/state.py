@@ -11,12 +11,16 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
 
+from sandbox.nvidia.kernel import capabilities
 from sandbox.nvidia.kernel.caller import Caller
 from sandbox.nvidia.kernel.cgroups import Addresses, Cgroup, Hierarchy
 from sandbox.nvidia.kernel.codes import Cuda
+from sandbox.nvidia.kernel.instances import GpuInstance, Mig, MigDevice
 from sandbox.nvidia.kernel.limits import DmemLimits, Limits, MiscLimits
 from sandbox.nvidia.kernel.loop import Connection, Loop, Request
 from sandbox.nvidia.spec import MIB, DriverSpec, GpuSpec
+
+NO_INSTANCE = 0xFFFFFFFF
 
 
 class ComputeMode(IntEnum):
@@ -45,6 +49,7 @@ class Gpu:
         self.compute_mode = ComputeMode.DEFAULT
         self.time_slice = 0
         self.health = Health()
+        self.mig = Mig(spec)
         self.hung = False
         self.limit_failure = 0
         # Until the fabric manager has registered it with the NVSwitches.
@@ -58,6 +63,22 @@ class Gpu:
     def used(self) -> int:
         """Managed memory fills whatever is free, and is paged out when someone else needs the room."""
         return min(self.capacity, self.pinned + self.managed)
+
+    @property
+    def is_monitored(self) -> bool:
+        return any(client.command for client in self.nvml_clients)
+
+    def name_of(self, device: MigDevice | None) -> str:
+        return f"{self.model.name} MIG {device.profile_name}" if device else self.model.name
+
+    def mig_devices_usable(self, request: Request) -> list[MigDevice]:
+        return [device for device in self.mig.devices if capabilities.may_use(request, self.spec, device)]
+
+    def mig_devices_shown(self, request: Request) -> dict[int, MigDevice]:
+        """By index. A container counts its own from 0."""
+        if capabilities.may_monitor(request):
+            return {device.index: device for device in self.mig.devices}
+        return dict(enumerate(self.mig_devices_usable(request)))
 
 
 @dataclass(frozen=True)
@@ -84,6 +105,7 @@ class Process:
     thread_percentage: float = 100
     pinned_limits: dict[Gpu, int] = field(default_factory=dict)
     resting_on: set[Gpu] = field(default_factory=set)  # where it has waited for all its work to end
+    mig_device: MigDevice | None = None  # if set, all that it sees of its one GPU
 
     def works_on(self, gpu: Gpu) -> bool:
         """Nothing computes here, so memory beyond the context stands for work, until that is waited for."""
@@ -191,13 +213,16 @@ class MpsSocket:
 @dataclass
 class EventSet:
     masks: dict[Gpu, int] = field(default_factory=dict)
-    pending: deque[tuple[Gpu, int, int]] = field(default_factory=deque)
+    # The GPU, the event's type and data, and the IDs of a GPU instance and a compute instance.
+    pending: deque[tuple[Gpu, int, int, int, int]] = field(default_factory=deque)
+    hears_instances: bool = True
 
 
 class Driver:
-    def __init__(self, spec: DriverSpec, loop: Loop) -> None:
+    def __init__(self, spec: DriverSpec, loop: Loop, root: Path = Path("/run/nvidia/driver")) -> None:
         self.spec = spec
         self.loop = loop
+        self.capability_files = capabilities.CapabilityFiles(root)
         self.enforce = spec.enforce
         self.start_hangs = False
         self.cgroups = Hierarchy()
@@ -214,6 +239,10 @@ class Driver:
         self.mps_sockets: dict[socket.socket, MpsSocket] = {}
         self.starting_servers: dict[str, MpsServer] = {}
 
+    @property
+    def mig_layouts(self) -> list[tuple[GpuSpec, Mig]]:
+        return [(gpu.spec, gpu.mig) for gpu in self.gpus]
+
     def visible_gpus(self, request: Request) -> list[Gpu]:
         if request.devices is None:
             return self.gpus
@@ -224,7 +253,7 @@ class Driver:
     def cuda_gpus(self, request: Request, among: list[Gpu]) -> list[Gpu]:
         """What CUDA enumerates. CUDA_VISIBLE_DEVICES counts up to its first entry that names nothing."""
         visible = self.visible_gpus(request)
-        gpus = [gpu for gpu in among if gpu in visible and not gpu.health.lost and gpu.model.mig != "on"]
+        gpus = [gpu for gpu in among if gpu in visible and not gpu.health.lost and not gpu.mig.enabled]
         if "CUDA_VISIBLE_DEVICES" not in request.environment:
             return gpus
         chosen: list[Gpu] = []
@@ -234,6 +263,27 @@ class Driver:
                 break
             chosen.append(gpu)
         return chosen
+
+    def cuda_mig_device(self, request: Request) -> tuple[Gpu, MigDevice] | None:
+        """CUDA enumerates one MIG device at most, and then no other device."""
+        gpus = [gpu for gpu in self.visible_gpus(request) if not gpu.health.lost]
+        usable = [(gpu, device) for gpu in gpus for device in gpu.mig_devices_usable(request)]
+        if "CUDA_VISIBLE_DEVICES" not in request.environment:
+            return next(iter(usable), None)
+        name = request.environment["CUDA_VISIBLE_DEVICES"].split(",")[0].strip()
+        if name == "0" and not self.cuda_gpus(request, gpus):
+            return next(iter(usable), None)
+        return next(((gpu, device) for gpu, device in usable if name in (device.uuid, gpu.uuid)), None)
+
+    def free_and_total_in(self, gpu: Gpu, instance: GpuInstance) -> tuple[int, int]:
+        inside = gpu.mig.devices_in(instance)
+        used = sum(
+            process.memory_on(gpu) for process in self.processes_on(gpu) if process.mig_device in inside
+        )
+        return instance.capacity - used, instance.capacity
+
+    def is_in_use(self, gpu: Gpu) -> bool:
+        return bool(self.processes_on(gpu)) or any(gpu in server.gpus for server in self.servers())
 
     def processes_on(self, gpu: Gpu) -> list[Process]:
         """Those with a context there, oldest first."""

@@ -168,6 +168,7 @@ const char *nvmlErrorString(nvmlReturn_t code)
         [NVML_ERROR_RESET_REQUIRED] = "GPU requires reset",
         [NVML_ERROR_OPERATING_SYSTEM] = "The operating system has blocked the request.",
         [NVML_ERROR_IN_USE] = "In use by another client",
+        [NVML_ERROR_INSUFFICIENT_RESOURCES] = "Insufficient Resources",
         [NVML_ERROR_ARGUMENT_VERSION_MISMATCH] = "Argument Version Mismatch",
         [NVML_ERROR_GPU_NOT_FOUND] = "GPU not found",
     };
@@ -185,8 +186,6 @@ GETTER(nvmlDeviceGetArchitecture, nvmlDeviceArchitecture_t)
 GETTER(nvmlDeviceGetPciInfo_v3, nvmlPciInfo_t)
 GETTER(nvmlDeviceGetMemoryInfo, nvmlMemory_t)
 GETTER(nvmlDeviceGetComputeMode, nvmlComputeMode_t)
-GETTER(nvmlDeviceIsMigDeviceHandle, unsigned)
-GETTER(nvmlDeviceGetMaxMigDeviceCount, unsigned)
 TEXT_GETTER(nvmlDeviceGetUUID)
 TEXT_GETTER(nvmlDeviceGetName)
 
@@ -217,19 +216,9 @@ nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device)
     return uuid ? get(device, sizeof *device, WORDS(__func__, uuid)) : check(0);
 }
 
-nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t device, unsigned index, nvmlDevice_t *instance)
-{
-    return get(instance, sizeof *instance, ON(device, NUMBER(index)));
-}
-
 nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t device, int *major, int *minor)
 {
     return get_several((unsigned *[]){(unsigned *)major, (unsigned *)minor}, 2, ON(device));
-}
-
-nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending)
-{
-    return get_several((unsigned *[]){current, pending}, 2, ON(device));
 }
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory)
@@ -250,6 +239,59 @@ nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t device, nvmlGpuFabricInfoV
     if (info->version != nvmlGpuFabricInfo_v2)
         return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
     return get(FROM((nvmlGpuFabricInfo_v2_t *)info, clusterUuid), ON(device));
+}
+
+/* MIG */
+
+#define FINDER(name, parent_type, type) \
+    nvmlReturn_t name(parent_type parent, unsigned number, type *result) \
+    { return get(result, sizeof *result, ON(parent, NUMBER(number))); }
+#define PROFILE_FINDER(name) \
+    nvmlReturn_t name(nvmlDevice_t device, unsigned profile, nvmlGpuInstanceProfileInfo_v2_t *info) \
+    { \
+        int code = check(info && info->version == nvmlGpuInstanceProfileInfo_v2); \
+        return code ? code : get(FROM(info, id), ON(device, NUMBER(profile))); \
+    }
+
+GETTER(nvmlDeviceIsMigDeviceHandle, unsigned)
+GETTER(nvmlDeviceGetMaxMigDeviceCount, unsigned)
+GETTER(nvmlDeviceGetDeviceHandleFromMigDeviceHandle, nvmlDevice_t)
+GETTER(nvmlDeviceGetGpuInstanceId, unsigned)
+GETTER(nvmlDeviceGetComputeInstanceId, unsigned)
+GETTER(nvmlDeviceGetAttributes_v2, nvmlDeviceAttributes_t)
+FINDER(nvmlDeviceGetMigDeviceHandleByIndex, nvmlDevice_t, nvmlDevice_t)
+FINDER(nvmlDeviceGetGpuInstanceById, nvmlDevice_t, nvmlGpuInstance_t)
+FINDER(nvmlDeviceGetGpuInstanceProfileInfo, nvmlDevice_t, nvmlGpuInstanceProfileInfo_t)
+FINDER(nvmlGpuInstanceGetComputeInstanceById, nvmlGpuInstance_t, nvmlComputeInstance_t)
+PROFILE_FINDER(nvmlDeviceGetGpuInstanceProfileInfoV)
+PROFILE_FINDER(nvmlDeviceGetGpuInstanceProfileInfoByIdV)
+
+nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending)
+{
+    return get_several((unsigned *[]){current, pending}, 2, ON(device));
+}
+
+nvmlReturn_t nvmlGpuInstanceGetInfo(nvmlGpuInstance_t instance, nvmlGpuInstanceInfo_t *info)
+{
+    return get(info, sizeof *info, ON(instance));
+}
+
+nvmlReturn_t nvmlComputeInstanceGetInfo_v2(nvmlComputeInstance_t instance, nvmlComputeInstanceInfo_t *info)
+{
+    return get(info, sizeof *info, ON(instance));
+}
+
+nvmlReturn_t nvmlGpuInstanceGetComputeInstanceProfileInfo(nvmlGpuInstance_t instance, unsigned profile,
+                                                          unsigned engines, nvmlComputeInstanceProfileInfo_t *info)
+{
+    return get(info, sizeof *info, ON(instance, NUMBER(profile), NUMBER(engines)));
+}
+
+nvmlReturn_t nvmlGpuInstanceGetComputeInstanceProfileInfoV(nvmlGpuInstance_t instance, unsigned profile,
+                                                           unsigned engines, nvmlComputeInstanceProfileInfo_v2_t *info)
+{
+    int code = check(info && info->version == nvmlComputeInstanceProfileInfo_v2);
+    return code ? code : get(FROM(info, id), ON(instance, NUMBER(profile), NUMBER(engines)));
 }
 
 /* Memory limits */

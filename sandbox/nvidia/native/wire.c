@@ -11,6 +11,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -112,6 +114,20 @@ int wire_connect_through_mps(void)
     return connection < 0 ? wire_connect() : connection;
 }
 
+/* The driver goes by the numbers of a capability's node, which the caller must be able to open. */
+static void describe_capabilities(FILE *message)
+{
+    char pattern[PATH_MAX];
+    glob_t found;
+    struct stat node;
+    if (glob(in_root(pattern, "dev/nvidia-caps/nvidia-cap*"), 0, NULL, &found) != 0)
+        return;
+    for (char **path = found.gl_pathv; *path; path++)
+        if (stat(*path, &node) == 0 && S_ISCHR(node.st_mode) && access(*path, R_OK) == 0)
+            fprintf(message, "nvidia-caps%s=%u:%u ", strrchr(*path, '/'), major(node.st_rdev), minor(node.st_rdev));
+    globfree(&found);
+}
+
 /* The host's driver finds every GPU; a container only those whose nodes it was given. */
 static void describe_devices(FILE *message)
 {
@@ -124,6 +140,7 @@ static void describe_devices(FILE *message)
             if (strncmp(entry->d_name, "nvidia", 6) == 0)
                 fprintf(message, "%s ", entry->d_name);
         closedir(devices);
+        describe_capabilities(message);
     }
     fputc('\0', message);
 }

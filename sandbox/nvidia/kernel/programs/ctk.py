@@ -3,6 +3,7 @@
 import argparse
 import json
 import stat
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,13 @@ from typing import Any
 import yaml
 
 from sandbox.nvidia import wire
+from sandbox.nvidia.kernel import capabilities
 from sandbox.nvidia.kernel.codes import NotYet
+from sandbox.nvidia.kernel.instances import MigDevice
 from sandbox.nvidia.kernel.programs.invocation import Failure, Invocation, Parser
 from sandbox.nvidia.kernel.state import Gpu
 from sandbox.nvidia.root import (
+    CAPS_MAJOR,
     COMMON_DEVICES,
     DRIVER_PROGRAMS,
     GPU_MAJOR,
@@ -107,6 +111,25 @@ def _create_device_nodes(invocation: Invocation, options: argparse.Namespace) ->
     return ""
 
 
+@dataclass(frozen=True)
+class _Device:
+    """A GPU, or one of its MIG devices."""
+
+    gpu: Gpu
+    mig: MigDevice | None = None
+
+    def name(self, strategy: str) -> str:
+        index = f"{self.gpu.spec.index}:{self.mig.index}" if self.mig else str(self.gpu.spec.index)
+        typed = f"{'mig' if self.mig else 'gpu'}{index}"
+        return {"index": index, "uuid": (self.mig or self.gpu).uuid, "type-index": typed}[strategy]
+
+    @property
+    def nodes(self) -> dict[str, tuple[int, int]]:
+        minors = capabilities.minors_of(self.gpu.spec, self.mig) if self.mig else ()
+        caps = {capabilities.node_name(minor): (CAPS_MAJOR, minor) for minor in minors}
+        return {self.gpu.spec.device_node: (GPU_MAJOR, self.gpu.spec.minor), **caps}
+
+
 class _Generator:
     """Like the real one, it lists only the files that it finds, and merely warns about the rest."""
 
@@ -118,15 +141,15 @@ class _Generator:
         self._hook_path: str = options.nvidia_cdi_hook_path or self._find_hook()
 
     def spec(self) -> Json:
-        common, gpus = self._common_edits(), self._gpus()
+        common, chosen = self._common_edits(), self._devices()
         strategies = self._options.device_name_strategy or ["index", "uuid"]
         devices = [
-            {"name": _device_name(gpu, strategy), "containerEdits": self._gpu_edits([gpu])}
-            for gpu in ([] if self._options.mode == "management" else gpus)
+            {"name": device.name(strategy), "containerEdits": self._device_edits([device])}
+            for device in ([] if self._options.mode == "management" else chosen)
             for strategy in strategies
         ]
         if not self._options.no_all_device:
-            devices.append({"name": "all", "containerEdits": self._gpu_edits(gpus)})
+            devices.append({"name": "all", "containerEdits": self._device_edits(chosen)})
         kind = f"{self._options.vendor}/{self._options.device_class}"
         edits: list[Any] = [common, *(device["containerEdits"] for device in devices)]
         version = "0.7.0" if sum(map(self._add_groups, edits)) else "0.5.0"
@@ -141,14 +164,19 @@ class _Generator:
             edits["additionalGids"] = sorted(groups)
         return "additionalGids" in edits
 
-    def _gpus(self) -> list[Gpu]:
-        """The first GPU that does not answer ends the whole run."""
+    def _devices(self) -> list[_Device]:
+        """A GPU with MIG on is listed only if it is named. The first that does not answer ends the run."""
         driver = self._invocation.driver
         gpus = driver.visible_gpus(self._invocation.request)
-        if (wanted := set(self._options.device_id)) and "all" not in wanted:
-            if unknown := wanted - {name for gpu in gpus for name in (gpu.uuid, str(gpu.spec.index))}:
+        whole = [_Device(gpu) for gpu in gpus]
+        parts = [_Device(gpu, device) for gpu in gpus for device in gpu.mig.devices]
+        devices = [device for device in whole if not device.gpu.mig.enabled] + parts
+        if (wanted := self._options.device_id) and "all" not in wanted:
+            known = {device.name(way): device for device in whole + parts for way in ("index", "uuid")}
+            if unknown := set(wanted) - known.keys():
                 raise Failure(f'level=error msg="failed to generate CDI spec: no device {min(unknown)}"')
-            gpus = [gpu for gpu in gpus if wanted & {gpu.uuid, str(gpu.spec.index)}]
+            devices = list(dict.fromkeys(known[name] for name in wanted))
+            gpus = [device.gpu for device in devices]
         for gpu in gpus:
             if gpu.hung:
                 raise NotYet
@@ -156,12 +184,12 @@ class _Generator:
                 stamp = f'time="{datetime.now(UTC).isoformat()}"'
                 self._invocation.warn(f'{stamp} level=info msg="Using libnvidia-ml.so.{self._version}"')
                 raise Failure(f'{stamp} level=error msg="failed to generate CDI spec: GPU is lost"')
-        return [gpu for gpu in gpus if gpu.model.mig != "on"]
+        return devices
 
-    def _gpu_edits(self, gpus: list[Gpu]) -> Json:
-        nodes = self._device_nodes({gpu.spec.device_node: (GPU_MAJOR, gpu.spec.minor) for gpu in gpus})
-        ids = [word for gpu in gpus for word in ("--gpu-id", gpu.uuid)]
-        hooks = self._hook("apply-cuda-memory-limits", "--driver-root", str(self._root), *ids)
+    def _device_edits(self, devices: list[_Device]) -> Json:
+        nodes = self._device_nodes({name: pair for device in devices for name, pair in device.nodes.items()})
+        ids = [word for device in devices if not device.mig for word in ("--gpu-id", device.gpu.uuid)]
+        hooks = self._hook("apply-cuda-memory-limits", "--driver-root", str(self._root), *ids) if ids else []
         return {key: value for key, value in {"deviceNodes": nodes, "hooks": hooks}.items() if value}
 
     def _common_edits(self) -> Json:
@@ -203,7 +231,9 @@ class _Generator:
             if not self._invocation.caller.exists(host_path):
                 self._invocation.warn(f'level=warning msg="Could not locate {path}"')
                 continue
-            node = {"path": path, "major": major, "minor": minor, "fileMode": 0o666, "permissions": "rwm"}
+            mode = capabilities.ALL_READ if major == CAPS_MAJOR else 0o666
+            node = {"path": path, "major": major, "minor": minor, "fileMode": mode, "permissions": "rwm"}
+            node = {key: value for key, value in node.items() if value}  # Go leaves out a minor of 0.
             nodes.append(node if host_path == path else node | {"hostPath": host_path})
         return nodes
 
@@ -222,10 +252,6 @@ class _Generator:
         directories = self._invocation.request.environment.get("PATH", "").split(":")
         paths = (f"{directory}/nvidia-cdi-hook" for directory in directories if directory)
         return next(filter(self._invocation.caller.exists, paths), "/usr/bin/nvidia-cdi-hook")
-
-
-def _device_name(gpu: Gpu, strategy: str) -> str:
-    return {"index": str(gpu.spec.index), "uuid": gpu.uuid, "type-index": f"gpu{gpu.spec.index}"}[strategy]
 
 
 def _transform_root(text: str, old: Path, new: Path) -> str:

@@ -3,10 +3,11 @@
 import argparse
 from collections.abc import Callable
 
-from sandbox.nvidia.kernel import health, memory, readings
+from sandbox.nvidia.kernel import capabilities, health, memory, readings
 from sandbox.nvidia.kernel.cgroups import Cgroup
 from sandbox.nvidia.kernel.codes import Nvml, Refused
 from sandbox.nvidia.kernel.limits import UNLIMITED
+from sandbox.nvidia.kernel.programs import smi_mig
 from sandbox.nvidia.kernel.programs.invocation import Failure, Invocation, Parser
 from sandbox.nvidia.kernel.state import ComputeMode, Gpu, find_gpu
 from sandbox.nvidia.spec import MIB
@@ -23,9 +24,11 @@ def _parser() -> Parser:
     parser.add_argument("-i", "--id")
     parser.add_argument("-c", "--compute-mode", type=str.upper, choices=_COMPUTE_MODES)
     parser.add_argument("-r", "--gpu-reset", action="store_true")
+    parser.add_argument("-mig", "--multi-instance-gpu", choices=["0", "1"])
     parser.add_argument("--query-gpu")
     parser.add_argument("--format", default="")
     commands = parser.add_subparsers(dest="command")
+    smi_mig.add_arguments(commands.add_parser("mig"))
     policy = commands.add_parser("compute-policy")
     policy.add_argument("-i", "--id")
     action = policy.add_mutually_exclusive_group(required=True)
@@ -55,12 +58,21 @@ def main(invocation: Invocation) -> str:
         lines = action(invocation, options, _select_gpus(invocation, options.id))
     except Refused as refusal:
         raise Failure(f"nvidia-smi failed: {refusal}", min(refusal.code, 255)) from refusal
+    finally:
+        invocation.driver.capability_files.follow(invocation.driver.mig_layouts)
+    on_host = invocation.request.devices is None
+    if action in (_list, _table) and on_host and any(gpu.mig.enabled for gpu in invocation.driver.gpus):
+        invocation.driver.capability_files.make_nodes()
     return "".join(f"{line}\n" for line in lines)
 
 
 def _choose_action(
     options: argparse.Namespace,
 ) -> Callable[[Invocation, argparse.Namespace, list[Gpu]], list[str]]:
+    if options.command == "mig":
+        return smi_mig.change_layout
+    if options.multi_instance_gpu:
+        return smi_mig.set_mode
     if options.command:
         return _compute_policy if options.command == "compute-policy" else _memory_limits
     if options.compute_mode:
@@ -94,7 +106,11 @@ def _fields(invocation: Invocation, gpu: Gpu) -> dict[str, tuple[object, str]]:
     driver = invocation.driver
     visible = driver.visible_gpus(invocation.request)
     sizes = vars(readings.read_memory(driver, gpu, invocation.caller))
-    busy, memory_busy = (None, None) if gpu.model.mig == "on" else readings.read_utilization(driver, gpu)
+    busy, memory_busy = (None, None) if gpu.mig.enabled else readings.read_utilization(driver, gpu)
+    modes = (None, None) if gpu.model.mig == "absent" else ("Disabled", "Enabled")
+    hidden = gpu.model.unified_memory or (
+        gpu.mig.enabled and not capabilities.may_monitor(invocation.request)
+    )
     return {
         "index": (visible.index(gpu), ""),
         "count": (len(visible), ""),
@@ -104,14 +120,12 @@ def _fields(invocation: Invocation, gpu: Gpu) -> dict[str, tuple[object, str]]:
         "driver_version": (driver.spec.release.version, ""),
         "compute_cap": ("{}.{}".format(*gpu.model.compute_capability), ""),
         "compute_mode": (gpu.compute_mode.name.title(), ""),
-        "mig.mode.current": ({"on": "Enabled", "off": "Disabled"}.get(gpu.model.mig), ""),
+        "mig.mode.current": (modes[gpu.mig.enabled], ""),
+        "mig.mode.pending": (modes[gpu.mig.pending], ""),
         "utilization.gpu": (busy, "%"),
         "utilization.memory": (memory_busy, "%"),
         "ecc.errors.uncorrected.volatile.total": (gpu.health.uncorrected_errors, ""),
-        **{
-            f"memory.{name}": (None if gpu.model.unified_memory else size // MIB, "MiB")
-            for name, size in sizes.items()
-        },
+        **{f"memory.{name}": (None if hidden else size // MIB, "MiB") for name, size in sizes.items()},
     }
 
 
@@ -121,7 +135,14 @@ def _show(value: object, unit: str) -> str:
 
 def _list(invocation: Invocation, _: argparse.Namespace, gpus: list[Gpu]) -> list[str]:
     visible = invocation.driver.visible_gpus(invocation.request)
-    return [f"GPU {visible.index(gpu)}: {gpu.model.name} (UUID: {gpu.uuid})" for gpu in gpus]
+    lines = []
+    for gpu in gpus:
+        lines.append(f"GPU {visible.index(gpu)}: {gpu.model.name} (UUID: {gpu.uuid})")
+        lines += [
+            f"  MIG {device.profile_name:<11} Device {index:2}: (UUID: {device.uuid})"
+            for index, device in gpu.mig_devices_shown(invocation.request).items()
+        ]
+    return lines
 
 
 def _query(invocation: Invocation, options: argparse.Namespace, gpus: list[Gpu]) -> list[str]:
@@ -175,8 +196,7 @@ def _reset(invocation: Invocation, _: argparse.Namespace, gpus: list[Gpu]) -> li
     _check_root(invocation)
     driver = invocation.driver
     for gpu in gpus:
-        monitored = any(client.command for client in gpu.nvml_clients)
-        if monitored or driver.processes_on(gpu) or any(gpu in server.gpus for server in driver.servers()):
+        if gpu.is_monitored or driver.is_in_use(gpu):
             raise Refused(Nvml.IN_USE, f"GPU {gpu.spec.bus_id} is in use by another client")
     for gpu in gpus:
         health.reset(gpu)
