@@ -1,6 +1,7 @@
 """What the commands that run until they are stopped have in common."""
 
 import gc
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -53,8 +54,17 @@ def loading_for_good() -> Iterator[None]:
 
 def stop_on_signals() -> threading.Event:
     """An event that SIGTERM or SIGINT sets."""
-    stop = threading.Event()
+    stop, (arrived, announce) = threading.Event(), os.pipe()
+
+    def listen() -> None:
+        os.read(arrived, 1)
+        stop.set()
+
+    # The kernel may give a signal to any thread. Python then runs no handler while the main thread sleeps,
+    # but it does write to this pipe.
+    os.set_blocking(announce, False)
+    signal.set_wakeup_fd(announce)
     for number in (signal.SIGTERM, signal.SIGINT):
-        # From a thread, because the handler may interrupt the main thread while that holds the event's lock.
-        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+        signal.signal(number, lambda *_: None)
+    threading.Thread(target=listen, name="signals", daemon=True).start()
     return stop
