@@ -22,6 +22,7 @@ from controller.cluster.staleness import Staleness
 from controller.component import Chore, Part, Settings, Shared
 from controller.guard.webhook import mode_guard
 from controller.reasons.part import waiting_reasons
+from controller.resize.part import resizing
 from controller.room.part import making_room
 from controller.serving.registration import Registration, Service
 from controller.serving.review import TIMEOUT_SECONDS, Kind, Webhook
@@ -48,6 +49,7 @@ PARTS: Sequence[Callable[[Shared], Part]] = (
     server_advice,
     usage,
     waiting_reasons,
+    resizing,
 )
 
 _POLL_SECONDS = 0.05

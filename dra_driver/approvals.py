@@ -7,9 +7,12 @@ that a GPU shows its mode from the moment of allocation rather than from prepare
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import Field
+
 from dra_driver.claims import ApiModel
 from dra_driver.leases import parse_ledger
 from dra_driver.names import DRIVER, Mode, object_name
+from dra_driver.top_ups import TopUp
 
 ANNOTATION = f"{DRIVER}/approvals"
 FORMAT = 1
@@ -37,6 +40,8 @@ class Approval(ApiModel):
     memory: dict[str, int] = {}  # noqa: RUF012 - pydantic copies defaults
     # If it was approved for different choices, each of them. The fields above then cover them all.
     attempts: tuple[Attempt, ...] = ()
+    # Set only once the claim has been seen allocated, since the node raises a limit on the strength of it.
+    top_up: TopUp | None = Field(default=None, exclude_if=lambda value: value is None)
 
 
 class Ledger(ApiModel):

@@ -11,6 +11,7 @@ from dra_driver.names import (
     IDLE,
     MEMORY,
     OFFER_ATTRIBUTE,
+    RESIZABLE_ATTRIBUTE,
     SHARES,
     Burst,
     Enforcement,
@@ -157,6 +158,7 @@ class PublishedGpu:
     reserved: bool = False
     # One of CLOSURES. Its slice is then empty, which keeps every scheduler and class off it without a gate.
     closed: str | None = None
+    resizable: bool = False
 
     @property
     def name(self) -> str:
@@ -217,4 +219,5 @@ def read_slice(resource_slice: Mapping[str, Any]) -> PublishedGpu | None:
         fault=next(faults, None),
         reserved="reserved" in attributes,
         closed=None if spec.get("devices") else resource_slice["metadata"]["annotations"][WITHHELD_REASON],
+        resizable=RESIZABLE_ATTRIBUTE in attributes,
     )

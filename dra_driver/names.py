@@ -21,6 +21,8 @@ IDLE = "idle"
 SLOT_NUMBER = "slotNumber"
 # Only on a GPU with a container above its request: what a new share could take at nobody's cost.
 SPARE_ATTRIBUTE = "spareMemoryMiB"
+# Only on a GPU whose running shares can be resized.
+RESIZABLE_ATTRIBUTE = "resizable"
 # In place of a GPU's name, for the one empty slice of a node whose driver shows none.
 NO_GPU = "none"
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from dra_driver.fraction_config import ConfigError, RequestConfig, combine, parse_config
+from dra_driver.fraction_config import ConfigError, FractionConfig, RequestConfig, combine, parse_config
 from dra_driver.names import DRIVER, MEMORY, Mode, gpu_of_pool, pool_name
 from dra_driver.sizes import parse_quantity
 
@@ -17,6 +17,8 @@ _Json = Mapping[str, Any]
 
 # In a hold's allocation. The scheduler marks whatever a tenant writes as FromClaim.
 HOLD_MARK = {"source": "FromClass", "opaque": {"driver": DRIVER, "parameters": {"kind": "Hold"}}}
+# Likewise, in that of a top-up.
+TOP_UP_KIND = "TopUp"
 
 
 class Grant:
@@ -83,6 +85,20 @@ def is_hold(allocation: _Json) -> bool:
     return HOLD_MARK in ((allocation.get("devices") or {}).get("config") or ())
 
 
+def top_up_parameters(allocation: _Json) -> _Json | None:
+    """See `top_ups`."""
+    for entry in (allocation.get("devices") or {}).get("config") or ():
+        if (
+            entry.get("source") == "FromClass"
+            and (opaque := entry.get("opaque") or {}).get("driver") == DRIVER
+        ):
+            parameters = opaque.get("parameters")
+            return (
+                parameters if isinstance(parameters, dict) and parameters.get("kind") == TOP_UP_KIND else None
+            )
+    return None
+
+
 def allocation_of(claim: _Json) -> _Json:
     """Empty if the claim is not allocated."""
     return (claim.get("status") or {}).get("allocation") or {}
@@ -112,6 +128,8 @@ def parameters_for(request: str, config: Sequence[_Json]) -> Iterator[tuple[bool
 
 def config_of(allocation: _Json, request: str) -> RequestConfig:
     """Raises ConfigError."""
+    if top_up := top_up_parameters(allocation):
+        return RequestConfig(Mode(top_up["mode"]), FractionConfig(), FractionConfig())
     entries = list(parameters_for(request, (allocation.get("devices") or {}).get("config") or ()))
     try:
         # Parameters that cannot be a key are no flat mapping, and `_combine` says what is wrong with them.

@@ -15,6 +15,7 @@ from dra_driver.kube import CLAIMS, EVENTS, ApiError, Json, Kube, tolerating
 from dra_driver.names import DRIVER
 from dra_driver.pod_actions import new_event, timestamp
 from dra_driver.sizes import format_size
+from dra_driver.top_ups import ANSWER_KEY
 from kubelet_plugin.records import PodRef, Record, Share
 
 log = logging.getLogger(__name__)
@@ -26,12 +27,16 @@ _BACKLOG = 2000
 # Past this, a waiting report keeps no copy of its claim, so an outage of the API server costs little memory.
 _SHORT_BACKLOG = 100
 _REPEAT_SECONDS = 300
-_OF_USE = ("index", "use")
+_LASTING = ("index", "use", ANSWER_KEY)
 _PAUSES = (0.1, 0.5, 2, 5, 10)
 
 
 class Reporter:
-    def __init__(self, kube: Kube, node: str) -> None:
+    def __init__(
+        self, kube: Kube, node: str, latest: Callable[[str], Record | None] = lambda uid: None
+    ) -> None:
+        """`latest` gives a claim's record, which may have been resized since a report of it was queued."""
+        self._latest = latest
         self._kube = kube
         self._node = node
         self._backlog: queue.Queue[Callable[[], object]] = queue.Queue(_BACKLOG)
@@ -77,16 +82,18 @@ class Reporter:
                 with suppress(ApiError):  # Most likely out of date, which is no reason for a pause.
                     self._write_status(record, json.loads(known.pop()), more or {})
                     return
-            self._write_status(
-                record, self._kube.find(CLAIMS.path(record.namespace, record.name)), more or {}
-            )
+            self.describe_shares_now(record, more or {})
 
         self._submit(report)
+
+    def describe_shares_now(self, record: Record, more: Mapping[int, Json]) -> None:
+        """It waits for the API server, and raises ApiError."""
+        self._write_status(record, self._kube.find(CLAIMS.path(record.namespace, record.name)), more)
 
     def amend_shares(self, record: Record, key: str, values: Mapping[int, Json]) -> None:
         """Sets `key` in the status of the shares with these indexes, and removes it from the others.
 
-        Unlike the rest it waits for the API server, and raises ApiError.
+        It waits for the API server, and raises ApiError.
         """
         claim = self._kube.find(CLAIMS.path(record.namespace, record.name))
         if not claim or not _is_allocated(claim, record):
@@ -134,11 +141,13 @@ class Reporter:
         if not claim or not _is_allocated(claim, record):
             return
         present, statuses = _our_statuses(claim), []
+        record = self._latest(record.uid) or record
         for index, share in enumerate(record.shares):
             status = _device_status(share)
             if old := present.get((share.device, share.share_id)):
-                # A new prepare starts afresh, but for the use, which is written again only when it changes.
-                kept = {key: each for key, each in old.get("data", {}).items() if more or key in _OF_USE}
+                # A new prepare starts afresh, but for what is written again only when it changes.
+                kept = {key: each for key, each in old.get("data", {}).items() if more or key in _LASTING}
+                kept.pop("resizedFrom", None)
                 status = old | {"data": kept | status["data"]}
             statuses.append(status | {"data": status["data"] | more.get(index, {})})
         self._patch_status(record, claim, statuses)
@@ -207,6 +216,8 @@ def _device_status(share: Share) -> Json:
             "memoryLimit": format_size(share.limit),
             "memoryEnforcement": share.enforcement,
         }
+    if share.resize:
+        data["resizedFrom"] = format_size(share.resize.first_memory)
     if share.mps and share.mps.compute_percent:
         data["computePercent"] = share.mps.compute_percent
     ready = {

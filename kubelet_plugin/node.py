@@ -18,6 +18,7 @@ from kubelet_plugin.host.driver import DriverReplacedError
 from kubelet_plugin.host.files import remove_leftovers
 from kubelet_plugin.limits.enforcer import Enforcer
 from kubelet_plugin.limits.reclaim import ReclaimMonitor
+from kubelet_plugin.limits.resizer import Resizer
 from kubelet_plugin.monitoring.idle import IdleClocks
 from kubelet_plugin.monitoring.idle_reports import IdleReports
 from kubelet_plugin.monitoring.owners import Owners
@@ -36,6 +37,7 @@ from kubelet_plugin.settings import Settings
 
 _EVICTION_SECONDS = 1.0
 _IDLE_REPORT_SECONDS = 2.0
+_RESIZE_SECONDS = 2.0
 _SAMPLE_SECONDS = 5.0
 _TIDY_SECONDS = 30.0
 _ADOPTION_SECONDS = 20.0
@@ -51,8 +53,8 @@ class Node:
             remove_leftovers(directory)
         self.settings = settings
         self.hardware = hardware
-        self.reporter = reporter = Reporter(kube, settings.node_name)
         self.bookings = bookings = ClaimStore(state / "claims", changed.set)
+        self.reporter = reporter = Reporter(kube, settings.node_name, bookings.get)
         self.cdi = CdiStore(settings, hardware.root)
 
         def health_changed() -> None:
@@ -93,6 +95,8 @@ class Node:
             restart=settings.restart_evicted,
             on_borrowing=inventory.note_borrowing,
         )
+        note_borrowers = partial(self.evictions.note_borrowers, besides="")
+        self._resizer = Resizer(kube, inventory, bookings, enforcer, reporter, note_borrowers)
         idle = IdleClocks(state / "idle")
         self.usage = Usage(settings.node_name, hardware, inventory, bookings, enforcer, health, idle)
         self.idle_reports = IdleReports(bookings, idle, reporter.amend_shares, settings.idle_after_seconds)
@@ -128,6 +132,9 @@ class Node:
         self._spawn("mps", partial(repeat, self._check_mps, _SAMPLE_SECONDS))
         self._spawn("idle", partial(repeat, self.idle_reports.turn, _IDLE_REPORT_SECONDS))
         self._spawn("tidy", partial(repeat, self._tidy, _TIDY_SECONDS, self.inventory.ledger_read))
+        self._spawn(
+            "resize", partial(repeat, self._resizer.turn, _RESIZE_SECONDS, self.inventory.top_ups_changed)
+        )
         self._spawn("driver", self._follow_driver)
 
     def admit(self, request: HookRequest) -> None:

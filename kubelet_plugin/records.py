@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from dra_driver.names import Enforcement, Mode
 from kubelet_plugin.host.files import Stored
@@ -26,6 +26,16 @@ class MpsAccess(_Frozen):
     compute_percent: int | None = None
 
 
+class Resize(_Frozen):
+    """The top-up whose size a share has, and the size to which it goes back."""
+
+    top_up_uid: str
+    top_up_name: str
+    pod_uid: str
+    first_memory: int
+    first_limit: int
+
+
 class Share(_Frozen):
     """One allocation result: an amount of one GPU."""
 
@@ -41,6 +51,8 @@ class Share(_Frozen):
     limit: int
     enforcement: Enforcement
     mps: MpsAccess | None = None
+    # `memory` and `limit` are then the new ones, which a release that knows no resize goes on enforcing.
+    resize: Resize | None = Field(default=None, exclude_if=lambda value: value is None)
 
     @property
     def is_fraction(self) -> bool:

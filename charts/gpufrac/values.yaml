@@ -81,6 +81,8 @@ controller:
   defragment: false
   preemptSchedulers: []
   preemptKueue: false
+  # Lets whoever may patch a pod resize its share. The controller then gets the right to create and allocate claims.
+  resize: true
   # For a control plane that cannot reach pods' addresses, as on EKS with an overlay network.
   hostNetwork: false
   # Empty means the cluster's DNS, with hostNetwork too.

@@ -16,6 +16,7 @@ from dra_driver.claims import ApiModel
 from dra_driver.errors import GpufracError
 from dra_driver.kube import Json
 from dra_driver.leases import COMMIT_SECONDS
+from dra_driver.top_ups import TopUp
 
 FORMAT = 1
 # An entry takes at most 500 bytes, of the 256 KiB that an object's annotations may have.
@@ -177,6 +178,7 @@ class Allocation:
 
     claim: ClaimState
     receipt: Receipt = field(default_factory=Receipt, compare=False)
+    top_up: TopUp | None = None
 
     @property
     def key(self) -> str:
@@ -262,6 +264,8 @@ class Draft:
             new[key] = new[key].after(self._entries[key])
         needed = sum(entry.memory for entry in new.values())
         if isinstance(request, Allocation):
+            if replaced := self._view.claims.get(request.top_up.replaces if request.top_up else ""):
+                needed -= self._tariff.charge(replaced.demand)
             if used + needed > budget:
                 return Excess(needed, used, budget)
         elif excess := self._take_turn(request, Excess(needed, used, budget, used - self.allocated)):

@@ -29,6 +29,7 @@ from dra_driver.charges import BUDGET_ANNOTATION, Budget, Demand
 from dra_driver.errors import GpufracError
 from dra_driver.kube import PODS, Json, Kube
 from dra_driver.sizes import format_size
+from dra_driver.top_ups import read_top_up
 from dra_driver.wording import comparable
 
 log = logging.getLogger(__name__)
@@ -76,7 +77,11 @@ class Budgets:
         claim = read_claim(review.object | {"metadata": (old or review.object)["metadata"]})
         if not self._accounts.tariff().charge(claim.demand):
             return Verdict()
-        request = Allocation(claim) if old else self._creation(namespace, review.object, claim)
+        request: Request = (
+            Allocation(claim, top_up=read_top_up(review.object))
+            if old
+            else self._creation(namespace, review.object, claim)
+        )
         if review.dry_run:
             excess = self._ledgers.draft(namespace).admit(request, budget.memory)
         elif excess := self._ledgers.approve(namespace, request, budget.memory):
@@ -178,6 +183,7 @@ def refusal(namespace: str, budget: Budget, request: Request, excess: Excess) ->
         )
     several = isinstance(request, Creation) and request.siblings
     subject = "this pod's claims need" if several else "this claim needs"
+    subject = "this resize needs" if isinstance(request, Allocation) and request.top_up else subject
     needs = f"{subject} {format_size(excess.needed)}"
     state = "allocated" if isinstance(request, Allocation) else "in use"
     fix = "ask for less" if excess.needed > excess.budget else "wait for other claims to go"

@@ -173,7 +173,7 @@ class Ledgers:
         if old:
             self._schedule(old.node, 0)  # Pods of another mode may be waiting for this GPU.
         if new:
-            self._schedule(new.node, _RECHECK_SECONDS)
+            self._schedule(new.node, 0 if new.top_up else _RECHECK_SECONDS)  # The node waits for a top-up.
 
     def _lease_changed(self, key: str, old: Json | None, new: Json | None) -> None:
         if known := new or old:

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from dra_driver.approvals import Approval, Attempt
 from dra_driver.kube import Json
 from dra_driver.leases import COMMIT_SECONDS
-from dra_driver.names import FINALIZER, Mode, pool_name
-from dra_driver.shares import allocation_of, read_grants
+from dra_driver.names import FINALIZER, Mode, gpu_of_pool, pool_name
+from dra_driver.shares import allocation_of, node_of, read_grants
 from dra_driver.sizes import format_size
+from dra_driver.top_ups import TopUp, read_top_up
 from dra_driver.wording import comparable
 
 
@@ -32,8 +33,9 @@ class ClaimState:
     memory: Mapping[str, int] = field(default_factory=dict)
     # Each as its GPU's name and its own.
     slots: tuple[tuple[str, str], ...] = ()
+    top_up: TopUp | None = None
 
-    def approval(self, now: float) -> Approval:
+    def approval(self, now: float, *, is_allocated: bool = False) -> Approval:
         return Approval(
             namespace=self.namespace,
             name=self.name,
@@ -41,6 +43,7 @@ class ClaimState:
             time=now,
             version=self.version,
             memory=dict(self.memory),
+            top_up=self.top_up if is_allocated else None,
         )
 
 
@@ -60,9 +63,12 @@ def read_claim(claim: Json) -> ClaimState:
             memory[gpu] = memory.get(gpu, 0) + amount
         elif grant.amount is None and grant.device != gpu:
             slots.append((gpu, grant.device))
+    if top_up := read_top_up(claim):  # It may book no memory at all, and the node must still learn of it.
+        node = node_of(allocation_of(claim)) or ""
+        gpus = {gpu_of_pool(size.pool): top_up.mode for size in top_up.sizes}
     meta = claim["metadata"]
     identity = meta["uid"], meta["namespace"], meta["name"], meta["resourceVersion"]
-    return ClaimState(*identity, node, gpus, mixes, lacks_finalizer(claim), memory, tuple(slots))
+    return ClaimState(*identity, node, gpus, mixes, lacks_finalizer(claim), memory, tuple(slots), top_up)
 
 
 def lacks_finalizer(claim: Json) -> bool:
@@ -105,8 +111,8 @@ class Draft:
 
     def doubts(self) -> list[str]:
         """The claims on which the ledger and the watch differ."""
-        recorded = {uid: entry.gpus for uid, entry in self.entries.items()}
-        seen = {uid: claim.gpus for uid, claim in self._watched.items()}
+        recorded = {uid: (entry.gpus, entry.top_up) for uid, entry in self.entries.items()}
+        seen = {uid: (claim.gpus, claim.top_up) for uid, claim in self._watched.items()}
         return [uid for uid in recorded | seen if recorded.get(uid) != seen.get(uid)]
 
     def settle(self, uids: Iterable[str]) -> None:
@@ -170,17 +176,23 @@ class Draft:
         """Schedulers before 1.34.4 and 1.35.1 can book memory twice, and prepare would strand the pod."""
         if (capacity := self._capacity(pool_name(self._node, gpu))) is None:
             return None
+        if claim.top_up and not claim.top_up.grows:
+            return None
+        replaced = claim.top_up.replaces if claim.top_up else ""
 
         def others() -> dict[str, int]:
             entries = self.entries.items()
             return {uid: each.memory[gpu] for uid, each in entries if gpu in each.memory and uid != claim.uid}
 
+        def wanted() -> int:
+            return claim.memory[gpu] - others().get(replaced, 0)
+
         # Those that the watch no longer shows are the likeliest to have gone, so they are read first.
         unread = sorted(others(), key=self._watched.__contains__, reverse=True)
-        while claim.memory[gpu] > (free := max(0, capacity - sum(others().values()))):
+        while wanted() > (free := max(0, capacity - sum(others().values()))):
             if not unread:
-                wanted = format_size(claim.memory[gpu])
-                return Conflict(gpu, comparable(f"has {format_size(free)} free, so it cannot take {wanted}"))
+                amount = format_size(wanted()) + (" more" if claim.top_up else "")
+                return Conflict(gpu, comparable(f"has {format_size(free)} free, so it cannot take {amount}"))
             self.settle([unread.pop()])
         return None
 
@@ -190,8 +202,8 @@ class Draft:
         if live.node == self._node:
             return (
                 entry
-                if entry and (entry.gpus, entry.memory) == (live.gpus, live.memory)
-                else live.approval(self._now)
+                if entry and (entry.gpus, entry.memory, entry.top_up) == (live.gpus, live.memory, live.top_up)
+                else live.approval(self._now, is_allocated=True)
             )
         if entry is None or entry.version != live.version:
             return None

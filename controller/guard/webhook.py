@@ -18,6 +18,7 @@ from controller.serving.review import Kind, Review, Rule, Verdict, Webhook
 from dra_driver.approvals import CONFLICT_ENDING
 from dra_driver.names import DRIVER
 from dra_driver.shares import allocation_of, read_grants
+from dra_driver.top_ups import read_top_up
 from dra_driver.tracing import TRANSLATION_ANNOTATION, claim_span
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,8 @@ def mode_guard(shared: Shared, checks: Sequence[AllocationCheck]) -> Part:
 
 
 def first_refusal(checks: Sequence[AllocationCheck], nudger: Nudger, review: Review) -> Verdict:
+    if (top_up := read_top_up(review.object)) and not top_up.grows:
+        checks = checks[-1:]  # Nothing may keep a share from shrinking, but the ledger must have it.
     with ExitStack() as approvals:  # A check that raises refuses too.
         for check in checks:
             if (verdict := check(review)).refusal is not None:

@@ -10,8 +10,8 @@ from dra_driver.cluster.holds import Booking, Hold, Reason, Victim
 from dra_driver.cluster.pods import Pod
 from dra_driver.cluster.snapshot import Snapshot
 from dra_driver.durations import format_duration
-from dra_driver.kube import EVENTS, ApiError, Kube, tolerating
-from dra_driver.pod_actions import new_event
+from dra_driver.kube import Kube
+from dra_driver.pod_actions import tell_pod
 from dra_driver.room.idle_pods import timeout_of
 from dra_driver.room.outlook import claims_of
 from dra_driver.sizes import format_size
@@ -83,14 +83,7 @@ class Reports:
 
     def tell(self, pod: Booking | Victim | Pod, kind: str, reason: str, message: str, key: str = "") -> None:
         """An event with a `key` is written only if the pod has none with that key."""
-        log.info("%s/%s: %s", pod.namespace, pod.name, message, extra={"reason": reason})
-        subject = {"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
-        event = new_event(subject, kind, reason, message, {"component": "gpufrac-controller"}, key)
-        try:
-            with tolerating(409):
-                self._kube.create(EVENTS.path(pod.namespace), event)
-        except ApiError as error:
-            log.warning("cannot write that as an event: %s", error)
+        tell_pod(self._kube, (pod.namespace, pod.name, pod.uid), kind, reason, message, key)
 
 
 def _pods(hold: Hold) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from dra_driver.cluster.snapshot import read_shares
 from dra_driver.kube import Json
 from dra_driver.shares import allocation_of, read_grants
+from dra_driver.top_ups import read_top_up
 from dra_driver.usage_series import share_label, short_id
 
 _MOST_LABELS = 32
@@ -57,14 +58,17 @@ def read_bookings(claim: Json) -> tuple[Booking, ...] | None:
         return None
     first: Json = next(iter(claim["status"].get("reservedFor") or ()), {})
     holder = first["name"] if first.get("resource") == "pods" else None
-    bookings = []
+    bookings, top_up = [], read_top_up(claim)
     for grant, share in zip(grants, read_shares(claim), strict=True):
         label = share_label(claim["metadata"]["uid"], grant.device, grant.share_id)
+        # A top-up is a booking of its own, but the node measures the use of the share that it adds to.
+        sizes = (size for size in top_up.sizes if size.pool == grant.pool) if top_up else ()
+        topped = (share_label(top_up.claim_uid, size.device, size.share_id) for size in sizes if top_up)
         booking = Booking(
             id=short_id(label, first.get("uid", "")),
-            share=label,
+            share=next(topped, label),
             namespace=sys.intern(share.namespace),
-            claim=share.claim,
+            claim=share.tops_up or share.claim,
             pod=holder or share.holder,
             uid=first.get("uid") or claim["metadata"]["uid"],
             node=sys.intern(share.node),

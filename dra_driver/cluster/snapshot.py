@@ -28,6 +28,7 @@ from dra_driver.kube import Json
 from dra_driver.names import DRIVER, IDLE, NO_GPU, Mode, gpu_of_pool
 from dra_driver.shares import allocation_of, node_of, read_grants
 from dra_driver.sizes import parse_quantity
+from dra_driver.top_ups import read_top_up
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +56,11 @@ class Share:
     index: int | None = None
     # What its node last said, which may be out of date: ask `idle_since`.
     idleness: Idleness | None = None
+    # As its node reports them, if it has resized it. Only `memory` says what is booked.
+    resized_from: int | None = None
+    resized_to: int | None = None
+    # Of a top-up: the name of the claim whose share it adds to. `assemble` makes one share of the two.
+    tops_up: str = ""
 
     def idle_since(self, now: float) -> float | None:
         """None if it is in use, or nobody can tell. Ask a GPU's shares, which `assemble` has confirmed."""
@@ -300,6 +306,8 @@ def read_shares(claim: Json) -> Iterator[Share]:
         for each in status.get("devices", ())
         if each["driver"] == DRIVER
     }
+    top_up = read_top_up(claim)
+    topped = {size.pool: size.request for size in top_up.sizes} if top_up else {}
     for grant in read_grants(allocation_of(claim)):
         report = reports.get((grant.pool, grant.device, grant.share_id), {})
         memory = None if grant.amount is None else grant.memory or 0
@@ -308,7 +316,7 @@ def read_shares(claim: Json) -> Iterator[Share]:
         yield Share(
             namespace=claim["metadata"]["namespace"],
             claim=claim["metadata"]["name"],
-            request=grant.top_request,
+            request=topped.get(grant.pool, grant.top_request),
             pods=pods,
             node=grant.node,
             pool=grant.pool,
@@ -323,6 +331,9 @@ def read_shares(claim: Json) -> Iterator[Share]:
             pod_uids=uids if len(uids) == len(pods) else (),
             idleness=read_idleness(report),
             index=report.get("index"),
+            resized_from=memory if "resizedFrom" in report else None,
+            resized_to=parse_quantity(report["memoryRequest"]) if "resizedFrom" in report else None,
+            tops_up=top_up.claim if top_up else "",
         )
 
 
@@ -330,7 +341,7 @@ def assemble(nodes: Iterable[Node], gpus: Iterable[Gpu], shares: Iterable[Share]
     """The nodes that have GPUs, by name. A GPU that is known only from a claim counts too."""
     by_pool = {gpu.pool: gpu for gpu in gpus}
     held: dict[str, list[Share]] = defaultdict(list)
-    for share in with_confirmations(shares):
+    for share in with_confirmations(with_top_ups(shares)):
         if share.pool not in by_pool:
             by_pool[share.pool] = Gpu(share.node, share.pool, index=share.index, uuid=share.uuid)
         published = by_pool[share.pool].published
@@ -351,6 +362,21 @@ def assemble(nodes: Iterable[Node], gpus: Iterable[Gpu], shares: Iterable[Share]
         )
         for name, each in by_node.items()
     )
+
+
+def with_top_ups(shares: Iterable[Share]) -> Iterator[Share]:
+    """Adds each top-up to its share. Of the two that there are in the middle of a resize, the larger."""
+    shares = list(shares)
+    by_size = sorted((share for share in shares if share.tops_up), key=lambda share: share.memory or 0)
+    top_ups = {(each.namespace, each.tops_up, each.request, each.pool): each for each in by_size}
+    for share in shares:
+        if top_ups and (
+            top_up := top_ups.pop((share.namespace, share.claim, share.request, share.pool), None)
+        ):
+            share = replace(share, memory=(share.memory or 0) + (top_up.memory or 0))
+        if not share.tops_up:
+            yield share
+    yield from top_ups.values()  # Their pods have just ended.
 
 
 def with_confirmations(shares: Iterable[Share]) -> Iterator[Share]:

@@ -45,7 +45,8 @@ class Rehousing:
         ):
             for pod in filter(None, map(pods.get, share.pod_uids)):
                 for free, pool in self._largest_for(pod.spec)[share.mode]:
-                    if free >= (share.memory or 0) and pool != share.pool:
+                    # A resized pod's replacement would come back at its first size.
+                    if free >= (share.memory or 0) and pool != share.pool and not share.resized_from:
                         may_fit.add(pod.uid)
                         break
                 else:

@@ -21,6 +21,7 @@ from dra_driver.cluster.snapshot import (
     read_shares,
     summarise_claim,
     with_their_pods,
+    with_top_ups,
 )
 from dra_driver.cluster.taint_rules import read_taint_rule, taint_rules_path, tainted
 from dra_driver.cluster.teams import Demands, Teams, assemble_teams
@@ -208,7 +209,7 @@ def read_usage(
                 f"listing ResourceClaims in namespace {namespace!r} is forbidden: try another -n"
             )
         shares, hidden = own, None
-    shares = [share for share in shares if wanted(share)]
+    shares = [share for share in with_top_ups(shares) if wanted(share)]
     nodes = sorted({share.node for share in shares if share.pods})
     plugins = _plugin_pods(kube) if nodes else {}
 

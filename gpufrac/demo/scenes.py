@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dra_driver.claim_specs import options_of
 from dra_driver.names import MEMORY, Mode
-from dra_driver.sizes import parse_quantity
+from dra_driver.sizes import GIB, format_size, parse_quantity
 from gpufrac.demo.screen import Screen, Share, gib
 from gpufrac.demo.stage import Stage, expect, read_views
 from gpufrac.demo.waterfall import draw_waterfall
@@ -86,6 +86,18 @@ def _make_room(stage: Stage, screen: Screen) -> None:
     screen.gpus(after)
     screen.saw("One eviction was enough, so notebook carries on.")
     stage.delete("urgent")
+
+
+def _resize(stage: Stage, screen: Screen) -> None:
+    [before] = stage.shares("notebook")
+    wanted = before.request + 4 * GIB
+    screen.say(f"notebook has {gib(before.request)} and needs 4Gi more, but must keep what it has loaded.")
+    command = ("gpufrac", "resize", "notebook", f"--request={format_size(wanted)}")
+    screen.quote(" ".join(command), stage.run(*command))
+    [view] = read_views(stage.exec("notebook", "gpu-alloc")).values()
+    expect(view.total == wanted, f"CUDA to show notebook {gib(wanted)}, but it shows {gib(view.total)}")
+    _expect_undisturbed(stage, "notebook")
+    screen.saw(f"CUDA now shows it {gib(view.total)}, and it has not restarted.")
 
 
 def _sm_sharing(stage: Stage, screen: Screen) -> None:
@@ -196,6 +208,7 @@ SCENES = (
     Scene("Run out of memory alone", "out-of-memory.yaml", _out_of_memory),
     Scene("Wait for room", "waiting.yaml", _waiting),
     Scene("Make room", "priority.yaml", _make_room),
+    Scene("Grow without a restart", "", _resize),
     Scene("Run side by side", "sm-sharing.yaml", _sm_sharing, early="sm-sharing.yaml"),
     Scene("Borrow free memory", "burst*.yaml", _burst, early="burst.yaml"),
     Scene("Keep KAI's manifests", "kai/", _kai),

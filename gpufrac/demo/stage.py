@@ -72,9 +72,13 @@ class Stage:
             self._api.delete("Pod", pod, self._namespace)
 
     def exec(self, pod: str, *command: str) -> str:
-        kubectl = ["kubectl", "exec", f"--namespace={self._namespace}", pod, "--"]
-        done = self._sandbox.run([*kubectl, *command], timeout=_PATIENCE_SECONDS)
-        expect(done.returncode == 0, f"`{' '.join(command)}` to work in {pod}, but: {done.stderr.strip()}")
+        return self.run("kubectl", "exec", pod, "--", *command)
+
+    def run(self, program: str, *arguments: str) -> str:
+        """kubectl or gpufrac, in the demo's namespace."""
+        command = [program, f"--namespace={self._namespace}", *arguments]
+        done = self._sandbox.run(command, timeout=_PATIENCE_SECONDS)
+        expect(done.returncode == 0, f"`{' '.join(command)}` to work, but: {done.stderr.strip()}")
         return done.stdout
 
     def gpus(self) -> list[PublishedGpu]:

@@ -1,7 +1,7 @@
 """A pod's whole story: what it asked for, what it got, and what stands or stood in its way."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from controller.translation.claims.near_misses import misplaced_in
 from controller.translation.keys import fraction_annotations
@@ -127,6 +127,7 @@ def explain(facts: PodFacts) -> Explanation:
 
 def _gpus_of(entry: PodClaim, need: Need, snapshot: Snapshot) -> tuple[Gpu, ...]:
     shares = [share for share in read_shares(entry.claim or {}) if share.request == need.request]
+    shares = [replace(each, memory=each.resized_to or each.memory) for each in shares]
     pools = {share.pool for share in shares}
     nodes = assemble((), (gpu for gpu in snapshot.gpus if gpu.pool in pools), shares)
     return tuple(gpu for node in nodes for gpu in node.gpus)
@@ -275,5 +276,5 @@ def _capped(outcomes: Sequence[Outcome]) -> Iterator[str]:
             if not (config and gpu.published and share.memory and share.limit == share.memory):
                 continue
             wanted = min(config.limit_on(gpu.published.memory) or 0, gpu.published.memory)
-            if wanted > share.memory and not gpu.published.slots:
+            if wanted > share.memory and not (gpu.published.slots or share.resized_from):
                 yield f"Request {share.request} is limited to its guaranteed {format_size(share.memory)}."

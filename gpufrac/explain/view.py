@@ -119,6 +119,8 @@ def _got(gpu: Gpu) -> str:
     parts = [f"{amount}{slots} on {gpu.title}", share.mode or "no mode, as its config is bad"]
     if share.limit and len(gpu.shares) == 1:
         parts.append(f"limit {format_size(share.limit)}")
+    if share.resized_from:
+        parts.append(f"resized from {format_size(share.resized_from)}")
     if share.compute_percent:
         parts.append(f"{share.compute_percent}% of SMs")
     if share.enforcement:

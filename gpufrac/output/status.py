@@ -202,6 +202,8 @@ def _details(share: Share) -> str:
     details = short_size(share.memory) if share.memory else UNKNOWN
     if share.limit and share.memory and share.limit > share.memory:
         details += f", up to {short_size(share.limit)}"
+    if share.resized_from and share.resized_from != share.memory:
+        details += f", resized from {short_size(share.resized_from)}"
     if share.compute_percent:
         details += f", {share.compute_percent}% of SMs"
     return details
@@ -334,4 +336,5 @@ def _share_json(share: Share) -> Json:
         "requestBytes": share.memory,
         "limitBytes": share.limit,
         "computePercent": share.compute_percent,
+        "resizedFromBytes": share.resized_from,
     }

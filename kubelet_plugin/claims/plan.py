@@ -14,7 +14,7 @@ from dra_driver.errors import GpufracError
 from dra_driver.fraction_config import RequestConfig
 from dra_driver.kube import Json
 from dra_driver.names import Burst, Enforcement, Mode
-from dra_driver.shares import Grant, allocation_of, read_grants
+from dra_driver.shares import Grant, allocation_of, read_grants, top_up_parameters
 from dra_driver.sharing import DEFAULT_TIER
 from dra_driver.sizes import format_size
 from dra_driver.wording import comparable
@@ -45,6 +45,8 @@ def plan_claim(claim: Json | Claim, machine: Machine, offers: Mapping[str, Offer
         claim = claim.model_dump(by_alias=True)
     if not (allocation := allocation_of(claim)):
         raise GpufracError("the claim is not allocated")
+    if top_up_parameters(allocation):
+        raise GpufracError("the claim is a top-up of a resized pod, and no pod may name it")
     uid, namespace, name = (claim["metadata"][key] for key in ("uid", "namespace", "name"))
     grants = read_grants(allocation, admin_access=True)
     if missing := [grant.gpu for grant in grants if grant.gpu not in offers]:

@@ -120,6 +120,23 @@ class ClaimStore:
             self._mode_changed()
         return None
 
+    def resize(self, record: Record, offers: Mapping[str, Offer] | None = None) -> Conflict | None:
+        """Takes the sizes of `record`, unless its claim is released. With `offers`, only if they fit."""
+        with self._changed:
+            if not ((old := self._records.get(record.uid)) and old.same_allocation(record)):
+                return None
+            others = {
+                gpu: [
+                    s for each in self.records_on(gpu) if each is not old for s in each.shares if s.gpu == gpu
+                ]
+                for gpu in record.gpus
+            }
+            if offers and (conflict := find_conflict(record, offers, others)):
+                return conflict
+            self._store(old.model_copy(update={"shares": record.shares}))
+            self._changed.notify_all()
+            return None
+
     def release(self, uid: str) -> None:
         with self._changed:
             files.remove(self._path(uid))

@@ -4,16 +4,19 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from dra_driver.devices import Withheld, WithheldReason
 from dra_driver.errors import GpufracError
 from dra_driver.names import Enforcement, Mode
-from dra_driver.sizes import format_size
+from dra_driver.sizes import format_size, round_up_to_mib
+from dra_driver.top_ups import Cause
 from dra_driver.tracing import claim_span
+from dra_driver.wording import comparable
 from kubelet_plugin import metrics
+from kubelet_plugin.claims.sizes import ResizeRefusedError, at_first_size
 from kubelet_plugin.claims.store import ClaimStore, Holding
 from kubelet_plugin.devices.discovery import Gpu, Hardware, probe_limits
 from kubelet_plugin.events import Reporter
@@ -121,6 +124,82 @@ class Enforcer:
                 self._restore(container, gpu, wanted, was_absent=reading is None)
             return None
 
+    def resize(self, uid: str, change: Callable[[Record], Record], pod_uid: str = "") -> None:
+        """Gives a claim's shares the sizes of `change`, and their running containers the limits to match.
+
+        With `pod_uid`, they must be that pod's. Raises ResizeRefusedError, and then nothing has changed.
+        """
+        with self._locking(known.gpus if (known := self._bookings.get(uid)) else ()):
+            if (old := self._bookings.get(uid)) is None:
+                raise GpufracError("it has been unprepared")
+            new = change(old)
+            changed = [index for index, share in enumerate(new.shares) if share != old.shares[index]]
+            # Also those that stay as they are: a plugin that was killed may have stored a size and no more.
+            running = {
+                index: holder
+                for index, holder in old.holders.items()
+                if (index in changed or new.shares[index].resize) and cgroups.is_populated(holder.cgroup)
+            }
+            if any(index in changed and pod_uid not in ("", each.pod.uid) for index, each in running.items()):
+                raise ResizeRefusedError(Cause.NOT_RESIZABLE, "another pod runs on its share")
+            self._move(old, new, running)
+
+    def _move(self, old: Record, new: Record, running: Mapping[int, Container]) -> None:
+        """The record never has a lower limit than the driver. After a crash, `verify` might not get to it."""
+
+        def limit_as(record: Record) -> None:
+            for index, holder in running.items():
+                share = record.shares[index]
+                self._set(holder, share.gpu, self._limits(Holding(holder, (share,), ()), share.gpu))
+
+        def check() -> None:
+            for index, holder in running.items():
+                self._check_resize(holder, old.shares[index], new.shares[index])
+
+        check()
+        larger = tuple(
+            after.model_copy(
+                update={"memory": max(after.memory, was.memory), "limit": max(after.limit, was.limit)}
+            )
+            for was, after in zip(old.shares, new.shares, strict=True)
+        )
+        grows = any(after.memory > was.memory for was, after in zip(old.shares, larger, strict=True))
+        offers = self._inventory.offers if grows else None
+        if conflict := self._bookings.resize(new.model_copy(update={"shares": larger}), offers):
+            raise ResizeRefusedError(Cause.NO_ROOM, f"on the node, {conflict.reason}: try again")
+        try:
+            limit_as(new)
+            check()  # Its use may have grown meanwhile, and dmem takes a limit below it.
+        except GpufracError as error:
+            with suppress(GpufracError):  # `verify` keeps trying.
+                limit_as(old)
+            self._bookings.resize(old)
+            check()
+            raise ResizeRefusedError(Cause.DRIVER_FAILED, str(error)) from error
+        self._bookings.resize(new)
+
+    def _check_resize(self, container: Container, old: Share, new: Share) -> None:
+        lends_more = new.limit - new.memory > old.limit - old.memory
+        if lends_more and (container.capped or container.orphaned or self._has_orphans(new.gpu)):
+            raise ResizeRefusedError(
+                Cause.FORBIDDEN,
+                f"a container on {new.gpu} predates the MPS daemon, so memory above a request could not be "
+                "taken back: raise the request instead",
+            )
+        if new.memory >= old.memory and new.limit >= old.limit:
+            return
+        try:
+            used = self._hardware.device(new.gpu).read_limits(container.cgroup).used
+        except GpufracError as error:
+            raise ResizeRefusedError(Cause.DRIVER_FAILED, f"its use cannot be read: {error}") from error
+        if used is None:
+            raise ResizeRefusedError(Cause.DRIVER_FAILED, "the driver does not say how much it uses")
+        if used > (least := new.memory if new.memory < old.memory else new.limit):
+            more = (
+                f"it uses {format_size(round_up_to_mib(used))} of {new.gpu}, more than {format_size(least)}"
+            )
+            raise ResizeRefusedError(Cause.BELOW_USE, comparable(f"{more}: have it free some memory first"))
+
     def check_limits(self, gpu: Gpu) -> Withheld | None:
         """Probes a GPU again that has refused a container's limit, until it takes one."""
         if gpu.name not in self._in_doubt:
@@ -210,6 +289,9 @@ class Enforcer:
         with self._locking(all_its_gpus):
             record, _ = self._look_up(request)
             self._require_free(record, request)
+            if (resize := record.shares[request.share_index].resize) and pod.uid not in ("", resize.pod_uid):
+                # The claim has outlived the pod that was resized, whose top-up is about to be released.
+                self._bookings.resize(at_first_size(record, lambda each: each == resize))
             if holding and (reason := why_not_together(record, share, holding)):
                 raise GpufracError(reason)
             self._bookings.hold(record.uid, request.share_index, container)

@@ -34,7 +34,7 @@ def is_news(old: UseReport | None, new: UseReport, seconds_since: float) -> bool
     def moved(before: int | None, after: int | None, step: float) -> bool:
         return before != after if before is None or after is None else abs(after - before) >= step
 
-    if old is None or (old.pod, old.container, old.limit_bytes) != (new.pod, new.container, new.limit_bytes):
+    if old is None or (old.pod, old.container) != (new.pod, new.container) or _is_resized(old, new):
         return True
     step = new.limit_bytes * _MEMORY_STEP
     return (
@@ -42,6 +42,10 @@ def is_news(old: UseReport | None, new: UseReport, seconds_since: float) -> bool
         or moved(old.peak_bytes, new.peak_bytes, step)
         or (seconds_since >= _SM_SECONDS and moved(old.sm_percent, new.sm_percent, _SM_STEP))
     )
+
+
+def _is_resized(old: UseReport, new: UseReport) -> bool:
+    return (old.request_bytes, old.limit_bytes) != (new.request_bytes, new.limit_bytes)
 
 
 class Owners:
@@ -90,6 +94,10 @@ class Owners:
 
     def _write(self, record: Record, claim: _Claim, offers: Mapping[str, Offer]) -> None:
         since = (now := self._clock()) - claim.written_at
+        if any(
+            at in claim.written and _is_resized(claim.written[at], new) for at, new in claim.latest.items()
+        ):
+            claim.pause = _FIRST_PAUSE / 2
         if since < claim.pause or not any(
             is_news(claim.written.get(at), report, since) for at, report in claim.latest.items()
         ):

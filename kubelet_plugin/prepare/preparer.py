@@ -22,6 +22,7 @@ from dra_driver.tracing import TRANSLATION_ANNOTATION, add_link, claim_span, tra
 from kubelet_plugin import metrics
 from kubelet_plugin.claims.locks import ClaimLocks
 from kubelet_plugin.claims.plan import Plan, plan_claim
+from kubelet_plugin.claims.sizes import as_last_resized
 from kubelet_plugin.claims.store import ClaimStore, check_uid
 from kubelet_plugin.devices.discovery import Hardware
 from kubelet_plugin.devices.offers import Offer
@@ -88,7 +89,7 @@ class Preparer:
             if record := self._earlier_record(plan.record):
                 self._set_up(call, record)  # A record proves nothing: files are lost, and daemons restart.
             else:
-                record = plan.record
+                record = as_last_resized(plan.record, self.inventory.top_ups(call.patience()), offers)
                 self._book(call, record, offers)
                 try:
                     self._set_up(call, record)
@@ -225,6 +226,7 @@ class Preparer:
             offers = self.inventory.current_offers(call.patience())
             claim, _ = self._fetch(call)
             record = plan_claim(claim, self.hardware.machine, offers).record
+            record = as_last_resized(record, self.inventory.top_ups(), offers)
             if (holders := find_holders(record)) is None:
                 return None
             record = record.model_copy(update={"holders": holders})

@@ -73,6 +73,8 @@ class SliceReconciler:
         self._taken: Mapping[str, int] = {}
         # Set whenever the Lease has been read afresh, as after an outage of the API server.
         self.ledger_read = threading.Event()
+        self.top_ups_changed = threading.Event()
+        self._top_ups: Mapping[str, Approval] = {}
         self._node = Watcher(
             kube,
             NODES.path(),
@@ -111,7 +113,13 @@ class SliceReconciler:
         """Every claim that is allocated on this node, prepared or not, by UID. Raises GpufracError."""
         if not self._lease.synced.wait(_SYNC_SECONDS):
             raise GpufracError("the plugin has not yet been able to read its Lease from the API server")
-        return next(iter(self._lease.snapshot().values()), Ledger()).claims
+        claims = next(iter(self._lease.snapshot().values()), Ledger()).claims
+        return {uid: each for uid, each in claims.items() if not each.top_up}
+
+    def top_ups(self, wait: float = 0) -> Mapping[str, Approval]:
+        """Those that are allocated on this node, by UID. None are known until the Lease has been read."""
+        self._lease.synced.wait(min(wait, _SYNC_SECONDS))
+        return self._top_ups
 
     def run(self) -> None:
         """Never returns. Raises GpufracError if the node has nothing that it could safely offer."""
@@ -246,6 +254,10 @@ class SliceReconciler:
         if (modes := new.modes() if new else {}) != self._approved_modes:
             self._approved_modes = modes
             self._wake.set()
+        top_ups = {uid: each for uid, each in new.claims.items() if each.top_up} if new else {}
+        if top_ups != self._top_ups:
+            self._top_ups = top_ups
+            self.top_ups_changed.set()
 
 
 def _read_node(node: Json) -> _Node:

@@ -9,9 +9,11 @@ from dra_driver.names import (
     IDLE,
     MEMORY,
     OFFER_ATTRIBUTE,
+    RESIZABLE_ATTRIBUTE,
     SHARES,
     SLOT_NUMBER,
     SPARE_ATTRIBUTE,
+    Enforcement,
     Mode,
     object_name,
     pool_name,
@@ -98,4 +100,6 @@ def _attributes(machine: Machine, offer: Offer, mode: Mode | None) -> Json:
         attributes["reserved"] = {"bool": True}
     if offer.slots:
         attributes |= {"slots": {"int": offer.slots}, "fallback": {"bool": sharing.replicas is None}}
+    elif offer.enforcement is Enforcement.CGROUP:
+        attributes[RESIZABLE_ATTRIBUTE] = {"bool": True}
     return attributes

@@ -78,6 +78,7 @@ def test_the_demo_tells_its_story_in_a_pipe_and_leaves_nothing(tmp_path):
         "total=4096 .* CUDA_ERROR_OUT_OF_MEMORY",
         "latecomer claims 32Gi of GPU 0, which has 14.1Gi left.* cannot allocate .* █ latecomer ▒ notebook",
         "Evicted to make room for pod urgent, whose priority is 1000.* █ urgent ▒ notebook",
+        "gpufrac resize notebook --request=20Gi .* CUDA now shows it 20Gi, and it has not restarted",
         "chat-server 40Gi 40Gi 75% 98 embedding-server 8Gi 8Gi 25% 32",
         "Container app was evicted from the GPU",
         r"inference-server \d,\d,\d,\d 40Gi 60Gi 60Gi development-job \d,\d 39.1Gi 62.5Gi 62.5Gi",

@@ -5,6 +5,8 @@
 {{- fail "The chart's manifests folder is empty. It is a symbolic link: check out with core.symlinks=true, or use a packaged chart." }}
 {{- end }}
 {{- $unneeded := ternary list (list "gpufrac-room-making") (eq (include "gpufrac.preemption" .) "on") }}
+{{- /* --reuse-values leaves the value out, and its default is true. */}}
+{{- if eq (toString .Values.controller.resize) "false" }}{{ $unneeded = append $unneeded "gpufrac-resizing" }}{{ end }}
 {{- range $path, $_ := $files }}
 {{- range regexSplit "(?m)^---\\s*$" ($.Files.Get $path) -1 }}
 {{- $object := fromYaml . }}
