@@ -47,6 +47,7 @@ class Settings:
     pod_uid: str = ""
     steer_other_pods: bool = False
     hami_resource: Sequence[str] = ()
+    translate_mig: bool = False
 
     @property
     def room(self) -> RoomSettings:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from enum import StrEnum
 from typing import Any
 
+from dra_driver.mig import Mig
 from dra_driver.names import (
     DRIVER,
     IDLE,
@@ -19,7 +20,7 @@ from dra_driver.names import (
     gpu_of_pool,
 )
 from dra_driver.sharing import DEFAULT_TIER
-from dra_driver.sizes import parse_quantity
+from dra_driver.sizes import MIB, parse_quantity
 
 UNHEALTHY_TAINT = f"{DRIVER}/unhealthy"
 WITHHELD_REASON = f"{DRIVER}/withheld-reason"
@@ -159,6 +160,16 @@ class PublishedGpu:
     # One of CLOSURES. Its slice is then empty, which keeps every scheduler and class off it without a gate.
     closed: str | None = None
     resizable: bool = False
+    # For a MIG instance, which is one plain device, and so one slot. Its index and product are its GPU's.
+    mig: Mig | None = None
+
+    @property
+    def profile(self) -> str | None:
+        return self.mig.profile if self.mig else None
+
+    @property
+    def model(self) -> str:
+        return f"{self.product} MIG {self.mig.profile}" if self.mig else self.product
 
     @property
     def name(self) -> str:
@@ -181,6 +192,7 @@ class GpuKind:
     fallback: bool = False
     resource_name: str | None = None
     reserved: bool = False
+    profile: str | None = None
 
     @classmethod
     def of(cls, gpu: PublishedGpu) -> "GpuKind":
@@ -220,4 +232,7 @@ def read_slice(resource_slice: Mapping[str, Any]) -> PublishedGpu | None:
         reserved="reserved" in attributes,
         closed=None if spec.get("devices") else resource_slice["metadata"]["annotations"][WITHHELD_REASON],
         resizable=RESIZABLE_ATTRIBUTE in attributes,
+        mig=Mig(attributes["profile"], attributes["parentUUID"], attributes["parentMemoryMiB"] * MIB)
+        if "profile" in attributes
+        else None,
     )

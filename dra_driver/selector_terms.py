@@ -12,8 +12,8 @@ from dra_driver.cel import may_select
 from dra_driver.devices import GpuKind, PublishedGpu
 from dra_driver.names import MEMORY, OFFER_ATTRIBUTE, Mode
 
-# Only fixed slots have these attributes.
-_NO_SLOTS: dict[str, Any] = dict.fromkeys(("slots", "fallback", "resourceName"))
+# Only fixed slots and MIG instances have these attributes.
+_NO_SLOTS: dict[str, Any] = dict.fromkeys(("slots", "fallback", "resourceName", "profile"))
 
 
 def terms_of(selectors: Iterable[str]) -> list[str]:
@@ -31,8 +31,9 @@ def allows(term: str, gpu: GpuKind | PublishedGpu) -> bool:
         productName=gpu.product,
         resourceName=gpu.resource_name,
         reserved=gpu.reserved or None,
-        slots=gpu.slots,
-        fallback=gpu.fallback if gpu.slots else None,
+        profile=gpu.profile,
+        slots=None if gpu.profile else gpu.slots,
+        fallback=gpu.fallback if gpu.slots and not gpu.profile else None,
     )
 
 

@@ -29,6 +29,11 @@ def request_options(*, gpu_memory_help: str, policy_help: str) -> Callable[[_Com
         click.option(
             "--translate-whole-gpus", is_flag=True, help="Translate plain nvidia.com/gpu to whole-device."
         ),
+        click.option(
+            "--translate-mig",
+            is_flag=True,
+            help="Translate MIG names, like nvidia.com/mig-3g.40gb, to mig-device.",
+        ),
     ]
     return _together(options)
 

@@ -173,13 +173,16 @@ class Node:
         raise DriverReplacedError()
 
     def _check_mps(self) -> None:
-        offers = self.inventory.current_offers(_ADOPTION_SECONDS)
+        offered = self.inventory.current_offers(_ADOPTION_SECONDS)
+        offers = {name: offer for name, offer in offered.items() if not offer.gpu.mig}
         down = self.health.silent_gpus() | self.readiness.without_cuda()
         well = offers.keys() - down - self.health.codes().keys()
         if self.mps.check(offers.values(), {gpu for gpu in well if not self.inventory.mode_of(gpu)}, down):
             self._changed.set()
 
     def _tend(self, gpu: str) -> None:
+        if gpu not in self.hardware.devices:  # Its GPU's MIG layout has changed, and may change back.
+            return
         charged = self.enforcer.verify_all(gpu)
         self.usage.sample(gpu, charged)
         self._owners.tell(gpu)

@@ -69,7 +69,15 @@ class Plugin:
                 ):
                     hierarchy = Hierarchy.find(settings.cgroup_backend)
                     names = Shapes(settings.shapes_file).current
-                    self._own(Hardware(*driver, hierarchy, lift_own_limit=True, earlier_names=names))
+                    self._own(
+                        Hardware(
+                            *driver,
+                            hierarchy,
+                            lift_own_limit=True,
+                            earlier_names=names,
+                            with_mig=settings.mig,
+                        )
+                    )
             finally:
                 if not self._node.done():
                     self._node.set_exception(GpufracError("the plugin is stopping"))

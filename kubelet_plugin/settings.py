@@ -45,6 +45,7 @@ class Settings:
     application_xids: frozenset[int] = APPLICATION_XIDS
     wait_for_fabric: bool = True
     idle_after_seconds: float = 60
+    mig: bool = False
 
     @cached_property
     def plugin_dir(self) -> Path:

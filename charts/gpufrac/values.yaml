@@ -40,6 +40,8 @@ logLevel: info
 plugin:
   timeSlicedBurst: false
   allowUnenforced: false
+  # Publishes the MIG instances that exist. First stop whatever else serves them.
+  mig: false
   restartEvicted: true
   waitForFabric: true
   fallbackSlots: 8
@@ -72,6 +74,7 @@ controller:
   translateHami: false
   hamiResources: {}
   translateWholeGpus: false
+  translateMig: false
   placement: auto
   plainClaims: false
   steerOtherPods: false

@@ -60,7 +60,7 @@ def _about_shares(pods: list[SeenPod]) -> Iterator[str]:
                 allowance = next(_claimed(pod, container), None)
                 warning = advise(name, sizing, allowance) if allowance else None
         elif isinstance(amount := fraction.amount, Slots):
-            warning = advise_on_slots(name, sizing)
+            warning = None if amount.profile else advise_on_slots(name, sizing)
         elif fraction.mode is not Mode.WHOLE:
             warning = advise(name, sizing, Allowance(amount.request, amount.limit))
         yield from filter(None, [warning])

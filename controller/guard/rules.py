@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from dra_driver.approvals import Approval, Attempt
 from dra_driver.kube import Json
 from dra_driver.leases import COMMIT_SECONDS
+from dra_driver.mig import is_instance
 from dra_driver.names import FINALIZER, Mode, gpu_of_pool, pool_name
 from dra_driver.shares import allocation_of, node_of, read_grants
 from dra_driver.sizes import format_size
@@ -61,7 +62,7 @@ def read_claim(claim: Json) -> ClaimState:
             mixes = gpu
         if amount := grant.memory:
             memory[gpu] = memory.get(gpu, 0) + amount
-        elif grant.amount is None and grant.device != gpu:
+        elif grant.amount is None and (grant.device != gpu or is_instance(gpu)):
             slots.append((gpu, grant.device))
     if top_up := read_top_up(claim):  # It may book no memory at all, and the node must still learn of it.
         node = node_of(allocation_of(claim)) or ""

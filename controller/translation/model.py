@@ -42,10 +42,11 @@ class Portion:
 
 @dataclass(frozen=True)
 class Slots:
-    """Some of the slots that a node policy keeps for one resource name."""
+    """Some of the slots that a node policy keeps for one resource name or, with `profile`, MIG instances."""
 
     resource: str
     count: int
+    profile: str | None = None
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from controller.translation.record import read_record
 from controller.translation.templates import Template
 from controller.translation.translator import Translation
 from controller.translation.workloads import Site, is_pod, metadata_map, sites_of
+from dra_driver import mig
 from dra_driver.claim_specs import all_options, memory_of, options_of, selectors_of
 from dra_driver.kube import Json
 from dra_driver.names import CLASS_OF_MODE, DRIVER, IDLE, SPARE_ATTRIBUTE, Mode, shorten
@@ -31,6 +32,7 @@ MOST_RANKED_GPUS = 4
 HOSTNAME = "kubernetes.io/hostname"
 
 _LONGEST_LABEL = 63
+_NEVER_SHARED = (CLASS_OF_MODE[Mode.WHOLE], mig.DEVICE_CLASS)
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 _MODE = f'device.attributes["{DRIVER}"].computeMode'
 # Every GPU meets exactly one, so the scheduler has the same choices as before, and meets each only once.
@@ -233,7 +235,7 @@ def _is_rankable(claim_spec: Json) -> bool:
         all(len(each.get("firstAvailable", ())) * len(_STATES) <= MOST_BANDS for each in devices["requests"])
         # Several devices for one request may need GPUs of both kinds.
         and all(option.get("count") == 1 for option in all_options(claim_spec))
-        and all(option["deviceClassName"] != CLASS_OF_MODE[Mode.WHOLE] for option in all_options(claim_spec))
+        and all(option["deviceClassName"] not in _NEVER_SHARED for option in all_options(claim_spec))
         # A subrequest cannot have it.
         and not any(option.get("adminAccess") for option in all_options(claim_spec))
         # Subrequests are about to be renamed.

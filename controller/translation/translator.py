@@ -302,8 +302,11 @@ def _plan(source: _Source, fleet: Fleet, *, is_child: bool) -> _Plan:
         supply = recorded = record.supply_for(containers[0]) if record else None
         if not (charged and supply):
             supply = supply_for(fraction, recorded, reachable, fleet, queued=queued)
-        if isinstance(fraction.amount, Slots) and fraction.amount.count > 1:
-            supply, together = _slot_supply(source, containers[0], fraction.amount, fleet, queued=queued)
+        slots = (
+            fraction.amount if isinstance(fraction.amount, Slots) and not fraction.amount.profile else None
+        )
+        if slots and slots.count > 1:
+            supply, together = _slot_supply(source, containers[0], slots, fleet, queued=queued)
             warnings += together
         template = Template(plan_claim(fraction, supply, queued=queued))
         taken.add(name := rewriting.claim_name(containers[0], taken))
@@ -316,7 +319,7 @@ def _plan(source: _Source, fleet: Fleet, *, is_child: bool) -> _Plan:
                 slots=supply.slots,
                 slots_only=not supply.shares,
                 avoids_slots=supply.avoids_slots,
-                resource=fraction.amount.resource if isinstance(fraction.amount, Slots) else None,
+                resource=slots.resource if slots else None,
                 apart=supply.apart,
             )
         )

@@ -5,10 +5,11 @@ for too long at each scrape.
 """
 
 import json
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from controller.usage.sources import Booking, Tenant
@@ -123,9 +124,16 @@ class Tally:
             lines["share_memory_bytes"].append("" if stay.end else memory)
             lines["share_label"].append(labels)
             self._add_times(lines, "share", f'{{booking="{stay.of.id}"}}', stay)
-        for offer in offers:
+        # A GPU with MIG on counts once, from its first instance to its last.
+        by_gpu: dict[str, _Stay[PublishedGpu]] = {}
+        for offer in sorted(offers, key=lambda each: each.end or math.inf):
             gpu = offer.of
-            self._add_times(lines, "offer", _labels(node=gpu.node, UUID=gpu.uuid, product=gpu.product), offer)
+            labels = _labels(
+                node=gpu.node, UUID=gpu.mig.parent_uuid if gpu.mig else gpu.uuid, product=gpu.product
+            )
+            by_gpu[labels] = replace(offer, start=min(offer.start, by_gpu.get(labels, offer).start))
+        for labels, offer in by_gpu.items():
+            self._add_times(lines, "offer", labels, offer)
         if since := self._watched_since:
             lines["usage_watched_since_seconds"].append(f"gpufrac_usage_watched_since_seconds {since:.3f}\n")
         return "".join(_families(lines))
@@ -169,9 +177,10 @@ def _describe(
         product=gpu.product if gpu else UNKNOWN_PRODUCT,
         mode=booking.mode,
     )
+    whole = (gpu.mig.parent_memory if gpu.mig else gpu.memory) if gpu else 0
     labels = {**(of_namespace or {}), **(tenant.labels if tenant else {})}
     return (
-        f"gpufrac_share_gpus{described} {memory / gpu.memory if gpu else 0}\n",
+        f"gpufrac_share_gpus{described} {memory / whole if whole else 0}\n",
         f"gpufrac_share_memory_bytes{described} {memory}\n" if memory else "",
         "".join(
             f"gpufrac_share_label{_labels(booking=booking.id, key=k, value=v)} 1\n" for k, v in labels.items()

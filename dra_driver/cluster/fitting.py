@@ -247,6 +247,8 @@ def _why_not_selected(ask: Ask, gpu: Gpu) -> Check | None:
         return None
     if any(map(selected, modes)):
         return Check.MODE
+    if gpu.published and gpu.published.mig:
+        return Check.SELECTOR
     return Check.OFFER if any(selected(mode | offers) for mode in modes) else Check.SELECTOR
 
 

@@ -25,6 +25,7 @@ from dra_driver.devices import (
 )
 from dra_driver.idleness import Idleness, last_confirmations, read_idleness
 from dra_driver.kube import Json
+from dra_driver.mig import is_instance
 from dra_driver.names import DRIVER, IDLE, NO_GPU, Mode, gpu_of_pool
 from dra_driver.shares import allocation_of, node_of, read_grants
 from dra_driver.sizes import parse_quantity
@@ -150,8 +151,19 @@ class Gpu:
         return gpu_of_pool(self.pool)
 
     @property
+    def short_title(self) -> str:
+        if is_instance(self.name):
+            return f"MIG instance {self.name}"
+        return f"GPU {self.name if self.index is None else self.index}"
+
+    @property
     def title(self) -> str:
-        return f"GPU {self.name if self.index is None else self.index} of {self.node}"
+        return f"{self.short_title} of {self.node}"
+
+    @property
+    def argument(self) -> str:
+        """As `gpufrac cordon` takes it."""
+        return self.name if self.index is None or is_instance(self.name) else str(self.index)
 
     @property
     def taints(self) -> tuple[Taint, ...]:

@@ -66,9 +66,14 @@ def _flag_warnings(section: Value) -> Iterator[str]:
                 f"it belongs {places.get(meant, under)}"
             )
         elif flag.name == "migStrategy" and flag.text_at().lower() not in ("", "none"):
+            names = (
+                "pods must then ask for nvidia.com/mig-<profile>, since nvidia.com/gpu is never an instance"
+                if flag.text_at().lower() == "single"
+                else "pods then keep their resource names"
+            )
             yield flag.located(
-                "migStrategy has no effect, since a policy shares only full GPUs: "
-                "leave the nodes whose pods ask for MIG devices to the device plugin"
+                "migStrategy has no effect here: serve MIG instances with the plugin's --mig and the "
+                f"controller's --translate-mig, and {names}"
             )
         elif section.name == "resources" and flag.is_list:
             yield flag.located(
@@ -88,7 +93,7 @@ def _method(method: Value, mode: Mode, warnings: list[str], *, skips_mig: bool) 
     rules = []
     for entry in entries:
         if skips_mig and is_mig(name := entry.text_at("name")):
-            fix = "leave its nodes to the device plugin"
+            fix = "the plugin's --mig serves each instance whole, with no replicas"
             warnings.append(entry.located(f"{name:.70} is left out, since it is a MIG device: {fix}"))
             continue
         rules += _entry(entry, Resource(mode, only_one), default_name)

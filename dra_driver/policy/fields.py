@@ -58,8 +58,8 @@ def is_mig(text: str) -> bool:
 def refuse_mig(value: Value, text: str) -> None:
     if is_mig(text):
         raise value.error(
-            f"{quoted(text)} is a MIG device, and gpufrac shares only full GPUs: "
-            "remove it, and leave that GPU to the device plugin"
+            f"{quoted(text)} is a MIG device, which the plugin's --mig serves whole and never divides: "
+            "remove it. An instance takes its tier, and whether it is excluded, from its GPU"
         )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 
+from dra_driver import mig
 from dra_driver.cluster.fitting import ALL, OCCUPANCY, BrokenSelectorError, Check, Fitter, UndecidedError
 from dra_driver.cluster.needs import Need
 from dra_driver.cluster.snapshot import Gpu, Snapshot
@@ -134,10 +135,12 @@ class _Diagnosis:
     def _unfit(self, check: Check, need: Need, gpus: list[Gpu]) -> Finding:
         ask, published = need.options[0], _published(gpus)
         if check is Check.SELECTOR:
-            kinds = some(f"{gpu.product} with {format_size(gpu.slot_memory)}" for gpu in published)
+            kinds = some(f"{gpu.model} with {format_size(gpu.slot_memory)}" for gpu in published)
             message = f"Its selectors, with its class's, match none of the GPUs: {kinds}."
             fix = "Compare the selectors with `kubectl get resourceslices -o yaml`."
-            if any("capacity" in each for each in ask.selectors):
+            if ask.device_class == mig.DEVICE_CLASS:
+                fix += " MIG instances are published only by a plugin with --mig (Helm: plugin.mig)."
+            elif any("capacity" in each for each in ask.selectors):
                 fix += " A portion is tied to the GPU sizes of when its pod was created: create it again."
             return Finding(Reason.NO_GPU_MATCHES, message, fix)
         if check is Check.OFFER:
@@ -208,6 +211,10 @@ class _Diagnosis:
             fix = f"Wait for a share to end, or raise maxShares in the node policy.{self.preemption}"
             return Finding(Reason.SHARES_LIMIT, message, fix)
         taken, slots = sum(len(gpu.shares) for gpu in gpus), sum(gpu.max_shares for gpu in published)
+        if all(gpu.mig for gpu in published):
+            message = f"Too few MIG instances are free: {taken} of the {slots} that suit it are taken."
+            fix = f"Wait for one, or ask for another profile.{self.preemption}"
+            return Finding(Reason.NO_FREE_SLOT, message, fix)
         message = f"Too few slots are free: {taken} of {slots} are taken on {where}."
         fix = f"Wait for a slot, or raise replicas in the node policy.{self.preemption}"
         return Finding(Reason.NO_FREE_SLOT, message, fix)
@@ -265,14 +272,14 @@ def _closed(gpus: list[Gpu]) -> Finding:
             f"It waits for {counted(len(soonest.shares), 'share')} on {soonest.title}."
         )
         fix = (
-            f"Wait, or have an administrator run `gpufrac drain {soonest.node} {soonest.index}` and then "
+            f"Wait, or have an administrator run `gpufrac drain {soonest.node} {soonest.argument}` and then "
             "`gpufrac uncordon`."
         )
     elif first.closed == WithheldReason.LEAVING:
         message, fix = f"{start}, because the node policy excludes it.", "Wait for room on another GPU."
     else:
         message = f"{start}, because it is cordoned."
-        fix = f"Wait for room elsewhere, or for `gpufrac uncordon {first.node} {first.index}`."
+        fix = f"Wait for room elsewhere, or for `gpufrac uncordon {first.node} {alike[0].argument}`."
     return Finding(Reason.GPU_CLOSED, message, fix)
 
 

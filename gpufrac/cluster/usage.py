@@ -67,42 +67,43 @@ class NodeMetrics:
 def read_metrics(node: str, text: str) -> NodeMetrics:
     """Raises ValueError or KeyError for text that is not a plugin's."""
     ours = "\n".join(line for line in text.splitlines() if line.startswith((_OF_CONTAINER, _OF_GPU)))
-    names: dict[str, str] = {}
-    gpus: dict[str, dict[str, float]] = defaultdict(dict)
+    names: dict[tuple[str, str], str] = {}
+    gpus: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
     containers: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
     for sample in (sample for family in text_string_to_metric_families(ours) for sample in family.samples):
         labels = sample.labels
         if not math.isfinite(sample.value):
             continue
+        gpu = labels["gpu"], labels.get("UUID", "")  # MIG instances have their GPU's index.
         if sample.name.startswith(_OF_CONTAINER):
-            key = tuple(labels[name] for name in ("namespace", "pod", "container", "gpu"))
+            key = (*(labels[name] for name in ("namespace", "pod", "container")), *gpu)
             containers[key][sample.name.removeprefix(_OF_CONTAINER)] = sample.value
         elif sample.name == f"{_OF_GPU}info":
-            names[labels["gpu"]] = labels["device"]
+            names[gpu] = labels["device"]
         else:
-            gpus[labels["gpu"]][sample.name.removeprefix(_OF_GPU)] = sample.value
+            gpus[gpu][sample.name.removeprefix(_OF_GPU)] = sample.value
     uses = tuple(
         Use(
             namespace,
             pod,
             container,
             node,
-            names[index],
+            names[index, uuid],
             int(index),
             request=_size(values, "request"),
             limit=_size(values, "limit"),
             used=_size(values, "used"),
             peak=_size(values, "peak"),
             sm_ratio=values.get("sm_utilization_ratio"),
-            capacity=_size(gpus[index], "capacity"),
+            capacity=_size(gpus[index, uuid], "capacity"),
             idle=values.get("idle_seconds"),
         )
-        for (namespace, pod, container, index), values in containers.items()
+        for (namespace, pod, container, index, uuid), values in containers.items()
     )
     return NodeMetrics(
         uses,
-        {name: (int(index), _size(gpus[index], "used")) for index, name in names.items()},
-        {name: gpus[index].get("whole_idle_seconds") for index, name in names.items()},
+        {name: (int(gpu[0]), _size(gpus[gpu], "used")) for gpu, name in names.items()},
+        {name: gpus[gpu].get("whole_idle_seconds") for gpu, name in names.items()},
     )
 
 

@@ -35,6 +35,7 @@ def check(
     translate_hami: bool,
     hami_resource: tuple[str, ...],
     translate_whole_gpus: bool,
+    translate_mig: bool,
     namespace: str | None,
     all_namespaces: bool,
     output: str,
@@ -64,7 +65,7 @@ def check(
     if paths and (namespace or kubeconfig or context):
         raise click.UsageError("-n, --kubeconfig and --context are for a cluster: give those, or a PATH")
     declared = [parse_declared_size(text) for text in gpu_memory]
-    names = ResourceNames.of_options({}, translate_hami, translate_whole_gpus, hami_resource)
+    names = ResourceNames.of_options({}, translate_hami, translate_whole_gpus, hami_resource, translate_mig)
     given = load_policy(policy) if policy else None
     with loading_for_good():
         if paths:

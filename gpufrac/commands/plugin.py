@@ -42,6 +42,11 @@ def _parse_xids(text: str) -> frozenset[int]:
     help="Offer time-slicing on GPUs that cannot limit a container's memory, as memoryEnforcement: none.",
 )
 @click.option(
+    "--mig",
+    is_flag=True,
+    help="Publish the MIG instances that exist, as the class mig-device. Nothing else may serve them.",
+)
+@click.option(
     "--restart-evicted/--no-restart-evicted",
     default=Settings.restart_evicted,
     help="Restart a container that has lost its GPU context. It gets an event either way.",

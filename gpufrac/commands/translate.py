@@ -45,6 +45,7 @@ def command(
     output: str,
     kubeconfig: str | None,
     context: str | None,
+    translate_mig: bool = False,
 ) -> None:
     """Rewrite manifests with KAI's fraction annotations, or GPU resource names, to use claims.
 
@@ -77,7 +78,9 @@ def command(
         return as_told(read_fleet(Kube.connect(kubeconfig, context)))
 
     fleet = as_told(Fleet(declared=[parse_declared_size(text) for text in gpu_memory]))
-    names = ResourceNames.of_options(rules.resources, translate_hami, translate_whole_gpus, hami_resource)
+    names = ResourceNames.of_options(
+        rules.resources, translate_hami, translate_whole_gpus, hami_resource, translate_mig
+    )
     settings = Settings(parse_taints(tolerate), names)
     found = []
     repeats: list[str] = []

@@ -32,7 +32,7 @@ def find_gpu(kube: Kube, node: str, gpu: str) -> tuple[Gpu, str | None]:
         if is_called(each, typed):
             return each, cordons.get(each.name)
     listed = "".join(
-        f"\n  {'?' if each.index is None else each.index}  {each.name}  {each.uuid or ''}".rstrip()
+        f"\n  {'-' if each.argument == each.name else each.index}  {each.name}  {each.uuid or ''}".rstrip()
         for each in gpus
     )
     raise GpufracError(f"{node} has no GPU {gpu!r}. Give the index, name or UUID of one of these:{listed}")
@@ -41,7 +41,7 @@ def find_gpu(kube: Kube, node: str, gpu: str) -> tuple[Gpu, str | None]:
 def is_called(gpu: Gpu, typed: str) -> bool:
     if gpu.uuid is None and len(typed) == len("GPU-00000000-0000-0000-0000-000000000000"):
         return typed.startswith(f"{gpu.name}-")  # A name is the start of the UUID.
-    return typed in (gpu.name, gpu.uuid and gpu.uuid.lower(), None if gpu.index is None else str(gpu.index))
+    return typed in (gpu.name, gpu.uuid and gpu.uuid.lower(), gpu.argument)
 
 
 def cordon(kube: Kube, gpu: Gpu, earlier: str | None, reason: str, *, dry_run: bool) -> None:

@@ -27,6 +27,7 @@ _WITHOUT_GATE = {
 }
 # Device plugins that hand out whole GPUs or parts of them.
 _GPU_RESOURCES = ("nvidia.com/gpu", "volcano.sh/vgpu-number", "volcano.sh/gpu-number")
+_MIG_RESOURCES = "nvidia.com/mig-"
 
 
 def check_cluster(facts: ClusterFacts) -> Iterator[Finding]:
@@ -61,7 +62,9 @@ def check_cluster(facts: ClusterFacts) -> Iterator[Finding]:
     nodes = [node for node in facts.nodes if node.name in names]
     yield versions.check_kubelets({node.name: node.kubelet_version for node in nodes})
     yield from _allocators(gpus, nodes, facts.slices)
-    yield from check_stranding(gpus, {node.name: node.allocatable for node in nodes}, facts.pods)
+    yield from check_stranding(
+        [gpu for gpu in gpus if not gpu.mig], {node.name: node.allocatable for node in nodes}, facts.pods
+    )
 
 
 def _gates(gates: Mapping[str, bool] | Unreadable) -> Iterator[Finding]:
@@ -196,11 +199,14 @@ def _gpus(gpus: Sequence[PublishedGpu], withdrawn: Sequence[str]) -> Iterator[Fi
         hosts = {gpu.node for gpu in enforcing}
         where = f"{counted(len(enforcing), 'GPU')} on {counted(len(hosts), 'node')}"
         yield passed("gpus", f"{where} can limit each container's memory.")
+    if instances := [gpu for gpu in gpus if gpu.mig]:
+        where = f"{counted(len(instances), 'MIG instance')} on {some(gpu.node for gpu in instances)}"
+        yield passed("gpus", f"The hardware sets the size of {where}.")
     for enforcement, meaning in (
         (Enforcement.MPS, "limit memory only under sm-sharing, for each process that cooperates"),
         (Enforcement.NONE, "do not limit time-sliced memory at all"),
     ):
-        if nodes := [gpu.node for gpu in gpus if gpu.enforcement is enforcement]:
+        if nodes := [gpu.node for gpu in gpus if gpu.enforcement is enforcement and not gpu.mig]:
             yield warned("gpus", f"GPUs on {some(nodes)} {meaning}.", _ON_THE_NODE)
     if sick := [*withdrawn, *(f"{gpu.pool} ({gpu.fault})" for gpu in gpus if gpu.fault)]:
         fix = "Read the node's events, and reset a GPU that has faulted."
@@ -252,16 +258,20 @@ def _allocators(
 
 
 def _device_plugins(gpus: Sequence[PublishedGpu], nodes: Sequence[Node]) -> Iterator[Finding]:
-    ours = Counter(gpu.node for gpu in gpus)
+    ours = Counter(gpu.node for gpu in gpus if not gpu.mig)
+    with_mig = {gpu.node for gpu in gpus if gpu.mig}
     clashing, divided = [], []
     for node in nodes:
         offered = {
             name: amount
             for name, text in node.allocatable.items()
-            if name.startswith(_GPU_RESOURCES) and (amount := parse_quantity(text))
+            if name.startswith(_GPU_RESOURCES) or (name.startswith(_MIG_RESOURCES) and node.name in with_mig)
+            if (amount := parse_quantity(text))
         }
         total = node.labels.get("nvidia.com/gpu.count", "")
-        if offered and total.isdecimal() and ours[node.name] + sum(offered.values()) <= int(total):
+        if any(name.startswith(_MIG_RESOURCES) for name in offered):
+            clashing.append(f"{node.name} ({max(offered)})")
+        elif offered and total.isdecimal() and ours[node.name] + sum(offered.values()) <= int(total):
             divided.append(node.name)
         elif offered:
             clashing.append(f"{node.name} ({min(offered)})")

@@ -77,7 +77,7 @@ def _cgroups(facts: NodeFacts) -> Finding:
 
 
 def _gpus(machine: Machine) -> Iterator[Finding]:
-    fix = "Turn MIG off on a GPU that is to be shared, and check a silent one with nvidia-smi."
+    fix = "Serve MIG instances with --mig, or turn MIG off for fractions. Check a silent GPU with nvidia-smi."
     if gpus := machine.gpus.values():
         products = some(gpu.description.product for gpu in gpus)
         yield passed("gpus", f"{counted(len(gpus), 'GPU')} can be shared: {products}.")

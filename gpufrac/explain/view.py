@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from dra_driver import mig
 from dra_driver.claim_context import claim_trace_id
 from dra_driver.cluster.needs import Ask
 from dra_driver.cluster.snapshot import Gpu
@@ -100,7 +101,8 @@ def _asked(ask: Ask) -> str:
     if ask.memory:
         parts = [format_size(ask.memory) + (f" on each of {ask.count} devices" if ask.count > 1 else "")]
     else:
-        parts = [counted(ask.count, "whole GPU" if ask.mode is Mode.WHOLE else "device")]
+        is_gpu = ask.mode is Mode.WHOLE and ask.device_class != mig.DEVICE_CLASS
+        parts = [counted(ask.count, "whole GPU" if is_gpu else "device")]
     if ask.config:
         written = ask.config.from_claim
         if written.memory_limit:
@@ -115,7 +117,8 @@ def _asked(ask: Ask) -> str:
 def _got(gpu: Gpu) -> str:
     share = gpu.shares[0]
     amount = format_size(gpu.allocated) if gpu.allocated else "a share"
-    slots = f" in {counted(len(gpu.shares), 'slot')}" if gpu.published and gpu.published.slots else ""
+    has_slots = gpu.published and gpu.published.slots and not gpu.published.mig
+    slots = f" in {counted(len(gpu.shares), 'slot')}" if has_slots else ""
     parts = [f"{amount}{slots} on {gpu.title}", share.mode or "no mode, as its config is bad"]
     if share.limit and len(gpu.shares) == 1:
         parts.append(f"limit {format_size(share.limit)}")

@@ -8,6 +8,7 @@ from controller.translation.claims.fleet import Fleet, GpuNode
 from controller.translation.requests.gpu_names import is_gpu_name, is_other_vendors
 from dra_driver.devices import GpuKind
 from dra_driver.kube import Json
+from dra_driver.mig import profile_of_resource
 from dra_driver.policy import GpuFacts, Policy
 from dra_driver.sizes import MIB
 
@@ -31,6 +32,14 @@ def forecast(published: Fleet, nodes: Sequence[Json], policy: Policy) -> Fleet |
         if has_gpus and name not in moved:
             if (gpus := _gpus_of(labels, policy)) is None:
                 return None
+            # The node does not say how large they are, and nothing asks for an instance by its size.
+            gpus.update(
+                {
+                    GpuKind(MIB, offers=frozenset(), slots=1, profile=profile): int(amount)
+                    for each, amount in resources.items()
+                    if (profile := profile_of_resource(each)) and amount.isdecimal()
+                }
+            )
             expected.append(GpuNode(name, labels, gpus))
     return replace(published, nodes=expected, reservations=published.reservations or policy.reservations)
 

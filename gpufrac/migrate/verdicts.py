@@ -98,6 +98,8 @@ def _new_limit(container: str, fraction: GpuFraction) -> Iterator[str]:
 
 def _in_words(fraction: GpuFraction) -> str:
     amount = fraction.amount
+    if isinstance(amount, Slots) and amount.profile:
+        return f"{counted(amount.count, 'MIG instance')} of {amount.profile}"
     if isinstance(amount, Slots):
         return f"{counted(amount.count, 'slot')} of {amount.resource}, {fraction.mode}"
     if fraction.mode is Mode.WHOLE:

@@ -6,8 +6,9 @@ from itertools import groupby
 from typing import TypeVar
 
 from dra_driver.cluster.snapshot import Gpu, Node, Share, Snapshot
-from dra_driver.devices import UNHEALTHY_TAINT, Withheld
+from dra_driver.devices import UNHEALTHY_TAINT, PublishedGpu, Withheld
 from dra_driver.kube import Json
+from dra_driver.mig import is_instance
 from dra_driver.names import IDLE, Enforcement, Mode
 from dra_driver.sharing import DEFAULT_TIER
 from dra_driver.wording import counted, short_size, some
@@ -152,7 +153,7 @@ def _remarks(node: Node) -> Iterator[str]:
 
 
 def _short_name(gpu: Gpu) -> str:
-    return gpu.name if gpu.index is None else f"GPU {gpu.index}"
+    return gpu.name if gpu.argument == gpu.name else gpu.short_title
 
 
 def _tenants(gpu: Gpu) -> list[Share]:
@@ -174,7 +175,7 @@ def _cells(gpu: Gpu, complete: bool, is_held: bool) -> list[Line]:
     fits = "held" if is_held else short_size(gpu.largest_fit) if gpu.largest_fit else "-"
     return [
         cell(UNKNOWN if gpu.index is None else str(gpu.index)),
-        cell(_model(published.product) if published else gpu.name),
+        cell(_model(published) if published else gpu.name),
         cell(mode, _COLOURS[gpu.mode][0] if gpu.mode else "dim"),
         [],
         cell(f"{allocated.removesuffix('Gi') if capacity.endswith('Gi') else allocated}/{capacity}"),
@@ -183,8 +184,9 @@ def _cells(gpu: Gpu, complete: bool, is_held: bool) -> list[Line]:
     ]
 
 
-def _model(product: str) -> str:
-    return shortened(product.removeprefix("NVIDIA ").removesuffix(" HBM3"), 16)
+def _model(gpu: PublishedGpu) -> str:
+    product = gpu.product.removeprefix("NVIDIA ").removesuffix(" HBM3")
+    return shortened(f"MIG {gpu.profile}" if gpu.mig else product, 16)
 
 
 def _bar(gpu: Gpu, tenants: Sequence[Share], width: int, glyphs: str, complete: bool) -> Line:
@@ -217,14 +219,14 @@ def _tenant(share: Share, width: int) -> Line:
 
 def _node_summary(node: Node) -> str:
     published = [gpu.published for gpu in node.gpus if gpu.published]
-    weak = [gpu.enforcement for gpu in published if gpu.enforcement is not Enforcement.CGROUP]
+    weak = [gpu.enforcement for gpu in published if gpu.enforcement is not Enforcement.CGROUP and not gpu.mig]
     at_limit = [
         gpu.published.index
         for gpu in node.gpus
         if gpu.published and gpu.free and len(gpu.shares) >= gpu.published.max_shares
     ]
     indices = {
-        "slots": [gpu.index for gpu in published if gpu.slots],
+        "slots": [gpu.index for gpu in published if gpu.slots and not gpu.mig],
         "shares limit reached": at_limit,
         **{
             f"tier {tier}": [gpu.index for gpu in published if gpu.tier == tier]
@@ -232,13 +234,23 @@ def _node_summary(node: Node) -> str:
         },
     }
     notes = [
-        counted(len(node.gpus), "GPU"),
+        _count(node.gpus),
         "not ready" if node.ready is False else "",
         "cordoned" if node.cordoned else "",
         f"memory enforcement {some(weak)}" if weak else "",
-        *(f"{what} on GPU {','.join(map(str, each))}" for what, each in indices.items() if each),
+        *(
+            f"{what} on GPU {','.join(map(str, dict.fromkeys(each)))}"
+            for what, each in indices.items()
+            if each
+        ),
     ]
     return "; ".join(filter(None, notes))
+
+
+def _count(gpus: Sequence[Gpu]) -> str:
+    instances = sum(is_instance(gpu.name) for gpu in gpus)
+    whole = counted(len(gpus) - instances, "GPU")
+    return f"{whole} and {counted(instances, 'MIG instance')}" if instances else whole
 
 
 def largest_fits(snapshot: Snapshot) -> dict[Mode, int]:
@@ -271,7 +283,7 @@ def _summary(snapshot: Snapshot) -> str:
     allocated = short_size(sum(gpu.allocated for gpu in gpus))
     capacity = short_size(sum(gpu.published.memory for gpu in gpus if gpu.published))
     fits = ", ".join(f"{mode} {short_size(size)}" for mode, size in largest_fits(snapshot).items())
-    return f"{shares} on {counted(len(gpus), 'GPU')}, {allocated} of {capacity}.\nLargest fit: {fits}."
+    return f"{shares} on {_count(gpus)}, {allocated} of {capacity}.\nLargest fit: {fits}."
 
 
 def status_json(snapshot: Snapshot, namespace: str | None) -> Json:
@@ -313,7 +325,8 @@ def _gpu_json(gpu: Gpu, namespace: str | None, complete: bool, is_held: bool) ->
         "withheld": _withheld_json(_note(gpu)),
         "pendingChange": gpu.pending_change or None,
         "memoryEnforcement": published and published.enforcement,
-        "slots": published and published.slots,
+        "slots": published.slots if published and not published.mig else None,
+        "migProfile": published and published.profile,
         "maxShares": published and published.max_shares,
         "capacityBytes": published and published.memory,
         "allocatedBytes": gpu.allocated if complete else None,

@@ -37,10 +37,10 @@ def run_cluster_selftest(
 ) -> Report:
     nodes = {node["metadata"]["name"]: node for node in kube.items(NODES.path()) if read_node(node).ready}
     slices = kube.items(SLICES.path(), fieldSelector=f"spec.driver={DRIVER}")
-    published = [gpu.published for gpu in map(read_gpu, slices) if gpu.published]
+    published = [gpu.published for gpu in map(read_gpu, slices) if gpu.published and not gpu.published.mig]
     gpus = sorted((gpu for gpu in published if gpu.node in nodes), key=_place)
     if not gpus:
-        raise GpufracError("no ready node publishes a GPU: `gpufrac doctor` says why")
+        raise GpufracError("no ready node publishes a GPU for fractions: `gpufrac doctor` says why")
     if not (gpus := [gpu for gpu in gpus if is_named(wanted, gpu.uuid, gpu.index, gpu.node)]):
         raise GpufracError(f"--gpu {wanted!r:.60} is no GPU of a ready node: `gpufrac status` lists them")
     site = Site(namespace, image or choose_image(_plugin_pods(kube), nodes.values()), timeout)

@@ -10,11 +10,23 @@ from pathlib import Path
 
 from dra_driver.devices import Withheld, WithheldReason
 from dra_driver.errors import GpufracError
+from dra_driver.mig import instance_name, stood_in_place_of
 from dra_driver.sizes import MIB
+from kubelet_plugin.host.capabilities import Capability, capabilities_of
 from kubelet_plugin.host.cgroups import Hierarchy, is_populated
 from kubelet_plugin.host.driver import DriverRoot
 from kubelet_plugin.host.mps_protocol import detect_protocol
-from kubelet_plugin.host.nvml import NOT_SUPPORTED, UNLIMITED, Description, Device, Limits, Nvml, NvmlError
+from kubelet_plugin.host.nvml import (
+    NOT_SUPPORTED,
+    UNLIMITED,
+    Description,
+    Device,
+    Limits,
+    MigDevice,
+    MigInstance,
+    Nvml,
+    NvmlError,
+)
 from kubelet_plugin.host.stale_limits import lift_inherited_limit
 
 log = logging.getLogger(__name__)
@@ -23,6 +35,17 @@ _PROBE_LIMITS = Limits(soft=0, hard=256 * MIB)
 _SCRATCH = "gpufrac-probe-"
 # Far longer than a probe, or a trial of the selftest, keeps one.
 _STALE_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Partition:
+    """What makes a `Gpu` a MIG instance. Its description is then that of the GPU which it is part of."""
+
+    instance: MigInstance
+    capabilities: tuple[Capability, ...]
+    parent_memory: int
+    # Whether its GPU instance has other compute instances, which all draw on the same memory.
+    shares_memory: bool
 
 
 @dataclass(frozen=True)
@@ -35,10 +58,11 @@ class Gpu:
     pcie_root: str | None
     # Why per-cgroup limits do not work here; None if they do.
     limits_problem: str | None
+    mig: Partition | None = None
 
     @property
     def uuid(self) -> str:
-        return self.description.uuid
+        return self.mig.instance.uuid if self.mig else self.description.uuid
 
 
 @dataclass(frozen=True)
@@ -72,7 +96,7 @@ class _UnshareableError(GpufracError):
 
 
 class Hardware:
-    """`machine` is replaced, never changed, when a GPU that did not answer comes back."""
+    """`machine` is replaced, never changed, when a GPU comes back or its MIG layout changes."""
 
     def __init__(
         self,
@@ -82,11 +106,16 @@ class Hardware:
         *,
         lift_own_limit: bool = False,
         earlier_names: Container[str] = (),
+        with_mig: bool = False,
     ) -> None:
         """`lift_own_limit` is for a process whose cgroup is its own, and cannot have a limit on purpose.
 
         `earlier_names` keeps a GPU from taking the name, and so the claims, of one that is away.
+        `with_mig` takes each MIG instance for a GPU of its own.
         """
+        self.with_mig = with_mig
+        # By NVML index: the name and description of each GPU that has answered, MIG or not.
+        self._known: dict[int, tuple[str, Description]] = {}
         self.root = root
         self.hierarchy = hierarchy
         self.devices: dict[str, Device] = {}
@@ -110,31 +139,84 @@ class Hardware:
         return self.devices[gpu]
 
     def look_again(self) -> bool:
-        """Examines each GPU that has not answered yet. True if that found one."""
-        gpus, left_out = dict(self.machine.gpus), dict(self.left_out)
+        """Examines each GPU that has not answered yet, and each MIG layout. True if the devices changed."""
+        for index, (_, description) in list(self._known.items()) if self.with_mig else ():
+            with suppress(NvmlError):  # Its health checks tell of that.
+                if self._nvml.device(index).mig_enabled() != description.mig_enabled:
+                    del self._known[index]
+                    self._silent.add(index)
+        gpus = {name: gpu for name, gpu in self.machine.gpus.items() if gpu.description.index in self._known}
+        left_out = dict(self.left_out)
         for index in sorted(self._silent):
             uuid = None
             try:
                 device = self._nvml.device(index)
                 uuid = device.uuid()
-                name = uuid.lower() if uuid.lower() in self._earlier_names else gpu_name(uuid, gpus)
+                taken = {name for at, (name, _) in self._known.items() if at != index}
+                name = uuid.lower() if uuid.lower() in self._earlier_names else gpu_name(uuid, taken)
                 gpus[name] = self._examine(name, device)
             except GpufracError as error:
-                if self.machine.left_out.get(index) != str(error):
-                    log.warning("leaving out GPU %d: %s", index, error)
                 reason = error.reason if isinstance(error, _UnshareableError) else WithheldReason.UNREADABLE
+                if self.machine.left_out.get(index) != str(error) and not self._has_instances(index):
+                    log.warning("leaving out GPU %d: %s", index, error)
                 left_out[index] = LeftOut(uuid, Withheld(reason, str(error)))
                 if reason is WithheldReason.UNREADABLE:
                     continue
             else:
-                self.devices = self.devices | {name: device}
                 left_out.pop(index, None)
             self._silent.remove(index)
-        found = len(gpus) > len(self.machine.gpus)
+        for index in filter(self._has_instances, self._known):
+            gpus, left_out[index] = self._with_instances(gpus, index)
+        changed = gpus != self.machine.gpus
+        self.devices = {name: self.devices.get(name) or self._device_for(gpu) for name, gpu in gpus.items()}
         self.left_out = left_out
         messages = {index: each.why.message for index, each in left_out.items()}
         self.machine = replace(self.machine, gpus=gpus, left_out=messages)
-        return found
+        return changed
+
+    def is_repartitioned(self, gpu: str) -> bool:
+        """Whether a device is gone only because the MIG layout of its GPU has changed."""
+        return gpu not in self.devices and any(
+            stood_in_place_of(gpu, name) or (gpu == name and description.mig_enabled)
+            for name, description in list(self._known.values())
+        )
+
+    def _has_instances(self, index: int) -> bool:
+        return self.with_mig and index in self._known and self._known[index][1].mig_enabled
+
+    def _device_for(self, gpu: Gpu) -> Device:
+        device = self._nvml.device(gpu.description.index)
+        return MigDevice(device, gpu.mig.instance) if gpu.mig else device
+
+    def _with_instances(self, gpus: dict[str, Gpu], index: int) -> tuple[dict[str, Gpu], LeftOut]:
+        """With that GPU's instances as they are now, and the note for when it has none."""
+        (parent, description), device = self._known[index], self._nvml.device(index)
+        try:
+            instances, memory = list(device.mig_instances()), device.memory().total
+            found = [
+                Gpu(
+                    name=instance_name(parent, *each.place),
+                    description=description,
+                    usable_memory=each.memory,
+                    pcie_root=_pcie_root(description.pci_bus_id),
+                    limits_problem="the hardware sets the size of a MIG instance",
+                    mig=Partition(
+                        each,
+                        capabilities_of(
+                            self.root, description.minor, each.gpu_instance, each.compute_instance
+                        ),
+                        memory,
+                        shares_memory=sum(other.gpu_instance == each.gpu_instance for other in instances) > 1,
+                    ),
+                )
+                for each in instances
+            ]
+        except GpufracError as error:  # Those that were known stay, for their health checks to judge.
+            why = Withheld(WithheldReason.UNREADABLE, f"its MIG instances cannot be read: {error}")
+            return gpus, LeftOut(description.uuid, why)
+        others = {name: gpu for name, gpu in gpus.items() if gpu.description.index != index}
+        why = Withheld(WithheldReason.MIG, "MIG is enabled, and it has no instance")
+        return others | {gpu.name: gpu for gpu in found}, LeftOut(description.uuid, why)
 
     def remove_stale_scratch_cgroups(self) -> None:
         """Those of a process that was killed. Their limits go first, or new cgroups would inherit them."""
@@ -150,8 +232,10 @@ class Hardware:
     def _examine(self, name: str, device: Device) -> Gpu:
         description = device.describe()
         if description.mig_enabled:
+            self._known[device.index] = name, description
             raise _UnshareableError(
-                WithheldReason.MIG, "MIG is enabled, and memory limits need the whole GPU"
+                WithheldReason.MIG,
+                "MIG is enabled, and a fraction needs the whole GPU: the plugin's --mig serves its instances",
             )
         problem = probe_limits(device, self.hierarchy)
         if self._lift_own_limit:  # Under a limit, the GPU would seem to be only that large.
@@ -169,6 +253,7 @@ class Hardware:
             raise
         if problem:
             log.warning("%s cannot limit a container's memory: %s", name, problem)
+        self._known[device.index] = name, description
         return Gpu(
             name, description, memory.total - memory.reserved, _pcie_root(description.pci_bus_id), problem
         )

@@ -36,7 +36,7 @@ class Offer:
 
     @property
     def device_names(self) -> list[str]:
-        if self.slots is None:
+        if self.slots is None or self.gpu.mig:
             return [self.gpu.name]
         return [f"{self.gpu.name}-slot-{number}-of-{self.slots}" for number in range(1, self.slots + 1)]
 
@@ -57,6 +57,10 @@ def make_offer(
     publishing: claims that are already allocated are planned with the full one.
     """
     sharing = shape.sharing
+    if gpu.mig and not sharing.exclude:  # One plain device, which needs no feature gate.
+        return Offer(
+            gpu, shape, frozenset({Mode.WHOLE}), Enforcement.NONE, Burst.NONE, gpu.usable_memory, 1, 1
+        )
     capacity = (gpu.usable_memory - sharing.headroom) // _CAPACITY_STEP * _CAPACITY_STEP
     if sharing.exclude or capacity <= 0:
         return None

@@ -21,6 +21,7 @@ from dra_driver.errors import GpufracError
 
 T = TypeVar("T")
 
+INVALID_ARGUMENT = 2
 NOT_SUPPORTED = 3
 NOT_FOUND = 6
 TIMEOUT = 10
@@ -39,6 +40,7 @@ EVENT_UNAVAILABLE = 0x4000
 _CALL_SECONDS = 10
 _RECOVERY_ACTION_FIELD = 230
 _GPU_UTILIZATION_SAMPLES = 1
+_NO_INSTANCE = 0xFFFFFFFF
 _FABRIC_NOT_STARTED, _FABRIC_IN_PROGRESS = 1, 2
 _ARCHITECTURES = {
     2: "Kepler",
@@ -105,6 +107,21 @@ class Memory:
 
 
 @dataclass(frozen=True)
+class MigInstance:
+    """A compute instance, which NVML calls a MIG device."""
+
+    uuid: str
+    profile: str
+    gpu_instance: int
+    compute_instance: int
+    memory: int
+
+    @property
+    def place(self) -> tuple[int, int, str]:
+        return self.gpu_instance, self.compute_instance, self.profile
+
+
+@dataclass(frozen=True)
 class Limits:
     soft: int
     hard: int
@@ -124,6 +141,8 @@ class Event:
     uuid: str
     kind: int
     xid: int
+    # None if it concerns the whole GPU.
+    gpu_instance: int | None = None
 
 
 def _call(name: str, *arguments: object) -> Any:
@@ -180,7 +199,6 @@ class Device:
 
     def describe(self) -> Description:
         pci = self._ask_if_it_tells("nvmlDeviceGetPciInfo_v3")
-        mig = _if_supported(lambda: self._ask("nvmlDeviceGetMigMode"))
         return Description(
             index=self.index,
             uuid=self.uuid(),
@@ -189,8 +207,27 @@ class Device:
             architecture=_ARCHITECTURES.get(self._ask_if_it_tells("nvmlDeviceGetArchitecture"), "Unknown"),
             compute_capability=self._ask("nvmlDeviceGetCudaComputeCapability"),
             pci_bus_id=f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" if pci else "",
-            mig_enabled=bool(mig and mig[0]),
+            mig_enabled=self.mig_enabled(),
         )
+
+    def mig_enabled(self) -> bool:
+        modes = _if_supported(lambda: self._ask("nvmlDeviceGetMigMode"))
+        return bool(modes and modes[0])
+
+    def mig_instances(self) -> dict[MigInstance, Memory]:
+        """No handle is kept: that of a destroyed instance comes to mean whichever takes its index."""
+
+        def read() -> dict[MigInstance, Memory]:
+            found: dict[MigInstance, Memory] = {}
+            for index in range(self._ask("nvmlDeviceGetMaxMigDeviceCount")):
+                try:
+                    found.update([_read_instance(self._ask("nvmlDeviceGetMigDeviceHandleByIndex", index))])
+                except NvmlError as error:  # Indexes have gaps, and an instance can go at any moment.
+                    if error.code not in (NOT_FOUND, INVALID_ARGUMENT):
+                        raise
+            return found
+
+        return self._on_own_thread("nvmlDeviceGetMigDeviceHandleByIndex", read)
 
     def memory(self) -> Memory:
         info = self._ask("nvmlDeviceGetMemoryInfo", pynvml.nvmlMemory_v2)
@@ -319,6 +356,40 @@ class Device:
             _settle(*self._calls.get())
 
 
+def _read_instance(handle: object) -> tuple[MigInstance, Memory]:
+    info = _call("nvmlDeviceGetMemoryInfo", handle, pynvml.nvmlMemory_v2)
+    instance = MigInstance(
+        uuid=_call("nvmlDeviceGetUUID", handle),
+        profile=_call("nvmlDeviceGetName", handle).rpartition(" ")[2],  # NVIDIA H100 80GB HBM3 MIG 3g.40gb
+        gpu_instance=_call("nvmlDeviceGetGpuInstanceId", handle),
+        compute_instance=_call("nvmlDeviceGetComputeInstanceId", handle),
+        memory=info.total - info.reserved,
+    )
+    return instance, Memory(info.total, info.reserved, info.free)
+
+
+class MigGoneError(NvmlError):
+    pass
+
+
+class MigDevice(Device):
+    """One instance. Its memory is its own, and every other answer is its GPU's, from that GPU's thread."""
+
+    def __init__(self, parent: Device, instance: MigInstance) -> None:
+        self.index, self.handle = parent.index, parent.handle
+        self.gpu_instance = instance.gpu_instance
+        self._parent, self._place = parent, instance.place
+
+    def memory(self) -> Memory:
+        for instance, memory in self.mig_instances().items():
+            if instance.place == self._place:
+                return memory
+        raise MigGoneError(NOT_FOUND, "the MIG instance no longer exists")
+
+    def _on_own_thread(self, name: str, work: Callable[[], T]) -> T:
+        return self._parent._on_own_thread(name, work)
+
+
 class Events:
     """Errors that the GPUs report from now on."""
 
@@ -338,7 +409,12 @@ class Events:
         uuid = ""
         with suppress(NvmlError):  # The event may be that the GPU is gone.
             uuid = _call("nvmlDeviceGetUUID", data.device)
-        return Event(uuid, data.eventType, data.eventData)
+        instance = None if data.gpuInstanceId == _NO_INSTANCE else data.gpuInstanceId
+        return Event(uuid, data.eventType, data.eventData, instance)
+
+    def close(self) -> None:
+        with suppress(NvmlError):
+            _call("nvmlEventSetFree", self._set)
 
 
 class Nvml:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from dra_driver.devices import Withheld, WithheldReason
 from dra_driver.errors import GpufracError
+from dra_driver.mig import is_instance
 from dra_driver.names import Enforcement, Mode
 from dra_driver.sizes import format_size, round_up_to_mib
 from dra_driver.top_ups import Cause
@@ -256,6 +257,11 @@ class Enforcer:
         """A whole GPU, or admin access. A monitor must be able to start on a GPU that is sick."""
         if pod.uid:
             self._bookings.add_pod(record.uid, pod)
+        if share.mode and is_instance(share.gpu):
+            try:  # Its device files would open whichever instance has taken its place.
+                self._hardware.device(share.gpu).memory()
+            except GpufracError as error:
+                raise GpufracError(f"{error}: delete the pod to have it placed again") from error
         gpu = self._hardware.machine.gpus.get(share.gpu)
         if gpu is None or gpu.limits_problem:
             return

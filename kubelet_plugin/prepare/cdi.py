@@ -56,7 +56,10 @@ class DriverEdits:
     by_uuid: dict[str, Json]
 
     def missing_node(self, gpu: Gpu) -> str | None:
-        nodes = [*self.common.get("deviceNodes", []), *self.by_uuid.get(gpu.uuid, {}).get("deviceNodes", [])]
+        nodes = [
+            *self.common.get("deviceNodes", []),
+            *self.by_uuid.get(gpu.description.uuid, {}).get("deviceNodes", []),
+        ]
         present = {node["path"] for node in nodes}
         return next((path for path in _device_files(gpu) if path not in present), None)
 
@@ -115,8 +118,8 @@ def driver_spec(edits: DriverEdits) -> Json:
     }
 
 
-def claim_spec(record: Record, edits: DriverEdits, settings: Settings) -> Json:
-    devices = []
+def claim_spec(record: Record, edits: DriverEdits, settings: Settings, gpus: Sequence[Gpu] = ()) -> Json:
+    devices, instances = [], {gpu.name: gpu for gpu in gpus if gpu.mig}
     program, socket = str(settings.hook_program), str(settings.hook_socket)
     for index, share in enumerate(record.shares):
         hook = {
@@ -130,12 +133,22 @@ def claim_spec(record: Record, edits: DriverEdits, settings: Settings) -> Json:
             "containerPath": marker_path(record, index),
             "options": ["ro", "bind"],
         }
-        merged = dict(edits.by_uuid[share.uuid])
+        instance = instances.get(share.gpu)
+        merged = dict(edits.by_uuid[instance.description.uuid if instance else share.uuid])
         ours: Json = {"hooks": [hook], "mounts": [marker]}
-        for more in (ours, _mps_edits(record, share, settings)):
+        for more in (ours, _mps_edits(record, share, settings), _mig_edits(instance)):
             merged |= {key: [*merged.get(key, []), *values] for key, values in more.items()}
         devices.append({"name": f"{record.uid}-{index}", "containerEdits": merged})
     return {"cdiVersion": edits.version, "kind": SHARE_KIND, "devices": devices}
+
+
+def _mig_edits(gpu: Gpu | None) -> Json:
+    """With their numbers, for the runtime to make. The toolkit leaves out those that the host lacks."""
+    nodes = [
+        {"path": each.path, "type": "c", "major": each.major, "minor": each.minor, "fileMode": 0o444}
+        for each in (gpu.mig.capabilities if gpu and gpu.mig else ())
+    ]
+    return {"deviceNodes": nodes} if nodes else {}
 
 
 def _mps_edits(record: Record, share: Share, settings: Settings) -> Json:
@@ -205,6 +218,10 @@ class CdiStore:
         assert self._edits is not None
         self.restore_driver_spec()
         for gpu in gpus:
+            if gpu.mig and gpu.description.uuid not in self._edits.by_uuid:
+                raise GpufracError(
+                    "nvidia-ctk does not describe a GPU with MIG on: install toolkit 1.19 or later"
+                )
             if missing := self._edits.missing_node(gpu) or missing_device_file(self._root, gpu):
                 raise GpufracError(no_device_file(missing))
         return self._edits
@@ -227,7 +244,7 @@ class CdiStore:
             write_atomically(self._driver_file, _encode(driver_spec(self._edits)), 0o644)
 
     def write_claim(self, record: Record, gpus: list[Gpu]) -> None:
-        spec = claim_spec(record, self.driver_edits(gpus), self._settings)
+        spec = claim_spec(record, self.driver_edits(gpus), self._settings, gpus)
         write_if_changed(self._claim_file(record.uid), _encode(spec), 0o644)
 
     def has_claim(self, uid: str) -> bool:
@@ -253,7 +270,7 @@ class CdiStore:
         sockets, hook = self._sockets(), find_toolkit(self._settings, self._root)[1]
         known = self._edits or self._stored(hook)
         try:
-            edits = self._generate(tuple(gpu.uuid for gpu in gpus))
+            edits = self._generate(tuple(dict.fromkeys(gpu.description.uuid for gpu in gpus)))
         except GpufracError as error:
             if known is None or any(map(known.missing_node, gpus)):
                 raise

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 # Those of a GPU that does not answer.
 SILENT_FAULTS = ("lost", "unresponsive")
+REPARTITIONED = "it is gone, since its GPU's MIG layout has changed or --mig is off: delete its pods"
 _POLL_SECONDS = 5.0
 # While all is well, polling only backs up the driver's events, which arrive at once.
 _QUIET_POLL_SECONDS = 15.0
@@ -62,6 +63,8 @@ def fault_in_state(device: nvml.Device) -> tuple[str, str] | None:
             return "remapping", "it could not remap a faulty memory row"
         if device.needs_recovery():
             return "reset-required", "the driver asks for it to be reset"
+    except nvml.MigGoneError:  # The next look at the layout deals with it.
+        return None
     except nvml.NvmlError as error:
         codes = {nvml.GPU_IS_LOST: "lost", nvml.RESET_REQUIRED: "reset-required"}
         return codes.get(error.code, "unresponsive"), str(error)
@@ -124,6 +127,7 @@ class Health:
         if self._hardware.look_again() or self._hardware.left_out != left_out:
             self._wake()
         devices = self._hardware.devices
+        self._listeners = {gpu: each for gpu, each in self._listeners.items() if gpu in devices}
         for gpu in devices.keys() - self._listeners.keys():
             self._listeners[gpu] = threading.Thread(
                 target=self._listen, args=(gpu, devices[gpu]), name=f"events {gpu}", daemon=True
@@ -132,7 +136,13 @@ class Health:
         claimed = {gpu for record in self._bookings.records() for gpu in record.gpus}
         # A GPU that was lost before this process started is known only from what its predecessor stored.
         for gpu in (claimed | self.faults.keys()) - devices.keys():
-            self._fall_sick(gpu, "lost", "the NVIDIA driver no longer shows it")
+            if not self._hardware.is_repartitioned(gpu):
+                self._fall_sick(gpu, "lost", "the NVIDIA driver no longer shows it")
+            elif gpu in claimed:
+                self._fall_sick(gpu, "repartitioned", REPARTITIONED)
+            else:
+                with self._changed:
+                    self._store({name: each for name, each in self.faults.items() if name != gpu})
         for gpu, device in devices.items():
             if found := fault_in_state(device):
                 self._fall_sick(gpu, *found)
@@ -144,13 +154,13 @@ class Health:
     def _listen(self, gpu: str, device: nvml.Device) -> None:
         """An event set for each GPU, since a lost one fails every wait on its set, and a hung one blocks."""
         events, subscribed = None, False
-        while True:
+        while self._listeners.get(gpu) is threading.current_thread():
             try:
                 events = events or nvml.Events()
                 if not subscribed or gpu in self.faults:  # A reset may end the subscription.
                     events.add(device)
                     subscribed = True
-                if event := events.wait(_POLL_SECONDS):
+                if (event := events.wait(_POLL_SECONDS)) and _concerns(event, device):
                     self._handle(gpu, event)
             except nvml.NvmlError as error:
                 if error.unsupported:
@@ -159,6 +169,8 @@ class Health:
                 subscribed = False
                 self._poll_due.set()
                 time.sleep(min(_POLL_SECONDS, self._recovery_seconds))
+        if events:
+            events.close()
 
     def _handle(self, gpu: str, event: nvml.Event) -> None:
         """`gpu` is the one that was listened to, and stands in if the event names none."""
@@ -220,6 +232,11 @@ class Health:
         if self.codes() != before:
             self._changed.notify_all()
             self._wake()
+
+
+def _concerns(event: nvml.Event, device: nvml.Device) -> bool:
+    """Each MIG instance hears all of its GPU's events."""
+    return not isinstance(device, nvml.MigDevice) or event.gpu_instance in (None, device.gpu_instance)
 
 
 def _announcement(gpu: str, fault: Fault) -> str:

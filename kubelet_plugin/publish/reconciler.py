@@ -11,13 +11,15 @@ from dra_driver.cordons import read_cordons
 from dra_driver.devices import GPU_INDEX, GPU_UUID, PENDING_CHANGE, POLICY_PROBLEM, Withheld, WithheldReason
 from dra_driver.errors import GpufracError
 from dra_driver.kube import LEASES, NODES, ApiError, Json, Kube
+from dra_driver.mig import is_instance, stood_in_place_of
 from dra_driver.names import Mode
 from dra_driver.watching import Watcher
 from kubelet_plugin.claims.store import ClaimStore
-from kubelet_plugin.devices.discovery import Gpu, Hardware, gpu_name
+from kubelet_plugin.devices.discovery import Gpu, Hardware, Machine, gpu_name
 from kubelet_plugin.devices.offers import Offer, Shape, make_offer
 from kubelet_plugin.events import YIELD_SECONDS, Reporter
 from kubelet_plugin.publish.closing import closure, pending_change, with_coming_tier
+from kubelet_plugin.publish.health import REPARTITIONED
 from kubelet_plugin.publish.publisher import ECHO_SECONDS, Features, Publisher
 from kubelet_plugin.publish.reconfigure import PolicyReader, Shapes
 from kubelet_plugin.publish.slices import describe_devices
@@ -90,7 +92,7 @@ class SliceReconciler:
             on_list=self.ledger_read.set,
             fieldSelector=f"metadata.name={lease_name(settings.node_name)}",
         )
-        self.offers = self._make_offers()
+        self.offers = self._make_offers(hardware.machine)
         if self.offers:
             self._shaped.set()
 
@@ -147,13 +149,13 @@ class SliceReconciler:
         machine = self._hardware.machine
         fallback = None if features.consumable_capacity else self._settings.fallback_slots
         wanted = {
-            gpu: Shape(sharing, None if sharing.replicas else fallback)
+            gpu: Shape(sharing, None if sharing.replicas or is_instance(gpu) else fallback)
             for gpu, sharing in self._policy.sharing(machine, node.labels).items()
         }
         self._shapes.move_towards(wanted, lambda gpu: self.mode_of(gpu) is not None)
         if self._policy.problem and not self._shapes.current:
             raise GpufracError(self._policy.problem)
-        self.offers = self._make_offers()
+        self.offers = self._make_offers(machine)
         self._shaped.set()
 
         faults = self._faults()
@@ -199,10 +201,14 @@ class SliceReconciler:
         left_out, found = self._hardware.left_out, self._hardware.machine.gpus
         nameless = [index for index, each in left_out.items() if each.uuid is None]
         withheld: dict[str, Withheld] = {}
+        divided = {gpu.description.uuid for gpu in found.values() if gpu.mig}
         for each in left_out.values():
-            if each.uuid:
+            if each.uuid and each.uuid not in divided:
                 withheld[gpu_name(each.uuid, {*found, *withheld})] = each.why
         for name in sorted(faults.keys() - withheld.keys() - found.keys()):
+            if self._hardware.is_repartitioned(name):
+                withheld[name] = Withheld(WithheldReason.UNHEALTHY, REPARTITIONED)
+                continue
             withheld[name] = Withheld(WithheldReason.UNHEALTHY, "the NVIDIA driver no longer shows it")
             nameless = nameless[1:]  # It is one of those, and must not count twice.
         return withheld | {f"index-{index}": left_out[index].why for index in nameless}
@@ -214,6 +220,8 @@ class SliceReconciler:
         if offer is None:
             message = "the node's policy excludes it, or keeps all its memory as headroom"
             return Withheld(WithheldReason.EXCLUDED, message)
+        if why := self._why_not_isolated(offer.gpu):
+            return Withheld(WithheldReason.MIG, why)
         if fault and not features.device_taints:
             return Withheld(WithheldReason.UNHEALTHY, f"it has the fault {fault}: see the node's events")
         if offer.slots is None and not features.consumable_capacity:
@@ -225,8 +233,21 @@ class SliceReconciler:
             return Withheld(WithheldReason.NO_MODE, message)
         return self._readiness(gpu)
 
-    def _make_offers(self) -> dict[str, Offer]:
-        machine, shapes = self._hardware.machine, self._shapes.current
+    def _why_not_isolated(self, gpu: Gpu) -> str | None:
+        if gpu.mig and gpu.mig.shares_memory:
+            return "it shares its memory with other compute instances: give each GPU instance only one"
+        if not self._hardware.with_mig:
+            return None
+        claimed = {*self._approved_modes, *(name for each in self._bookings.records() for name in each.gpus)}
+        for former in sorted(claimed - self._hardware.machine.gpus.keys()):
+            if stood_in_place_of(former, gpu.name):
+                return (
+                    f"a pod still has the device files of {former}, which was in its place: delete that pod"
+                )
+        return None
+
+    def _make_offers(self, machine: Machine) -> dict[str, Offer]:
+        shapes = self._shapes.current
         offers = (self._make_offer(gpu, shapes[name]) for name, gpu in machine.gpus.items() if name in shapes)
         return {offer.gpu.name: offer for offer in offers if offer}
 

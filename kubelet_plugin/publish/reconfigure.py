@@ -15,7 +15,7 @@ from dra_driver.names import Burst
 from dra_driver.policy import GpuFacts, Policy, PolicyError, PolicyFile
 from dra_driver.sharing import Sharing
 from kubelet_plugin import metrics
-from kubelet_plugin.devices.discovery import Machine
+from kubelet_plugin.devices.discovery import Gpu, Machine
 from kubelet_plugin.devices.offers import Shape
 from kubelet_plugin.events import Reporter
 from kubelet_plugin.host.files import Stored
@@ -69,12 +69,16 @@ class PolicyReader:
         self, policy: Policy, machine: Machine, node_labels: Mapping[str, str]
     ) -> dict[str, Sharing]:
         gpus = machine.gpus.values()
-        facts = [GpuFacts(gpu.description.index, gpu.uuid, gpu.description.product) for gpu in gpus]
-        by_uuid = policy.resolve(facts, node_labels)
-        return {
-            gpu.name: replace(by_uuid[gpu.uuid], burst=by_uuid[gpu.uuid].burst or self._default_burst)
-            for gpu in gpus
-        }
+        described = dict.fromkeys(gpu.description for gpu in gpus)
+        by_uuid = policy.resolve([GpuFacts(d.index, d.uuid, d.product) for d in described], node_labels)
+
+        def sharing_of(gpu: Gpu) -> Sharing:
+            given = by_uuid[gpu.description.uuid]
+            if gpu.mig:  # The rest of its GPU's settings are about dividing it.
+                return Sharing(tier=given.tier, reserved=given.reserved, exclude=given.exclude)
+            return replace(given, burst=given.burst or self._default_burst)
+
+        return {gpu.name: sharing_of(gpu) for gpu in gpus}
 
 
 def _with_reservation(shape: Shape, wanted: Sharing) -> Shape:

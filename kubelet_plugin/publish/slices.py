@@ -74,7 +74,7 @@ def describe_devices(
 def _attributes(machine: Machine, offer: Offer, mode: Mode | None) -> Json:
     description, sharing = offer.gpu.description, offer.shape.sharing
     strings = {
-        "uuid": description.uuid,
+        "uuid": offer.gpu.uuid,
         "computeMode": mode or IDLE,
         "memoryEnforcement": offer.enforcement,
         "burst": offer.burst,
@@ -90,15 +90,23 @@ def _attributes(machine: Machine, offer: Offer, mode: Mode | None) -> Json:
         "cudaDriverVersion": machine.cuda_version,
         "driverVersion": tuple(map(int, re.findall(r"\d+", machine.driver_version))),
     }
+    # No class but mig-device may select an instance, those of earlier releases included.
+    modes = () if offer.gpu.mig else offer.modes
     attributes: Json = {
         "index": {"int": description.index},
         **{name: {"string": str(text)[:_LONGEST_STRING]} for name, text in strings.items() if text},
         **{name: {"version": "{}.{}.{}".format(*parts, 0, 0)} for name, parts in versions.items() if parts},
-        **{name: {"bool": offered in offer.modes} for offered, name in OFFER_ATTRIBUTE.items()},
+        **{name: {"bool": offered in modes} for offered, name in OFFER_ATTRIBUTE.items()},
     }
     if sharing.reserved:
         attributes["reserved"] = {"bool": True}
-    if offer.slots:
+    if mig := offer.gpu.mig:
+        attributes |= {
+            "profile": {"string": mig.instance.profile},
+            "parentUUID": {"string": description.uuid},
+            "parentMemoryMiB": {"int": mig.parent_memory // MIB},
+        }
+    elif offer.slots:
         attributes |= {"slots": {"int": offer.slots}, "fallback": {"bool": sharing.replicas is None}}
     elif offer.enforcement is Enforcement.CGROUP:
         attributes[RESIZABLE_ATTRIBUTE] = {"bool": True}

@@ -18,7 +18,7 @@ def on_gpus(*indices):
 
 def totals(output):
     """MiB by UUID, from what gpu-alloc printed."""
-    return {uuid: int(total) for uuid, total in re.findall(r"(GPU-\S+) total=(\d+)", output)}
+    return {uuid: int(total) for uuid, total in re.findall(r"((?:GPU|MIG)-\S+) total=(\d+)", output)}
 
 
 def seen_by(cluster, pod, container=""):

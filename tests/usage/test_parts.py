@@ -137,3 +137,12 @@ def test_a_claim_is_the_first_containers_that_uses_it():
     }
     assert (read_tenant(pod).labels, read_tenant(pod).containers) == ({"team": "red"}, {"made": "app"})
     assert read_tenant({"metadata": {}, "spec": {"containers": [{"name": "plain"}]}}) is None
+
+
+def test_a_mig_instance_is_charged_as_its_part_of_its_gpu_which_is_offered_once():
+    tally = Replica()
+    of_parent = {"slots": 1, "profile": "2g.20gb", "parentUUID": "GPU-parent", "parentMemoryMiB": 80000}
+    for index in (1, 2):
+        tally.tally.gpu_changed("", None, read_slice(gpu_slice("a", index, "20000Mi", **of_parent)))
+    tally.tally.claim_changed("", None, reserved_for(held("a", 1, None, "whole"), "one"))
+    assert (tally.values("share_gpus"), len(tally.values("offer_start_time_seconds"))) == ([0.25], 2)

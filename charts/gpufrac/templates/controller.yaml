@@ -13,7 +13,7 @@
   (print "--placement=" $controller.placement)
   (print "--template-grace-seconds=" (toJson $controller.templateGraceSeconds))
 }}
-{{- range $switch := list "translateHami" "translateWholeGpus" "plainClaims" "steerOtherPods" "defragment" "preemptKueue" }}
+{{- range $switch := list "translateHami" "translateWholeGpus" "translateMig" "plainClaims" "steerOtherPods" "defragment" "preemptKueue" }}
 {{- if get $controller $switch }}{{ $args = append $args (print "--" (kebabcase $switch)) }}{{ end }}
 {{- end }}
 {{- /* Left out by default, since an older image would refuse it. */}}

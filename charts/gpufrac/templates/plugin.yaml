@@ -20,6 +20,7 @@
 {{- /* Only when it is false: an older image does not know the flag, and --reuse-values leaves the value out. */}}
 {{- if eq (toString $plugin.waitForFabric) "false" }}{{ $args = append $args "--no-wait-for-fabric" }}{{ end }}
 {{- if $plugin.allowUnenforced }}{{ $args = append $args "--allow-unenforced" }}{{ end }}
+{{- if $plugin.mig }}{{ $args = append $args "--mig" }}{{ end }}
 {{- with $plugin.cgroupBackend }}{{ $args = append $args (print "--cgroup-backend=" .) }}{{ end }}
 {{- with $plugin.applicationXids }}{{ $args = append $args (print "--application-xids=" (join "," .)) }}{{ end }}
 {{- $hookDir := $nodes.hookDir | default "" }}

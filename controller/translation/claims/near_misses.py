@@ -137,6 +137,8 @@ def never_fits(container: str, fraction: GpuFraction, reachable: Fleet, *, in_sl
 
 def _holds(fleet: Fleet, node: GpuNode, fraction: GpuFraction, needed: int, in_slots: bool) -> bool:
     amount = fraction.amount
+    if isinstance(amount, Slots) and amount.profile:
+        return sum(n for gpu, n in node.gpus.items() if gpu.profile == amount.profile) >= amount.count
     if isinstance(amount, Slots):
         slots = ((gpu.slots or 0) * n for gpu, n in node.gpus.items() if gpu.resource_name == amount.resource)
         return sum(slots) >= amount.count

@@ -17,6 +17,8 @@ from controller.translation.model import (
     TranslationError,
     UnknownSizeError,
 )
+from dra_driver import mig
+from dra_driver.cel import cel_literal
 from dra_driver.kube import Json
 from dra_driver.names import CLASS_OF_MODE, CONFIG_API_VERSION, CONFIG_KIND, DRIVER, MEMORY, SLOT_NUMBER, Mode
 from dra_driver.policy import resource_class_name
@@ -54,6 +56,10 @@ def bands_of(sizes: Iterable[int]) -> list[Band]:
 def plan_claim(fraction: GpuFraction, supply: Supply, *, queued: bool = False) -> Json:
     """Under Kueue (`queued`) a portion's sizes must be one. Raises TranslationError."""
     amount = fraction.amount
+    if isinstance(amount, Slots) and amount.profile:
+        of_profile = _selector(f'device.attributes["{DRIVER}"].profile == {cel_literal(amount.profile)}')
+        instances = _devices(mig.DEVICE_CLASS, amount.count) | {"selectors": [of_profile]}
+        return {"devices": {"requests": [{"name": "gpu", "exactly": instances}]}}
     if isinstance(amount, Slots) and supply.apart:
         return {"devices": _apart(resource_class_name(amount.resource), amount.count)}
     if isinstance(amount, Slots):

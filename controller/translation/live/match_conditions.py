@@ -40,9 +40,9 @@ _GPU_KEY_PATTERN = rf'(?i:{MARK_PATTERN})[\w.-]*[\\"]*(:[\\" ]*([^0\\" ]|0[.])|,
 _USUAL_TEMPLATES = ("object.?spec.?template", "object.?spec.?jobTemplate.?spec.?template")
 
 
-def pod_conditions(resources: Sequence[str] = ()) -> dict[str, str]:
+def pod_conditions(resources: Sequence[str] = (), pattern: str = "") -> dict[str, str]:
     """The one update that matters is a second `kubectl apply`, which puts back what translation took off."""
-    limited = _limited(["object"], resources)
+    limited = _limited(["object"], resources, pattern)
     # A pod may have kept a name that was opted in to later. Its labels and finalizers must not wait for us.
     put_back = limited and f"(object.spec != oldObject.spec && {limited})"
     asks = _either(_has_key("object", "annotations", _FRACTION), put_back)
@@ -51,7 +51,7 @@ def pod_conditions(resources: Sequence[str] = ()) -> dict[str, str]:
     return {"has-fraction-annotations": f"request.operation == 'CREATE' ? {created} : {reapplied}"}
 
 
-def workload_conditions(resources: Sequence[str] = ()) -> dict[str, str]:
+def workload_conditions(resources: Sequence[str] = (), pattern: str = "") -> dict[str, str]:
     def annotated(path: Sequence[str]) -> str:
         return _any("object", path, lambda template: _has_key(template, "annotations", _OURS))
 
@@ -60,7 +60,9 @@ def workload_conditions(resources: Sequence[str] = ()) -> dict[str, str]:
 
     # The test of resources just brings a refusal forward, since the pods of any kind are translated.
     return {
-        "has-fraction-annotations": _either(_by_kind(annotated), _limited(_USUAL_TEMPLATES, resources)),
+        "has-fraction-annotations": _either(
+            _by_kind(annotated), _limited(_USUAL_TEMPLATES, resources, pattern)
+        ),
         "is-new-or-changes-a-pod-template": f"request.operation == 'CREATE' || {_by_kind(changed)}",
     }
 
@@ -131,9 +133,11 @@ def _either(*tests: str) -> str:
     return " || ".join(filter(None, tests))
 
 
-def _limited(templates: Sequence[str], resources: Sequence[str]) -> str:
-    """That one of `templates` has a limit other than 0 on one of `resources`. Empty if there are none."""
-    return _has_limit(templates, f"key in {cel_literal(resources)}") if resources else ""
+def _limited(templates: Sequence[str], resources: Sequence[str], pattern: str) -> str:
+    """That a template has a limit other than 0 on one of `resources`, or on a name like `pattern`."""
+    listed = f"key in {cel_literal(resources)}" if resources else ""
+    test = f"({_either(listed, f'key.matches({cel_literal(pattern)})')})" if pattern else listed
+    return _has_limit(templates, test) if test else ""
 
 
 def _has_limit(templates: Sequence[str], key_test: str) -> str:

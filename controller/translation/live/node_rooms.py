@@ -131,14 +131,15 @@ class NodeRooms:
             return self._rooms
 
     def _room(self, name: str, knows_pods: bool) -> NodeRoom | None:
-        kinds, known = self._inventory.kinds_on(name), self._nodes.get(name)
+        kinds = {kind: count for kind, count in self._inventory.kinds_on(name).items() if not kind.profile}
+        known = self._nodes.get(name)
         if not kinds or not known or HOSTNAME not in known.labels:
             return None
         idle, parts = Counter(kinds), 0.0
         openings: dict[GpuKind, list[Opening]] = defaultdict(list)
         booked = self._ledgers.get(f"{self._namespace}/{lease_name(name)}")
         for gpu, mode, memory in booked.gpus if booked else ():
-            if published := self._inventory.in_pool(pool_name(name, gpu)):
+            if (published := self._inventory.in_pool(pool_name(name, gpu))) and not published.mig:
                 idle[kind := GpuKind.of(published)] -= 1
                 if memory is not None and memory < kind.memory:
                     openings[kind].append(Opening(mode, kind.memory - memory, self._spare.get((name, gpu))))

@@ -86,7 +86,11 @@ def warn_of_slips(review: Review) -> Verdict:
 def resource_names(shared: Shared) -> ResourceNames:
     options = shared.settings
     return ResourceNames.of_options(
-        shared.policy.resources(), options.translate_hami, options.translate_whole_gpus, options.hami_resource
+        shared.policy.resources(),
+        options.translate_hami,
+        options.translate_whole_gpus,
+        options.hami_resource,
+        options.translate_mig,
     )
 
 
@@ -127,12 +131,12 @@ def translation(shared: Shared) -> Part:
             (
                 "translate-pods",
                 match_conditions.POD_RULES,
-                lambda: match_conditions.pod_conditions(names().triggers),
+                lambda: match_conditions.pod_conditions(names().triggers, names().pattern),
             ),
             (
                 "translate-workloads",
                 match_conditions.WORKLOAD_RULES,
-                lambda: match_conditions.workload_conditions(names().triggers),
+                lambda: match_conditions.workload_conditions(names().triggers, names().pattern),
             ),
         )
     ]

@@ -4,6 +4,7 @@ import re
 
 from controller.translation.model import Blocker
 from controller.translation.requests.annotations import WHOLE_GPU
+from dra_driver.mig import profile_of_resource
 
 # A part of a name, in the syntax that Python and RE2 share.
 MARK_PATTERN = "gpu|vcuda|nvidia[.]com/|hygon[.]com/dcu|huawei[.]com/ascend|cambricon[.]com/"
@@ -45,8 +46,10 @@ def not_translated(container: str, name: str) -> str:
 def _fix(name: str) -> str:
     if name.lower() == WHOLE_GPU or re.fullmatch(r"(n[vidia]{3,6}\.\w+/)?gpus?", name.lower()):
         return f"did you mean {WHOLE_GPU}?"
+    if profile_of_resource(name):
+        return "gpufrac translates MIG names with --translate-mig, and serves the instances with --mig"
     if "/mig-" in name:
-        return "keep the device plugin on nodes with MIG, or ask for a size with the annotation gpu-memory"
+        return "gpufrac serves MIG instances only whole, under names like nvidia.com/mig-3g.40gb"
     if "/" not in name:
         return "a fraction is a pod annotation, such as gpu-memory"
     if re.search("vgpu|mem|core", name):

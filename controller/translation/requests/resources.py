@@ -17,6 +17,7 @@ from controller.translation.requests.gpu_names import (
 )
 from controller.translation.requests.values import ResourceAmount, is_zero
 from dra_driver.claim_specs import MOST_DEVICES
+from dra_driver.mig import RESOURCE_PATTERN, profile_of_resource
 from dra_driver.names import Mode
 from dra_driver.policy import Resource
 
@@ -33,19 +34,32 @@ class ResourceNames:
     whole_gpus: bool = False
     # For each name that HAMi was given in place of one of its own, the usual one.
     renamed: Mapping[str, str] = field(default_factory=dict)
+    mig: bool = False
 
     @classmethod
     def of_options(
-        cls, served: Mapping[str, Resource], with_hami: bool, whole_gpus: bool, hami_resources: Sequence[str]
+        cls,
+        served: Mapping[str, Resource],
+        with_hami: bool,
+        whole_gpus: bool,
+        hami_resources: Sequence[str],
+        mig: bool = False,
     ) -> "ResourceNames":
         """To name one of HAMi's resources is to opt in. Raises GpufracError."""
-        return cls(served, with_hami or bool(hami_resources), whole_gpus, hami.parse_renamed(hami_resources))
+        return cls(
+            served, with_hami or bool(hami_resources), whole_gpus, hami.parse_renamed(hami_resources), mig
+        )
 
     @property
     def triggers(self) -> list[str]:
         """The names of which a container must have one to be translated."""
         whole = [WHOLE_GPU] if self.whole_gpus else []
         return sorted({*self.served, *((*hami.NAMES, *self.renamed) if self.hami else ()), *whole})
+
+    @property
+    def pattern(self) -> str:
+        """For more such names, if there are any that cannot be listed."""
+        return RESOURCE_PATTERN if self.mig else ""
 
     def remembering(self, record: Record | None) -> "ResourceNames":
         """What was once taken off a pod keeps its meaning, or a copy of the pod would run with no GPU."""
@@ -159,7 +173,8 @@ def _mapping(holder: object, key: str) -> dict[str, Any]:
 
 
 def _ours(amounts: Mapping[str, Any], names: ResourceNames) -> set[str]:
-    ours = {name for name in names.triggers if not is_zero(amounts.get(name))}
+    instances = filter(profile_of_resource, amounts) if names.mig else ()
+    ours = {name for name in (*names.triggers, *instances) if not is_zero(amounts.get(name))}
     if not names.means_hami(amounts):
         return ours
     # Beside HAMi's names, nvidia.com/gpu counts the GPUs that a container spans, and is never whole ones.
@@ -213,6 +228,9 @@ def _read_one(amounts: Mapping[str, ResourceAmount], names: ResourceNames) -> Gp
     _refuse_others(amounts, frozenset({amount.name}))
     resource = names.served.get(amount.name)
     if resource is None:
+        if profile := profile_of_resource(amount.name):
+            count = amount.within(1, MOST_SLOTS, "a number of MIG instances")
+            return GpuFraction(Slots(amount.name, count, profile), Mode.WHOLE)
         if amount.name != WHOLE_GPU:
             raise amount.refusal("is not in the node policy: ask for a resource that is")
         return whole_gpus(amount.within(1, MOST_DEVICES))

@@ -293,3 +293,27 @@ def test_a_fraction_class_asked_for_as_a_resource_gets_a_warning(device_class, c
     spec = {"containers": [{"name": name, "resources": {"limits": limits}} for name in "ab"]}
     found = misplaced_in(sites_of({"kind": "Job", "spec": {"template": {"spec": spec}}}))
     assert ["books all of a GPU's memory" in each for each in found] == [True] * warnings
+
+
+MIG_FLEET = Fleet([node("mig", 9984, 9984, offers=frozenset(), slots=1, profile="1g.10gb+me")])
+WITH_MIG = Settings(names=ResourceNames(mig=True))
+
+
+def test_a_mig_name_becomes_a_claim_for_that_profile_and_a_copy_of_the_pod_keeps_it():
+    done = translate(pod_from(template({"nvidia.com/mig-1g.10gb.me": 2})), MIG_FLEET, WITH_MIG)
+    [request] = done.templates[0].claim_spec["devices"]["requests"]
+    assert (request["exactly"]["deviceClassName"], request["exactly"]["count"]) == ("mig-device", 2)
+    assert request["exactly"]["selectors"][0]["cel"]["expression"].endswith('.profile == "1g.10gb+me"')
+    assert done.warnings == ()
+    assert translate(done.manifest, MIG_FLEET, Settings()).templates == done.templates
+
+
+def test_a_mig_name_is_left_alone_unless_opted_in_and_a_policy_that_serves_it_comes_first():
+    name = "nvidia.com/mig-3g.40gb"
+    pod = pod_from(template({name: 1}))
+    assert translate(pod, MIG_FLEET, Settings()).manifest == pod
+    assert "needs 1 of nvidia.com/mig-3g.40gb, and no node" in translate(pod, MIG_FLEET, WITH_MIG).warnings[0]
+    served = Settings(names=ResourceNames({name: SERVED[LIGHT]}, mig=True))
+    assert resource_class_name(name) in str(translate(pod, MIG_FLEET, served).templates[0].claim_spec)
+    shared = pod_from(template({f"{name}.shared": 1}))
+    assert translate(shared, MIG_FLEET, WITH_MIG).manifest == shared
