@@ -26,7 +26,7 @@ EVERYTHING = {
     "priorityQuota": True,
     "nodes": {"drainOnDriverUpgrade": True, "hookDir": "/opt/gpufrac-hook"},
     "plugin": {
-        "allowUnenforced": True,
+        "allowUnenforced": True, "mig": True,
         "cgroupBackend": "misc",
         "applicationXids": [13],
         "waitForFabric": False,
@@ -35,7 +35,7 @@ EVERYTHING = {
         "gpuMemory": ["80Gi,pool=a"],
         "translateHami": True,
         "hamiResources": {"count": "nvidia.com/vgpu"},
-        "translateWholeGpus": True,
+        "translateWholeGpus": True, "translateMig": True,
         "plainClaims": True,
         "steerOtherPods": True,
         "preemption": "dry-run",
@@ -348,3 +348,8 @@ def test_the_reference_lists_every_value_with_its_default():
         r"^\| `([\w.]+)` \| `(.+?)` \|", (REPOSITORY / "docs/values.md").read_text(), re.MULTILINE
     )
     assert {name: yaml.safe_load(default) for name, default in rows} == dict(leaves(schema, values))
+
+
+@pytest.mark.parametrize(("resize", "may"), [(True, True), (None, True), (False, False)])
+def test_only_a_controller_that_resizes_may_create_claims_everywhere(render, resize, may):
+    assert ("ClusterRole/gpufrac-resizing" in render({"controller": {"resize": resize}})) is may
