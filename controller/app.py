@@ -8,6 +8,7 @@ import ssl
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from aiohttp import web
@@ -26,8 +27,8 @@ from controller.resize.part import resizing
 from controller.room.part import making_room
 from controller.serving.registration import Registration, Service
 from controller.serving.review import TIMEOUT_SECONDS, Kind, Webhook
-from controller.serving.server import admission_app, status_app
-from controller.serving.tls import Credentials, ServerTls, SharedSecret, read_files
+from controller.serving.server import Callers, admission_app, status_app
+from controller.serving.tls import Credentials, ServerTls, SharedSecret, read_file, read_files
 from controller.tiers.webhook import reserved_tiers
 from controller.translation.live.webhooks import translation
 from controller.usage.part import usage
@@ -66,10 +67,12 @@ class Doorway:
         self._tls_problem = "no serving certificate yet"
         self._registrations = [Registration(kube, kind, service, webhooks) for kind in Kind]
         watchers = [registration.watcher for registration in self._registrations]
+        self.callers = Callers(self._is_named, settings.client_name)
+        self._client_ca_file = settings.client_ca_file
         self._credentials: Callable[[], Credentials]
         if settings.tls_cert_file and settings.tls_key_file:
             self._credentials = partial(read_files, settings.tls_cert_file, settings.tls_key_file)
-            self.tls.load(self._credentials())
+            self._load()
         else:
             secret = SharedSecret(kube, service.namespace, f"{service.name}-tls", service.host)
             self._credentials = secret.credentials
@@ -81,9 +84,16 @@ class Doorway:
             return self._tls_problem
         return next(filter(None, (registration.problem for registration in self._registrations)), None)
 
+    def _is_named(self, path: str) -> bool:
+        return any(registration.tokens.is_named(path) for registration in self._registrations)
+
+    def _load(self) -> None:
+        client_ca = read_file(self._client_ca_file) if self._client_ca_file else None
+        self.tls.load(replace(self._credentials(), client_ca=client_ca))
+
     def _refresh(self) -> None:
         try:
-            self.tls.load(self._credentials())
+            self._load()
         except GpufracError as error:
             self._tls_problem = str(error)
             raise
@@ -136,7 +146,7 @@ async def serve(kube: Kube, settings: Settings) -> None:
         # The webhooks' conditions depend on it. If this fails, the chore tries again and says why.
         with contextlib.suppress(GpufracError):
             await asyncio.to_thread(gate.probe)
-        admission = admission_app(webhooks, stopping.is_set, staleness.note_review)
+        admission = admission_app(webhooks, stopping.is_set, staleness.note_review, doorway.callers)
         async with _listen(admission, settings.bind_address, settings.port, doorway.tls.context):
             listening = True
             for chore in (chore for part in parts for chore in part.chores):

@@ -48,6 +48,8 @@ class Settings:
     steer_other_pods: bool = False
     hami_resource: Sequence[str] = ()
     translate_mig: bool = False
+    client_ca_file: Path | None = None
+    client_name: Sequence[str] = ()
 
     @property
     def room(self) -> RoomSettings:

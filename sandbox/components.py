@@ -133,6 +133,7 @@ def _control_plane(settings: Settings) -> dict[str, list[str]]:
             f"--service-account-signing-key-file={CONFIG}/service-accounts.key",
             "--service-account-issuer=https://kubernetes.default.svc",
             "--allow-privileged",
+            f"--admission-control-config-file={CONFIG}/admission.json",
             "--kubelet-preferred-address-types=InternalIP",
             # There is no kube-proxy, so webhooks are called at their endpoints.
             "--enable-aggregator-routing",

@@ -96,6 +96,7 @@ def write_all(commands: dict[str, str], cni: str, pause_image: str, settings: Se
     _write_commands(commands)
     _write_keys([*(node.address for node in nodes), *settings.api_addresses.values()])
     _write_users(settings)
+    _write_admission()
     (CONFIG / "cni").symlink_to(cni)
     _write_json(CONFIG / "kubelet.json", _KUBELET | {"cgroupDriver": settings.cgroup_driver})
     # runc is always there, so crun is the default wherever it was asked for.
@@ -184,6 +185,20 @@ def _write_users(settings: Settings) -> None:
     _write_private(CONFIG / "admin.token", tokens["admin"])
     for user, token in tokens.items():
         write_kubeconfig(user, token, server=servers[user])
+
+
+def _write_admission() -> None:
+    """The API server shows its certificate to a webhook that asks, as --client-ca-file does."""
+    user = {"client-certificate": f"{CONFIG}/tls.crt", "client-key": f"{CONFIG}/tls.key"}
+    _write_json(
+        kubeconfig("webhooks"), {"apiVersion": "v1", "kind": "Config", "users": [{"name": "*", "user": user}]}
+    )
+    version = {"apiVersion": "apiserver.config.k8s.io/v1"}
+    each = version | {"kind": "WebhookAdmissionConfiguration", "kubeConfigFile": str(kubeconfig("webhooks"))}
+    plugins = [
+        {"name": f"{kind}AdmissionWebhook", "configuration": each} for kind in ("Mutating", "Validating")
+    ]
+    _write_json(CONFIG / "admission.json", {**version, "kind": "AdmissionConfiguration", "plugins": plugins})
 
 
 def _write_keys(addresses: Iterable[str]) -> None:

@@ -86,6 +86,11 @@ controller:
   preemptKueue: false
   # Lets whoever may patch a pod resize its share. The controller then gets the right to create and allocate claims.
   resize: true
+  # The CAs, in PEM, and the names of the client certificate that the API server presents to webhooks, if it does.
+  clientCa: ""
+  clientNames: []
+  # Makes a NetworkPolicy that lets only these peers reach the admission port, such as [{ipBlock: {cidr: 10.0.0.0/28}}].
+  admitFrom: []
   # For a control plane that cannot reach pods' addresses, as on EKS with an overlay network.
   hostNetwork: false
   # Empty means the cluster's DNS, with hostNetwork too.

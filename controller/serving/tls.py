@@ -24,6 +24,8 @@ class Credentials:
     pem: bytes
     # None where something else, such as cert-manager, tells the API server whom to trust.
     ca_bundle: bytes | None = None
+    # Whom a client's certificate must come from, in PEM.
+    client_ca: bytes | None = None
 
 
 class ServerTls:
@@ -49,6 +51,13 @@ class ServerTls:
                 raise GpufracError(
                     f"the TLS certificate and key are not a matching, unencrypted pair in PEM: {error}"
                 ) from error
+        if credentials.client_ca is not None:
+            try:
+                context.load_verify_locations(cadata=credentials.client_ca.decode("utf-8-sig"))
+            except (ssl.SSLError, ValueError, TypeError) as error:
+                raise GpufracError(f"--client-ca-file holds no certificate in PEM: {error}") from error
+            # A connection takes its CAs from the context that it ends up with, but its mode from the first.
+            context.verify_mode = self.context.verify_mode = ssl.CERT_REQUIRED
         self._current, self.loaded = context, credentials
         log.info("loaded the serving certificate")
 
@@ -57,10 +66,14 @@ class ServerTls:
 
 
 def read_files(certificate: Path, key: Path) -> Credentials:
+    return Credentials(read_file(certificate) + b"\n" + read_file(key))
+
+
+def read_file(path: Path) -> bytes:
     try:
-        return Credentials(certificate.read_bytes() + b"\n" + key.read_bytes())
+        return path.read_bytes()
     except OSError as error:
-        raise GpufracError(f"cannot read the TLS file {error.filename}: {error.strerror}") from error
+        raise GpufracError(f"cannot read the TLS file {path}: {error.strerror}") from error
 
 
 class SharedSecret:

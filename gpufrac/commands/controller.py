@@ -25,6 +25,17 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--tls-cert-file", type=_FILE, help="Serve this certificate, and leave the caBundle alone.")
 @click.option("--tls-key-file", type=_FILE, help="The key of --tls-cert-file.")
 @click.option(
+    "--client-ca-file",
+    type=_FILE,
+    help="Answer only a client whose certificate comes from one of these CAs, as the API server's must.",
+)
+@click.option(
+    "--client-name",
+    metavar="NAME",
+    multiple=True,
+    help="A common name or DNS name of the API server's client certificate. Repeatable.",
+)
+@click.option(
     "--drain-seconds",
     type=click.FloatRange(0, 600),
     default=3,
@@ -85,6 +96,10 @@ def command(kubeconfig: str | None, log_level: str, **options: Any) -> None:
     settings = Settings(**options)
     if (settings.tls_cert_file is None) != (settings.tls_key_file is None):
         raise click.UsageError("give both --tls-cert-file and --tls-key-file, or neither")
+    if bool(settings.client_ca_file) != bool(settings.client_name):
+        raise click.UsageError(
+            "give both --client-ca-file and --client-name, or neither: a cluster's CA signs for its users too"
+        )
     configure_logs(log_level)
     # While the leader plans, a review waits this long for the interpreter after each read or write.
     sys.setswitchinterval(0.0005)

@@ -26,7 +26,8 @@ EVERYTHING = {
     "priorityQuota": True,
     "nodes": {"drainOnDriverUpgrade": True, "hookDir": "/opt/gpufrac-hook"},
     "plugin": {
-        "allowUnenforced": True, "mig": True,
+        "allowUnenforced": True,
+        "mig": True,
         "cgroupBackend": "misc",
         "applicationXids": [13],
         "waitForFabric": False,
@@ -35,7 +36,8 @@ EVERYTHING = {
         "gpuMemory": ["80Gi,pool=a"],
         "translateHami": True,
         "hamiResources": {"count": "nvidia.com/vgpu"},
-        "translateWholeGpus": True, "translateMig": True,
+        "translateWholeGpus": True,
+        "translateMig": True,
         "plainClaims": True,
         "steerOtherPods": True,
         "preemption": "dry-run",
@@ -43,6 +45,8 @@ EVERYTHING = {
         "preemptSchedulers": ["mine"],
         "preemptKueue": True,
         "hostNetwork": True,
+        "clientCa": "PEM",
+        "clientNames": ["kube-apiserver"],
     },
     "certManager": {"enabled": True},
     "tracing": {"endpoint": "http://collector:4318"},
@@ -353,3 +357,13 @@ def test_the_reference_lists_every_value_with_its_default():
 @pytest.mark.parametrize(("resize", "may"), [(True, True), (None, True), (False, False)])
 def test_only_a_controller_that_resizes_may_create_claims_everywhere(render, resize, may):
     assert ("ClusterRole/gpufrac-resizing" in render({"controller": {"resize": resize}})) is may
+
+
+def test_a_network_policy_closes_only_the_admission_port(render):
+    peers = [{"ipBlock": {"cidr": "10.0.0.0/28"}}]
+    assert "NetworkPolicy/gpufrac-controller" not in render()
+    objects = render({"controller": {"admitFrom": peers}})
+    policy = objects["NetworkPolicy/gpufrac-controller"]["spec"]
+    assert policy["podSelector"] == objects[WORKLOADS["controller"]]["spec"]["selector"]
+    ports = [{"port": each["name"]} for each in container(objects, "controller")["ports"]]
+    assert policy["ingress"] == [{"ports": ports[:1], "from": peers}, {"ports": ports[1:]}]

@@ -1,11 +1,13 @@
 """The webhook configuration is kept as the controller wants it, without a fight."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from controller.serving.path_tokens import PathTokens, paths_in
 from controller.serving.registration import PATIENCE_SECONDS, Registration, Service
 from controller.serving.review import Kind, Rule, Verdict, Webhook
 from dra_driver.cel import cel_literal
@@ -21,9 +23,16 @@ def api():
     return api
 
 
-def replica(api, *names, conditions=None):
+def replica(api, *names, conditions=None, side_effects=False):
     webhooks = [
-        Webhook(name, Kind.VALIDATING, [Rule("", ["pods"])], lambda: conditions or {}, lambda _: Verdict())
+        Webhook(
+            name,
+            Kind.VALIDATING,
+            [Rule("", ["pods"])],
+            lambda: conditions or {},
+            lambda _: Verdict(),
+            side_effects,
+        )
         for name in names
     ]
     return Registration(api, Kind.VALIDATING, Service("gpufrac", "controller"), webhooks)
@@ -91,6 +100,47 @@ def test_an_injected_bundle_is_waited_for_and_kept(api):
     api.put(PATH, configuration)
     assert step(only, replica(api, "a", "b"), ca=None) == [None, None]
     assert [each["clientConfig"]["caBundle"] for each in api.find(PATH)["webhooks"]] == ["theirs"] * 2
+
+
+def path(api):
+    return paths_in(api.find(PATH))[0]
+
+
+def test_the_token_changes_at_each_start_and_every_ten_minutes_and_replicas_follow_it(api):
+    first, second = (replica(api, "a", side_effects=True) for _ in range(2))
+    seen = {}
+    for now in range(0, 1500, 5):
+        assert step(first, *[second] * (now >= 100), now=now) in ([None], [None, None])
+        seen.setdefault(path(api), now)
+    assert (list(seen.values()), len(api.writes)) == ([0, 100, 700, 1300], 4)
+    step(first, second, now=1500)
+    assert all(each.tokens.is_named(path(api)) and not each.tokens.is_named("/a") for each in (first, second))
+
+
+def test_a_token_comes_only_once_no_replica_is_left_that_would_not_serve_it(api):
+    old, new = replica(api, "a"), replica(api, "a", "b", side_effects=True)
+    for now in range(300):
+        step(old, new, now=now)
+        assert path(api) == "/a"
+    assert new.tokens.is_named("/a")
+    for now in range(300, 450):
+        step(new, now=now)
+    assert path(api) != "/a"
+
+    # A rollback: the old replica is left to get ready, and the new one still answers.
+    old = replica(api, "a")
+    assert step(old, new, old, now=450) == [None] * 3
+    assert new.tokens.is_named(path(api))
+
+
+def test_a_path_that_the_configuration_no_longer_names_is_believed_only_for_a_moment():
+    clock = SimpleNamespace(now=0)
+    tokens = PathTokens(75, lambda: clock.now)
+    for named in ("/a/old", "/a/new"):
+        tokens.configuration_changed("", None, {"webhooks": [{"clientConfig": {"service": {"path": named}}}]})
+    assert tokens.is_named("/a/old")
+    clock.now = 31
+    assert (tokens.is_named("/a/old"), tokens.is_named("/a/new")) == (False, True)
 
 
 @given(st.text())

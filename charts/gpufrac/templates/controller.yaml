@@ -22,6 +22,11 @@
 {{- range $role, $name := $controller.hamiResources }}{{ $args = append $args (print "--hami-resource=" $role "=" $name) }}{{ end }}
 {{- range $controller.gpuMemory }}{{ $args = append $args (print "--gpu-memory=" .) }}{{ end }}
 {{- range $controller.tolerate | default (list "") }}{{ $args = append $args (print "--tolerate=" .) }}{{ end }}
+{{- if ne (empty $controller.clientCa) (empty $controller.clientNames) }}
+{{- fail "Set both controller.clientCa and controller.clientNames, or neither: a cluster's CA signs for its users too." }}
+{{- end }}
+{{- if $controller.clientCa }}{{ $args = append $args "--client-ca-file=/etc/gpufrac/client-ca.crt" }}{{ end }}
+{{- range $controller.clientNames }}{{ $args = append $args (print "--client-name=" .) }}{{ end }}
 {{- if .Values.certManager.enabled }}
 {{- $args = concat $args (list "--tls-cert-file=/etc/tls/tls.crt" "--tls-key-file=/etc/tls/tls.key") }}
 {{- end }}

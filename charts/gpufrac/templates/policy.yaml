@@ -6,3 +6,6 @@ metadata:
   {{- include "gpufrac.metadata" (list $ "policy") | nindent 2 }}
 data:
   policy.yaml: {{ ternary $policy (toYaml $policy) (kindIs "string" $policy) | toJson }}
+  {{- with .Values.controller.clientCa }}
+  client-ca.crt: {{ toJson . }}
+  {{- end }}
