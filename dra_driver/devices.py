@@ -69,6 +69,8 @@ class WithheldReason(StrEnum):
     LIMITS = "limits"
     SETTINGS = "settings"
     NO_MODE = "no-mode"
+    # A pod still has the device files of a MIG instance that stood in its place.
+    STILL_OPEN = "still-open"
     # The one reason that leaves the slice its devices, for the modes that do without MPS.
     MPS = "mps"
     FEATURE_GATE = "feature-gate"

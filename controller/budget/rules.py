@@ -252,6 +252,9 @@ class Draft:
         if isinstance(request, Allocation):
             new = {request.key: Entry(memory=memory, time=self._now, uid=claim.uid, allocates=claim.version)}
             used = self.allocated + self._in_flight(allocations=True, but=[*new])
+            # Any other claim was let into the budget as it was created. A top-up comes after all of those.
+            waiting = self._admitted_and_waiting() if request.top_up else 0
+            used += waiting
         else:
             new = {
                 key: Entry(memory=self._tariff.charge(demand), time=self._now)
@@ -267,7 +270,7 @@ class Draft:
             if replaced := self._view.claims.get(request.top_up.replaces if request.top_up else ""):
                 needed -= self._tariff.charge(replaced.demand)
             if used + needed > budget:
-                return Excess(needed, used, budget)
+                return Excess(needed, used, budget, waiting)
         elif excess := self._take_turn(request, Excess(needed, used, budget, used - self.allocated)):
             return excess
         if len(self._entries | new) > MOST_ENTRIES:
@@ -297,6 +300,12 @@ class Draft:
         elif first and request.claim.key not in self._entries and first.keeps_out(turn, figures.needed, room):
             return replace(figures, behind=first)
         return None
+
+    def _admitted_and_waiting(self) -> int:
+        """Less those whose allocations are in flight, which count as allocated."""
+        claims = (self._view.claims.get(entry.uid) for entry in self._entries.values() if entry.allocates)
+        moving = sum(self._tariff.charge(c.demand) for c in claims if c and self._tariff.counts(c.demand))
+        return self.used - self.allocated - moving
 
     def _in_flight(self, *, allocations: bool, but: Sequence[str] = ()) -> int:
         entries = (entry for key, entry in self._entries.items() if key not in but)

@@ -185,7 +185,7 @@ def refusal(namespace: str, budget: Budget, request: Request, excess: Excess) ->
     subject = "this pod's claims need" if several else "this claim needs"
     subject = "this resize needs" if isinstance(request, Allocation) and request.top_up else subject
     needs = f"{subject} {format_size(excess.needed)}"
-    state = "allocated" if isinstance(request, Allocation) else "in use"
+    state = "allocated" if isinstance(request, Allocation) and not excess.waiting else "in use"
     fix = "ask for less" if excess.needed > excess.budget else "wait for other claims to go"
     title, limit = f"over the GPU memory budget of namespace {namespace}", format_size(excess.budget)
     if excess.waiting and excess.used > excess.budget:

@@ -10,7 +10,8 @@ from dra_driver.approvals import ANNOTATION, Ledger, lease_name
 from dra_driver.kube import CLAIMS, LEASES, Json, Kube
 from dra_driver.leases import Batcher, LedgerLeases, trimmed
 from dra_driver.names import pool_name
-from dra_driver.shares import allocation_of, read_grants
+from dra_driver.shares import allocation_of, node_of, read_grants
+from dra_driver.top_ups import read_top_up
 from dra_driver.watching import Watcher
 
 # Long enough for an approval to commit and show on the watch, which saves reading the claim.
@@ -62,6 +63,14 @@ class Ledgers:
         """What `approve` would answer."""
         ledger = self._store.read(self._store.find(lease_name(claim.node)), Ledger)
         return self._beside_unreadable(claim) or self._draft(claim.node, ledger or Ledger()).admit(claim)
+
+    def only_shrinks(self, claim: Json) -> bool:
+        """Whether it is a top-up that books no more than one which is still allocated."""
+        if not (top_up := read_top_up(claim)) or top_up.grows:
+            return False
+        with self._lock:
+            node = self._nodes.get(node_of(allocation_of(claim)) or "")
+            return node is not None and top_up.replaces in node.watched
 
     def tidy(self) -> None:
         """Brings the ledgers that are due in line with the claims."""

@@ -177,8 +177,6 @@ class Draft:
         """Schedulers before 1.34.4 and 1.35.1 can book memory twice, and prepare would strand the pod."""
         if (capacity := self._capacity(pool_name(self._node, gpu))) is None:
             return None
-        if claim.top_up and not claim.top_up.grows:
-            return None
         replaced = claim.top_up.replaces if claim.top_up else ""
 
         def others() -> dict[str, int]:

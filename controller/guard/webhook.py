@@ -18,7 +18,6 @@ from controller.serving.review import Kind, Review, Rule, Verdict, Webhook
 from dra_driver.approvals import CONFLICT_ENDING
 from dra_driver.names import DRIVER
 from dra_driver.shares import allocation_of, read_grants
-from dra_driver.top_ups import read_top_up
 from dra_driver.tracing import TRANSLATION_ANNOTATION, claim_span
 
 log = logging.getLogger(__name__)
@@ -36,21 +35,22 @@ def mode_guard(shared: Shared, checks: Sequence[AllocationCheck]) -> Part:
         capacity=lambda pool: gpu.memory if (gpu := shared.inventory.in_pool(pool)) else None,
     )
     nudger = Nudger(shared.kube)
+    on_gpus: list[AllocationCheck] = [
+        partial(_on_known_gpus, shared.inventory),
+        partial(_on_open_gpus, shared.inventory),
+    ]
+
+    def review(asked: Review) -> Verdict:
+        # No cordon, hold or budget may keep a share from shrinking.
+        before = [] if ledgers.only_shrinks(asked.object) else [*on_gpus, *checks]
+        return first_refusal([*before, partial(review_allocation, ledgers)], nudger, asked)
+
     webhook = Webhook(
         name="guard",
         kind=Kind.VALIDATING,
         rules=[Rule("resource.k8s.io", ["resourceclaims/status"], ["UPDATE"])],
         conditions=GAINS_OUR_ALLOCATION.copy,
-        handler=partial(
-            first_refusal,
-            [
-                partial(_on_known_gpus, shared.inventory),
-                partial(_on_open_gpus, shared.inventory),
-                *checks,
-                partial(review_allocation, ledgers),
-            ],
-            nudger,
-        ),
+        handler=review,
         side_effects=True,
     )
     return Part(
@@ -66,8 +66,6 @@ def mode_guard(shared: Shared, checks: Sequence[AllocationCheck]) -> Part:
 
 
 def first_refusal(checks: Sequence[AllocationCheck], nudger: Nudger, review: Review) -> Verdict:
-    if (top_up := read_top_up(review.object)) and not top_up.grows:
-        checks = checks[-1:]  # Nothing may keep a share from shrinking, but the ledger must have it.
     with ExitStack() as approvals:  # A check that raises refuses too.
         for check in checks:
             if (verdict := check(review)).refusal is not None:

@@ -3,8 +3,7 @@
 from controller.component import Chore, Part, Shared
 from controller.resize.resizer import Resizer
 
-# A step that failed is tried again after this long.
-_TURN_SECONDS = 0.5
+_TURN_SECONDS = 0.25
 
 
 def resizing(shared: Shared) -> Part:

@@ -40,6 +40,9 @@ _RESIZES = Counter("gpufrac_resizes", "Resizes that were done or refused.", ["ou
 
 # For whatever no watch has told of.
 _SWEEP_SECONDS = 60.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
+# What may only be a matter of time is refused after this many failures in a row, which take about 4 s.
+_PATIENT_TRIES = 4
 _ENDED = ("Succeeded", "Failed")
 
 FindClaim = Callable[[str], Json | None]
@@ -48,7 +51,13 @@ FindClaim = Callable[[str], Json | None]
 class Resizer:
     """`turn` is for one thread."""
 
-    def __init__(self, kube: Kube, gpu_in: Callable[[str], PublishedGpu | None]) -> None:
+    def __init__(
+        self,
+        kube: Kube,
+        gpu_in: Callable[[str], PublishedGpu | None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._clock = clock
         self.wake = threading.Event()
         self.store = TopUpStore(kube, self._look_at)
         self.pods = Watcher(kube, PODS.path(), _annotated, self._pod_changed, fieldSelector=LIVE_PODS)
@@ -57,26 +66,35 @@ class Resizer:
         self._gpu_in = gpu_in
         self._due: set[PodKey] = set()
         self._sweep_at = 0.0
+        # For each pod whose last step failed: how often in a row, and when to try again.
+        self._setbacks: dict[PodKey, tuple[int, float]] = {}
 
     def rest(self) -> None:
         """While another replica leads."""
         self._due.clear()
+        self._setbacks.clear()
         self._sweep_at = 0.0
 
     def turn(self) -> None:
         """Raises GpufracError, after it has done all that it can."""
-        if time.monotonic() >= self._sweep_at:
-            self._sweep_at = time.monotonic() + _SWEEP_SECONDS
+        if self._clock() >= self._sweep_at:
+            self._sweep_at = self._clock() + _SWEEP_SECONDS
             self._due.update(each.pod for each in self.store.claims())
             self._due.update(map(_key, self.pods.snapshot()))
         failure = None
         for pod in self._due.copy():
+            failures, not_before = self._setbacks.get(pod, (0, 0.0))
+            if self._clock() < not_before:  # A step's own writes wake the next turn at once.
+                continue
             self._due.discard(pod)
             try:
                 self.advance(pod)
+                self._setbacks.pop(pod, None)
             except GpufracError as error:  # One pod's trouble must not keep the others waiting.
                 self._due.add(pod)
-                if not (isinstance(error, ApiError) and error.status == 409):
+                pause = min(_FIRST_PAUSE * 2 ** min(failures, 10), _LONGEST_PAUSE)
+                self._setbacks[pod] = failures + 1, self._clock() + pause
+                if failures or not (isinstance(error, ApiError) and error.status == 409):
                     failure = GpufracError(f"cannot resize {'/'.join(pod)} yet: {error}")
         if failure:
             raise failure
@@ -104,7 +122,9 @@ class Resizer:
             if ask is None:
                 continue
             known = [each for each in (settled, earlier.get(container)) if each and each.asked == ask.written]
-            if known and known[0].state is not State.IN_PROGRESS:
+            # A size that was done lasts only as long as its top-up.
+            final = (State.REFUSED, *([State.DONE] if container in booked else []))
+            if known and known[0].state in final:
                 yield container, known[0]
             elif settled and settled.state is State.IN_PROGRESS:
                 yield container, _in_progress(ask.written)
@@ -121,7 +141,7 @@ class Resizer:
             return None
         newest, top_up = top_ups[-1]
         answer = read_answers(find_claim(top_up.claim) or {}).get(top_up.sizes[0].share_id, Answer())
-        if answer.refused == newest.uid:
+        if answer.refused == newest.uid != answer.in_force:
             self.store.release(newest)
             return _refused(top_up.asked, answer.cause, answer.message)
         if answer.in_force != newest.uid:
@@ -142,7 +162,7 @@ class Resizer:
                 return Outcome(asked=ask.written, state=State.DONE, message=message)
             self._book(key, pod, top_up.model_copy(update={"replaces": old_claim.uid if old_claim else ""}))
         except RefusedError as error:
-            is_early = error.cause is Cause.NOT_RESIZABLE and pod["status"].get("phase") == "Pending"
+            is_early = error.may_pass and pod["status"].get("phase") == "Pending"
             return None if is_early else _refused(ask.written, error.cause, str(error))
         return _in_progress(ask.written)
 
@@ -158,10 +178,14 @@ class Resizer:
         try:
             self.store.book(pod, top_up)
         except ApiError as error:
+            is_patient = self._setbacks.get(key, (0,))[0] < _PATIENT_TRIES
+            if "already exists" in str(error) and not is_patient:
+                raise RefusedError(Cause.FORBIDDEN, f"{error}: delete that claim") from error
             if (refusal := _as_refusal(error)) is None:
                 raise
             # Until its node has answered, another resize counts with both its old size and its new one.
-            if refusal.cause in (Cause.NO_ROOM, Cause.OVER_BUDGET) and _is_in_flux(key[0], top_up, others):
+            is_for_memory = refusal.cause in (Cause.NO_ROOM, Cause.OVER_BUDGET)
+            if is_for_memory and is_patient and _is_in_flux(key[0], top_up, others):
                 raise
             raise refusal from error
 

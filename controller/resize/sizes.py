@@ -19,9 +19,10 @@ _START_ANEW = "Create the pod again with the size that it needs"
 
 
 class RefusedError(GpufracError):
-    def __init__(self, cause: Cause, message: str) -> None:
+    def __init__(self, cause: Cause, message: str, *, may_pass: bool = False) -> None:
+        """`may_pass` says that it may only be too early, for a pod that is starting."""
         super().__init__(comparable(message))
-        self.cause = cause
+        self.cause, self.may_pass = cause, may_pass
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Holding:
     container: str
     claim: Json
     shares: Sequence[tuple[Grant, Share]]
+    # Kueue or Volcano, if it has charged the pod's first size to a queue's quota.
+    queue: str = ""
 
 
 def find_holding(pod: Json, container: str, find_claim: Callable[[str], Json | None]) -> Holding:
@@ -51,15 +54,20 @@ def find_holding(pod: Json, container: str, find_claim: Callable[[str], Json | N
         ),
         *(("", each["requestName"]) for each in extended if each["containerName"] == container),
     ]
-    found = []
-    for entry in read_pod(pod).claims:
+    found, summary = [], read_pod(pod)
+    queue = (
+        "Kueue" if summary.is_queued_by_kueue else "Volcano" if summary.spec.scheduler == "volcano" else ""
+    )
+    for entry in summary.claims:
         requests = {request for name, request in uses if name == entry.name}
         if requests and entry.claim and (claim := find_claim(entry.claim)):
             pairs = zip(read_grants(allocation_of(claim)), read_shares(claim), strict=True)
             if shares := [pair for pair in pairs if requests & {None, pair[1].request}]:
-                found.append(Holding(pod["metadata"]["uid"], container, claim, shares))
+                found.append(Holding(pod["metadata"]["uid"], container, claim, shares, queue))
     if not found:
-        raise RefusedError(Cause.NOT_RESIZABLE, f"container {container} has no share of a GPU")
+        raise RefusedError(
+            Cause.NOT_RESIZABLE, f"container {container} has no share of a GPU", may_pass=bool(uses)
+        )
     if len(found) > 1:
         raise RefusedError(
             Cause.NOT_RESIZABLE,
@@ -80,6 +88,11 @@ def plan_top_up(
         after.append(_resized(before[-1], ask, grant, gpu))
     if after == before:
         return None
+    if holding.queue and any(size.extra for size in after):
+        why = (
+            f"{holding.queue} has charged its first size to a queue, and would not count more. {_START_ANEW}"
+        )
+        raise RefusedError(Cause.FORBIDDEN, why)
     return TopUp(
         generation=in_force.generation + 1 if in_force else 1,
         pod_uid=holding.pod_uid,
@@ -130,6 +143,7 @@ def _resizable_gpu(holding: Holding, grant: Grant, share: Share, gpu: PublishedG
         why = f"{grant.pool} is not published at present: `gpufrac status` says why"
     elif not share.limit:
         why = f"its node has not reported on ResourceClaim {share.claim}: see the pod's events, and try again"
+        raise RefusedError(Cause.NOT_RESIZABLE, why, may_pass=True)
     elif share.enforcement != Enforcement.CGROUP:
         why = (
             f"the driver on {gpu.node} cannot change a running container's limit, which takes r615 or later "

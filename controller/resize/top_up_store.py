@@ -28,7 +28,8 @@ class TopUpClaim:
     uid: str
     # None if a leader died before allocating it, or half-way through releasing it.
     top_up: TopUp | None
-    finalizers: tuple[str, ...] = field(default=(), compare=False)
+    version: str = field(compare=False)
+    finalizers: tuple[str, ...] = field(compare=False)
 
 
 class TopUpStore:
@@ -68,8 +69,10 @@ class TopUpStore:
                 emptied = {"allocation": None, "reservedFor": None}
                 self._kube.patch(f"{path}/status", {"metadata": same, "status": emptied})
         others = [each for each in claim.finalizers if each != FINALIZER]
+        # One that the watch shows unallocated may have been allocated since.
+        unchanged = same if claim.top_up else same | {"resourceVersion": claim.version}
         with tolerating(404):
-            self._await(self._kube.patch(path, {"metadata": same | {"finalizers": others}}))
+            self._await(self._kube.patch(path, {"metadata": unchanged | {"finalizers": others}}))
         self._kube.delete(path, {"preconditions": same})
         if not others:
             self._wait_for(lambda: all(each.uid != claim.uid for each in self.watcher.snapshot().values()))
@@ -93,7 +96,7 @@ def _read(claim: Json) -> TopUpClaim | None:
     if "deletionTimestamp" in metadata and not top_up and FINALIZER not in finalizers:
         return None
     pod = metadata["namespace"], pods[0]["name"] if pods else ""
-    return TopUpClaim(pod, metadata["name"], metadata["uid"], top_up, finalizers)
+    return TopUpClaim(pod, metadata["name"], metadata["uid"], top_up, metadata["resourceVersion"], finalizers)
 
 
 def _manifest(pod: Json, top_up: TopUp) -> Json:

@@ -55,7 +55,9 @@ def _with_replacement(booking: Booking, snapshot: Snapshot, taken: Container[str
     siblings = (
         pod
         for pod in snapshot.pods.values()
-        if pod.replaced_by == booking.owner and not (pod.node or pod.ends_by) and pod.uid not in taken
+        # Anybody can name any owner, but only in its namespace does that make a replica.
+        if (pod.namespace, pod.replaced_by) == (booking.namespace, booking.owner)
+        if not (pod.node or pod.ends_by) and pod.uid not in taken
     )
     if pod := snapshot.pods.get(booking.uid) if booking.uid else next(siblings, None):
         claims = tuple(each.claim for each in pod.claims if each.claim)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from dra_driver.cluster.pods import read_pod
-from dra_driver.cluster.snapshot import Gpu, Share, read_shares
+from dra_driver.cluster.snapshot import Gpu, Share, read_shares, with_top_ups
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLAIMS, PODS, ApiError, Json, Kube
 from dra_driver.pod_actions import evict
@@ -46,7 +46,8 @@ class Drain:
                 for pod in pods:
                     self._evict(pod, dry_run=False)
                 holders = sorted({f"{share.namespace}/{share.holder}" for share in shares})
-                self._say_once(f"waiting for {counted(len(shares), 'share')} to end: {some(holders)}")
+                count = len(list(with_top_ups(shares)))
+                self._say_once(f"waiting for {counted(count, 'share')} to end: {some(holders)}")
                 if timeout and time.monotonic() - began > timeout:
                     raise GpufracError(
                         f"{self.gpu.title} is still held after {timeout:g} s, by {', '.join(holders)}. "

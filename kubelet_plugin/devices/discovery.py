@@ -178,7 +178,8 @@ class Hardware:
         """Whether a device is gone only because the MIG layout of its GPU has changed."""
         return gpu not in self.devices and any(
             stood_in_place_of(gpu, name) or (gpu == name and description.mig_enabled)
-            for name, description in list(self._known.values())
+            for index, (name, description) in list(self._known.items())
+            if index not in self.left_out or self.left_out[index].why.reason == WithheldReason.MIG
         )
 
     def _has_instances(self, index: int) -> bool:

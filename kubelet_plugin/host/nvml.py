@@ -386,6 +386,10 @@ class MigDevice(Device):
                 return memory
         raise MigGoneError(NOT_FOUND, "the MIG instance no longer exists")
 
+    def sm_percent_by_process(self, since_microseconds: int) -> dict[int, int]:
+        """NVIDIA names no error for this under MIG, and "no samples" would make a busy pod seem idle."""
+        raise NvmlError(NOT_SUPPORTED, "the driver does not sample the use of a MIG instance")
+
     def _on_own_thread(self, name: str, work: Callable[[], T]) -> T:
         return self._parent._on_own_thread(name, work)
 

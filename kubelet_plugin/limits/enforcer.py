@@ -125,10 +125,11 @@ class Enforcer:
                 self._restore(container, gpu, wanted, was_absent=reading is None)
             return None
 
-    def resize(self, uid: str, change: Callable[[Record], Record], pod_uid: str = "") -> None:
+    def resize(self, uid: str, change: Callable[[Record], Record], pod_uid: str | None) -> None:
         """Gives a claim's shares the sizes of `change`, and their running containers the limits to match.
 
-        With `pod_uid`, they must be that pod's. Raises ResizeRefusedError, and then nothing has changed.
+        They must be those of the pod `pod_uid`. None is for going back to a first size, which only a use
+        above its limit can prevent. Raises ResizeRefusedError, and then nothing has changed.
         """
         with self._locking(known.gpus if (known := self._bookings.get(uid)) else ()):
             if (old := self._bookings.get(uid)) is None:
@@ -141,11 +142,13 @@ class Enforcer:
                 for index, holder in old.holders.items()
                 if (index in changed or new.shares[index].resize) and cgroups.is_populated(holder.cgroup)
             }
-            if any(index in changed and pod_uid not in ("", each.pod.uid) for index, each in running.items()):
+            if any(
+                index in changed and pod_uid not in (None, each.pod.uid) for index, each in running.items()
+            ):
                 raise ResizeRefusedError(Cause.NOT_RESIZABLE, "another pod runs on its share")
-            self._move(old, new, running)
+            self._move(old, new, running, is_asked=pod_uid is not None)
 
-    def _move(self, old: Record, new: Record, running: Mapping[int, Container]) -> None:
+    def _move(self, old: Record, new: Record, running: Mapping[int, Container], *, is_asked: bool) -> None:
         """The record never has a lower limit than the driver. After a crash, `verify` might not get to it."""
 
         def limit_as(record: Record) -> None:
@@ -155,7 +158,7 @@ class Enforcer:
 
         def check() -> None:
             for index, holder in running.items():
-                self._check_resize(holder, old.shares[index], new.shares[index])
+                self._check_resize(holder, old.shares[index], new.shares[index], is_asked=is_asked)
 
         check()
         larger = tuple(
@@ -179,8 +182,8 @@ class Enforcer:
             raise ResizeRefusedError(Cause.DRIVER_FAILED, str(error)) from error
         self._bookings.resize(new)
 
-    def _check_resize(self, container: Container, old: Share, new: Share) -> None:
-        lends_more = new.limit - new.memory > old.limit - old.memory
+    def _check_resize(self, container: Container, old: Share, new: Share, *, is_asked: bool) -> None:
+        lends_more = is_asked and new.limit - new.memory > old.limit - old.memory
         if lends_more and (container.capped or container.orphaned or self._has_orphans(new.gpu)):
             raise ResizeRefusedError(
                 Cause.FORBIDDEN,
@@ -195,7 +198,8 @@ class Enforcer:
             raise ResizeRefusedError(Cause.DRIVER_FAILED, f"its use cannot be read: {error}") from error
         if used is None:
             raise ResizeRefusedError(Cause.DRIVER_FAILED, "the driver does not say how much it uses")
-        if used > (least := new.memory if new.memory < old.memory else new.limit):
+        least = new.memory if container.capped or (is_asked and new.memory < old.memory) else new.limit
+        if used > least:
             more = (
                 f"it uses {format_size(round_up_to_mib(used))} of {new.gpu}, more than {format_size(least)}"
             )

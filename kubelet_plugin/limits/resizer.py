@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 
 from dra_driver.errors import GpufracError
 from dra_driver.kube import CLAIMS, Kube
-from dra_driver.top_ups import ANSWER_KEY, Answer, Cause, TopUp, read_top_up
+from dra_driver.top_ups import ANSWER_KEY, Answer, Cause, TopUp, read_answers, read_top_up
 from dra_driver.tracing import claim_span
 from kubelet_plugin.claims.sizes import ResizeRefusedError, at_first_size, resized, top_ups_of
 from kubelet_plugin.claims.store import ClaimStore
@@ -70,6 +70,8 @@ class Resizer:
         newest = {top_up.container: (uid, name, top_up) for uid, name, top_up in top_ups}
         for uid, name, top_up in newest.values():
             in_force = self._in_force(record.uid, top_up)
+            if uid not in self._answers and (refusal := self._earlier_refusal(record, uid, top_up)):
+                self._answers[uid] = refusal
             if uid not in self._answers or not (in_force == uid or self._answers[uid].refused):
                 self._answers[uid] = self._apply(record.uid, uid, name, top_up)
                 self._told.discard(uid)
@@ -96,11 +98,19 @@ class Resizer:
                     self._before_growth(gpu)
                 self._enforcer.resize(claim_uid, change, top_up.pod_uid)
         except ResizeRefusedError as error:
+            # To refuse a size that the container has would release the memory under it.
+            if (in_force := self._in_force(claim_uid, top_up)) == uid:
+                raise
             log.info("not resizing container %s: %s", top_up.container, error)
-            in_force = self._in_force(claim_uid, top_up)
             return Answer(in_force=in_force, refused=uid, cause=error.cause, message=str(error))
         log.info("resized container %s as top-up %s says", top_up.container, name)
         return Answer(in_force=uid)
+
+    def _earlier_refusal(self, record: Record, uid: str, top_up: TopUp) -> Answer | None:
+        """From before a restart. The controller may be releasing that top-up just now."""
+        claim = self._kube.find(CLAIMS.path(record.namespace, record.name)) or {}
+        answer = read_answers(claim).get(top_up.sizes[0].share_id)
+        return answer if answer and answer.refused == uid else None
 
     def _in_force(self, claim_uid: str, top_up: TopUp) -> str:
         shares = record.shares if (record := self._bookings.get(claim_uid)) else ()
@@ -125,7 +135,7 @@ class Resizer:
         if (record := self._bookings.get(claim_uid)) is None or change(record) == record:
             return
         try:
-            self._enforcer.resize(claim_uid, change)
+            self._enforcer.resize(claim_uid, change, None)
         except ResizeRefusedError as error:
             if error.cause is not Cause.BELOW_USE:
                 raise

@@ -221,7 +221,7 @@ class SliceReconciler:
             message = "the node's policy excludes it, or keeps all its memory as headroom"
             return Withheld(WithheldReason.EXCLUDED, message)
         if why := self._why_not_isolated(offer.gpu):
-            return Withheld(WithheldReason.MIG, why)
+            return why
         if fault and not features.device_taints:
             return Withheld(WithheldReason.UNHEALTHY, f"it has the fault {fault}: see the node's events")
         if offer.slots is None and not features.consumable_capacity:
@@ -233,17 +233,17 @@ class SliceReconciler:
             return Withheld(WithheldReason.NO_MODE, message)
         return self._readiness(gpu)
 
-    def _why_not_isolated(self, gpu: Gpu) -> str | None:
+    def _why_not_isolated(self, gpu: Gpu) -> Withheld | None:
         if gpu.mig and gpu.mig.shares_memory:
-            return "it shares its memory with other compute instances: give each GPU instance only one"
+            message = "it shares its memory with other compute instances: give each GPU instance only one"
+            return Withheld(WithheldReason.MIG, message)
         if not self._hardware.with_mig:
             return None
         claimed = {*self._approved_modes, *(name for each in self._bookings.records() for name in each.gpus)}
         for former in sorted(claimed - self._hardware.machine.gpus.keys()):
             if stood_in_place_of(former, gpu.name):
-                return (
-                    f"a pod still has the device files of {former}, which was in its place: delete that pod"
-                )
+                message = f"a pod still has the device files of {former}, its forerunner: delete that pod"
+                return Withheld(WithheldReason.STILL_OPEN, message)
         return None
 
     def _make_offers(self, machine: Machine) -> dict[str, Offer]:

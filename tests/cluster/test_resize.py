@@ -118,7 +118,12 @@ def test_a_resize_counts_against_the_budget_and_covers_each_gpu(cluster):
     why = refusal(cluster, "two", "--request=11Gi")
     assert "(OverBudget)" in why
     assert "by 2Gi: this resize needs 6Gi, and 16Gi of 20Gi is allocated" in why
-    resize(cluster, "two", "--request=10Gi")
+    cluster.apply(claim("waits", "1Gi"))
+    assert "1Gi of it by claims that wait" in refusal(cluster, "two", "--request=10Gi")
+    cluster.delete("ResourceClaim", "waits")
+    cluster.wait_for(
+        lambda: not resize(cluster, "two", "--request=10Gi", check=False).returncode, "the budget"
+    )
     assert shown(cluster, "two") == [10240, 10240]
     wait_for_webhook(cluster, claim("more", "1Gi"), "20Gi of 20Gi is in use")
 

@@ -42,7 +42,7 @@ class Cluster(Api):
         return read_slice(self.slice)
 
     def elect(self):
-        self.resizer = Resizer(self, self.gpu)
+        self.resizer = Resizer(self, self.gpu, itertools.count().__next__)
 
     def run_pod(self, name, memory, mode="time-slicing", **report):
         claim = held(
@@ -223,6 +223,43 @@ def test_a_resize_is_not_refused_for_room_that_another_only_seems_to_take(cluste
         cluster.turn()
     cluster.turn(), cluster.turn(), cluster.answer("two"), cluster.turn()
     assert (cluster.outcome("two").state, cluster.booked()) == ("Done", {"one": 40, "two": 38})
+
+
+def test_a_resize_waits_only_so_long_for_another_whose_node_is_silent(cluster):
+    cluster.run_pod("two", "8Gi")
+    cluster.resize("one", request="30Gi")
+    cluster.ask("one", request="40Gi")
+    cluster.turn()
+    cluster.ask("two", request="75Gi")
+    for _ in range(20):
+        with contextlib.suppress(GpufracError):
+            cluster.turn()
+    assert cluster.outcome("two").reason == "NoRoom"
+    assert sum("two-top-up" in path for path in cluster.writes) == 5
+
+
+def test_a_size_whose_top_up_was_taken_away_is_booked_again(cluster):
+    cluster.resize("one", request="12Gi")
+    cluster.put(CLAIMS.path("team", cluster.top_ups()[0]["metadata"]["name"]), None)
+    cluster.turn()
+    assert (cluster.outcome("one").state, cluster.booked()) == ("InProgress", {"one": 12})
+
+
+def test_a_shrink_needs_room_if_the_top_up_that_it_replaces_has_gone(cluster):
+    cluster.resize("one", request="40Gi")
+    [old] = cluster.top_ups()
+    cluster.put(CLAIMS.path("team", old["metadata"]["name"]), None)
+    cluster.run_pod("two", "70Gi")
+    cluster.turn()
+    smaller = read_top_up(old).model_copy(update={"grows": False, "replaces": old["metadata"]["uid"]})
+    with pytest.raises(ApiError, match="cannot take"):
+        cluster.resizer.store.book(cluster.find(PODS.path("team", "one")), smaller)
+
+
+def test_a_pod_that_a_queue_has_charged_may_burst_higher_but_not_book_more(cluster):
+    cluster.change(PODS.path("team", "one"), {"metadata": {"labels": {"kueue.x-k8s.io/queue-name": "a"}}})
+    assert "Kueue has charged its first size" in cluster.resize("one", request="9Gi").message
+    assert cluster.resize("one", limit="9Gi").state == "Done"
 
 
 def test_a_successor_finishes_what_a_leader_that_died_at_any_write_began():

@@ -106,3 +106,13 @@ def test_no_pod_can_run_on_a_top_up(node):
     name, _ = top_up(node, container, 10)
     with pytest.raises(RefusedError, match="is a top-up"):
         node.prepare(type(container.claim)(namespace="team", name=name, uid=name))
+
+
+def test_a_restarted_plugin_that_cannot_set_a_size_again_does_not_refuse_it(node):
+    container = running(node)
+    resize(node, container, 10)
+    node.stop_plugin()
+    node.rig.control.lose(0)
+    node.plugin = node.launch_plugin()
+    node.wait(lambda: "cannot resize claim" in node.log())
+    assert "not resizing" not in node.log()

@@ -421,6 +421,21 @@ def test_a_moved_pod_keeps_its_new_room_even_if_the_pod_that_it_moved_for_goes()
         assert [each.pool for each in read_grants(rig.api.allocation("web-2"))] == ["b/gpu-0"]
 
 
+def test_a_pod_of_another_namespace_that_names_the_moved_pods_owner_does_not_get_its_room():
+    world = World(a=1, b=1)
+    world.running("web", "a", (0, 30), owner="ReplicaSet")
+    world.running("fixed", "b", (0, 40))
+    world.waiting("large", 60)
+    with Rig(world, defragment=True) as rig:
+        rig.turns()
+        assert rig.api.evicted == ["web"]
+        stranger = world.waiting("stranger", 30, app="web", owner="ReplicaSet", namespace="other")
+        rig.api.put(CLAIMS.path("other", "stranger-gpu"), world.claims["stranger"])
+        rig.api.put(PODS.path("other", "stranger"), stranger)
+        rig.turns(2)
+        assert "allocation" not in rig.api.get(CLAIMS.path("other", "stranger-gpu")).get("status", {})
+
+
 def test_a_plan_that_is_refused_half_way_is_tried_again_rather_than_wasted():
     with Rig(crowded()) as rig:
         create = rig.api.create
