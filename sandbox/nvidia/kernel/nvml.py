@@ -14,6 +14,7 @@ from sandbox.nvidia.kernel.loop import Request
 from sandbox.nvidia.kernel.state import NO_INSTANCE, ComputeMode, Driver, EventSet, Gpu
 from sandbox.nvidia.spec import MIB
 
+_BRAND_NVIDIA = 14
 _GPU_UTILIZATION_SAMPLES = 1
 _NVIDIA_VENDOR = 0x10DE
 _RECOVERY_ACTION_FIELD = 230
@@ -271,6 +272,7 @@ _ATTRIBUTES: dict[str, Callable[[Gpu], bytes]] = {
     "nvmlDeviceGetUUID": lambda gpu: gpu.uuid.encode(),
     "nvmlDeviceGetName": lambda gpu: gpu.model.name.encode(),
     "nvmlDeviceGetMinorNumber": lambda gpu: _numbers(gpu.spec.minor),
+    "nvmlDeviceGetBrand": lambda _: _numbers(_BRAND_NVIDIA),
     "nvmlDeviceGetArchitecture": lambda gpu: _numbers(gpu.model.architecture),
     "nvmlDeviceGetCudaComputeCapability": lambda gpu: _numbers(*gpu.model.compute_capability),
     "nvmlDeviceGetComputeMode": _compute_mode,
