@@ -4,16 +4,14 @@ import itertools
 import os
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import grpc
-
 from benchmarks.connection import SandboxKube
 from benchmarks.fleet import in_parallel
+from benchmarks.speed.plugin_socket import PluginSocket
 from dra_driver.devices import PublishedGpu, read_slice
-from dra_driver.errors import GpufracError
 from dra_driver.kube import CLAIM_TEMPLATES, CLAIMS, SLICES, Json
 from dra_driver.names import CLASS_OF_MODE, CONFIG_API_VERSION, CONFIG_KIND, DRIVER, Mode
 from kubelet_plugin.rpc import dra_pb2
@@ -76,9 +74,7 @@ class Stage:
     def connect(self) -> None:
         """Again after each start of the plugin, which then has a new socket."""
         (path,) = self.sandbox.path(f"/var/lib/kubelet/plugins/{DRIVER}").glob("dra-*.sock")
-        self._channel = grpc.insecure_channel(f"unix:{path}")
-        self._prepare = self._method("NodePrepareResources", dra_pb2.NodePrepareResourcesResponse)
-        self._unprepare = self._method("NodeUnprepareResources", dra_pb2.NodeUnprepareResourcesResponse)
+        self.plugin = PluginSocket(DRIVER, path)
 
     def unallocated(self, gpu: PublishedGpu, mode: Mode = Mode.TIME_SLICING, driver: str = DRIVER) -> Json:
         """A stored claim, with the status that a scheduler would be about to write."""
@@ -97,10 +93,10 @@ class Stage:
         return claims
 
     def prepare(self, *claims: dra_pb2.Claim) -> None:
-        _require_success(self._prepare(dra_pb2.NodePrepareResourcesRequest(claims=claims)))
+        self.plugin.prepare(*claims)
 
     def unprepare(self, *claims: dra_pb2.Claim) -> None:
-        _require_success(self._unprepare(dra_pb2.NodeUnprepareResourcesRequest(claims=claims)))
+        self.plugin.unprepare(*claims)
 
     def delete_claims(self) -> None:
         names = [claim["metadata"]["name"] for claim in self.kube.items(CLAIMS.path(NAMESPACE))]
@@ -127,14 +123,3 @@ class Stage:
 
     def _proc(self, component: str, name: str) -> str:
         return self.sandbox.path(f"/proc/{self.sandbox.pids()[component]}/{name}").read_text()
-
-    def _method(self, name: str, response: Any) -> Callable[[Any], Any]:
-        path = f"/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin/{name}"
-        return self._channel.unary_unary(
-            path, lambda request: request.SerializeToString(), response.FromString
-        )
-
-
-def _require_success(response: Any) -> None:
-    if errors := [entry.error for entry in response.claims.values() if entry.error]:
-        raise GpufracError(f"the plugin refused: {errors[0]}")
