@@ -46,6 +46,14 @@ class LazyGroup(click.Group):
 def main() -> None:
     """Share NVIDIA GPUs on Kubernetes as memory fractions that the driver enforces.
 
+    It also runs as `kubectl gpufrac`. As in kubectl, --kubeconfig, --context, -n and -A may come before or
+    after the command.
+
+    Unless a command says otherwise, the exit status is 0 for an answer, even a partial one, 1 for an error, 2
+    for a wrong command line, and 130 when Ctrl-C ends a watch.
+
+    Colour is off in a pipe and when NO_COLOR is set. A pipe gets unwrapped lines unless COLUMNS is set.
+
     To see it work without a GPU, run `gpufrac demo`.
     """
 

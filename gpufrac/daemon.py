@@ -18,26 +18,31 @@ log_level_option = click.option(
     "--log-level",
     type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
     default="info",
-    help="The least severe messages to log.",
+    help="The lowest severity to log. Logs are JSON lines on standard error.",
 )
 driver_root_option = click.option(
     "--driver-root",
+    metavar="DIR",
     type=PATH,
-    help="Where this process sees the NVIDIA driver.  [default: the GPU Operator's root, GKE's, or /]",
+    help="The root of the NVIDIA driver's files, as this process sees it.  [default: the GPU Operator's "
+    "root, GKE's, or /]",
 )
 dev_root_option = click.option(
     "--dev-root",
+    metavar="DIR",
     type=PATH,
     envvar=DEV_ROOT_VARIABLE,
     show_envvar=True,
-    help="Where this process sees the host's /. The host's dev/nvidia* files are used when the driver root "
-    "has none of its own, as on GKE.  [default: /]",
+    help="Where the host's / is mounted for this process. The host's /dev/nvidia* files are used when the "
+    "driver root has none, as on GKE.  [default: /]",
 )
 state_dir_option = click.option(
     "--state-dir",
+    metavar="DIR",
     type=PATH,
     default="/run/gpufrac",
-    help="A directory on a tmpfs, at the same path on the host, that the plugin and `gpufrac mps` share.",
+    help="The directory that `gpufrac plugin` and `gpufrac mps` share. It must be on a tmpfs, and have the "
+    "same path on the host.",
 )
 
 

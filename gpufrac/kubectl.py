@@ -45,8 +45,15 @@ def complete_names(plural: str) -> Callable[[click.Context, click.Parameter, str
 
 def cluster_options(command: FC) -> FC:
     """Passes `kubeconfig` and `context`, each `str | None`, as `Kube.connect` takes them."""
-    kubeconfig = click.option("--kubeconfig", metavar="FILE", help="Default: $KUBECONFIG, or ~/.kube/config.")
-    context = click.option("--context", metavar="NAME", help="Default: the kubeconfig's current context.")
+    kubeconfig = click.option(
+        "--kubeconfig",
+        metavar="FILE",
+        help="The kubeconfig file to use.  [default: $KUBECONFIG, the pod's service account, or "
+        "~/.kube/config]",
+    )
+    context = click.option(
+        "--context", metavar="NAME", help="The kubeconfig context to use.  [default: the current one]"
+    )
     return kubeconfig(context(command))
 
 
@@ -57,25 +64,39 @@ def namespace_option(command: FC) -> FC:
         "--namespace",
         metavar="NAME",
         shell_complete=complete_names("namespaces"),
-        help="Default: the context's.",
+        help="The namespace to work in.  [default: the context's]",
     )(command)
 
 
 def namespace_options(command: FC) -> FC:
     """Passes `namespace: str | None` and `all_namespaces: bool`. As in kubectl, -A wins."""
-    everywhere = click.option("-A", "--all-namespaces", is_flag=True, help="Look in every namespace.")
+    everywhere = click.option(
+        "-A", "--all-namespaces", is_flag=True, help="Cover every namespace. Overrides -n."
+    )
     return namespace_option(everywhere(command))
 
 
 def output_option(command: FC) -> FC:
     """Passes `output`, "text" or "json"."""
     formats = click.Choice(["text", "json"], case_sensitive=False)
-    return click.option("-o", "--output", type=formats, default="text", help="Format.")(command)
+    return click.option(
+        "-o",
+        "--output",
+        type=formats,
+        default="text",
+        help="The output format. JSON has sizes in bytes, and null for what is unknown.",
+    )(command)
 
 
 def watch_option(command: FC) -> FC:
     """Passes `watch: bool`."""
-    return click.option("-w", "--watch", is_flag=True, help="Keep it up to date until Ctrl-C.")(command)
+    return click.option(
+        "-w",
+        "--watch",
+        is_flag=True,
+        help="Refresh every 2 seconds, or less often on a slow cluster, until Ctrl-C. A pipe gets only the "
+        "views that changed.",
+    )(command)
 
 
 def make_console(*, stderr: bool = False) -> "Console":

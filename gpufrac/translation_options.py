@@ -17,22 +17,28 @@ def request_options(*, gpu_memory_help: str, policy_help: str) -> Callable[[_Com
             "--policy", metavar="FILE", type=click.Path(dir_okay=False, path_type=Path), help=policy_help
         ),
         click.option(
-            "--translate-hami", is_flag=True, help="Translate HAMi's resource names, like nvidia.com/gpumem."
+            "--translate-hami",
+            is_flag=True,
+            help="Translate HAMi's resource names (nvidia.com/gpumem, gpumem-percentage, gpucores and "
+            "priority) to fractions.",
         ),
         click.option(
             "--hami-resource",
             metavar="ROLE=NAME",
             multiple=True,
-            help="Another name for HAMi's count, memory, percentage, cores or priority, like "
-            "count=nvidia.com/vgpu. Implies --translate-hami. Repeatable.",
+            help="Accept another name for one of HAMi's resources, such as count=nvidia.com/vgpu. ROLE is "
+            "count, memory (in MiB), percentage, cores or priority. Implies --translate-hami. Repeatable.",
         ),
         click.option(
-            "--translate-whole-gpus", is_flag=True, help="Translate plain nvidia.com/gpu to whole-device."
+            "--translate-whole-gpus",
+            is_flag=True,
+            help="Translate a plain nvidia.com/gpu to that many GPUs of the DeviceClass whole-device.",
         ),
         click.option(
             "--translate-mig",
             is_flag=True,
-            help="Translate MIG names, like nvidia.com/mig-3g.40gb, to mig-device.",
+            help="Translate MIG resource names, such as nvidia.com/mig-3g.40gb, to the DeviceClass "
+            "mig-device.",
         ),
     ]
     return _together(options)
@@ -52,7 +58,8 @@ def translation_options(
             metavar="KEY[:EFFECT]",
             multiple=True,
             default=["nvidia.com/gpu"],
-            help="A taint of GPU nodes for translated pods to tolerate, or '' for none. Repeatable.",
+            help="A taint of the GPU nodes that translated pods should tolerate, or '' for none. EFFECT is "
+            "NoSchedule unless given. Repeatable.",
         ),
         click.option(
             "--placement",
@@ -60,7 +67,8 @@ def translation_options(
                 list(dict.fromkeys(["pack", "spread", "none", placement])), case_sensitive=False
             ),
             default=placement,
-            help="Whether pods prefer nodes and GPUs that are in use, idle ones, or neither."
+            help="Where pods prefer to go: pack prefers nodes and GPUs that are in use, spread prefers idle "
+            "ones, and none leaves it to the scheduler."
             + (" auto packs as far as the nodes' CPU and RAM allow." if placement == "auto" else ""),
         ),
     ]

@@ -15,13 +15,17 @@ _FILES, _NO_FILES = ":0", ":4"
 @click.argument("words", nargs=-1, metavar="")
 @click.pass_context
 def command(ctx: click.Context, shell: str, answer: bool, words: tuple[str, ...]) -> None:
-    """Print the script that completes commands, flags and names.
+    """Print a shell completion script.
+
+    The script completes commands, flags, and the names of pods, nodes and namespaces. Name your shell, or
+    kubectl to complete `kubectl gpufrac`.
 
     \b
-    bash:     source <(gpufrac completion bash)
-    zsh:      source <(gpufrac completion zsh)
-    fish:     gpufrac completion fish | source
-    kubectl:  save it on PATH as the executable kubectl_complete-gpufrac
+    Example:
+      source <(gpufrac completion bash)    # or zsh
+      gpufrac completion fish | source
+      gpufrac completion kubectl |
+        install /dev/stdin ~/.local/bin/kubectl_complete-gpufrac
     """
     root = ctx.find_root().command
     if answer:

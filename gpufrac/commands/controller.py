@@ -16,75 +16,128 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.command()
-@click.option("--kubeconfig", metavar="FILE", help="Default: $KUBECONFIG, or the pod's service account.")
-@click.option("--namespace", default=DEFAULT_NAMESPACE, help="Where its Service, Secret and Leases are.")
-@click.option("--service", default="gpufrac-controller", help="Its Service. The Secret is SERVICE-tls.")
-@click.option("--bind-address", metavar="IP", help="The address to listen on. Default: all.")
-@click.option("--port", type=_PORT, default=9443, help="For admission, over TLS.")
-@click.option("--status-port", type=_PORT, default=9411, help="For /readyz, /healthz and /metrics.")
-@click.option("--tls-cert-file", type=_FILE, help="Serve this certificate, and leave the caBundle alone.")
-@click.option("--tls-key-file", type=_FILE, help="The key of --tls-cert-file.")
+@click.option(
+    "--kubeconfig",
+    metavar="FILE",
+    help="The kubeconfig file to use.  [default: $KUBECONFIG, or the pod's service account]",
+)
+@click.option(
+    "--namespace",
+    metavar="NAME",
+    default=DEFAULT_NAMESPACE,
+    help="The namespace of the controller's Service, Secret and Leases.",
+)
+@click.option(
+    "--service",
+    metavar="NAME",
+    default="gpufrac-controller",
+    help="The Service whose port 443 leads to --port. The controller keeps its certificate in the Secret "
+    "NAME-tls.",
+)
+@click.option("--bind-address", metavar="IP", help="The address to listen on.  [default: all addresses]")
+@click.option(
+    "--port", metavar="PORT", type=_PORT, default=9443, help="The HTTPS port of the admission webhooks."
+)
+@click.option(
+    "--status-port",
+    metavar="PORT",
+    type=_PORT,
+    default=9411,
+    help="The HTTP port of /readyz, /healthz and /metrics.",
+)
+@click.option(
+    "--tls-cert-file",
+    type=_FILE,
+    help="Serve this PEM certificate, such as one from cert-manager, and leave the webhooks' caBundle to "
+    "your injector. Reloaded when it changes. Needs --tls-key-file.  [default: the controller issues its "
+    "own]",
+)
+@click.option("--tls-key-file", type=_FILE, help="The unencrypted PEM key of --tls-cert-file.")
 @click.option(
     "--client-ca-file",
     type=_FILE,
-    help="Answer only a client whose certificate comes from one of these CAs, as the API server's must.",
+    help="Require a client certificate from one of the CAs in this PEM file. The API server must be set up "
+    "to present one. Needs --client-name.  [default: no client certificate is required]",
 )
 @click.option(
     "--client-name",
     metavar="NAME",
     multiple=True,
-    help="A common name or DNS name of the API server's client certificate. Repeatable.",
+    help="A common name or DNS name to accept in the API server's client certificate. Needs "
+    "--client-ca-file. Repeatable.",
 )
 @click.option(
     "--drain-seconds",
+    metavar="SECONDS",
     type=click.FloatRange(0, 600),
     default=3,
-    help="How long to go on answering after SIGTERM.",
+    help="How long to keep answering after SIGTERM, while /readyz already fails.",
 )
 @click.option(
     "--translate-namespaces",
     metavar="SELECTOR",
     default="",
-    show_default="all",
-    help="Translate annotations only in the namespaces with these labels.",
+    show_default=False,
+    help="Translate annotations and resource names only in the namespaces that match this label selector, "
+    "such as team=vision or 'kubernetes.io/metadata.name in (a,b)'.  [default: all namespaces]",
 )
 @click.option(
     "--template-grace-seconds",
+    metavar="SECONDS",
     type=click.FloatRange(1, 30 * 86400),
     default=600,
-    help="How long a template that it made must be unused before it is deleted.",
+    help="How long a generated ResourceClaimTemplate must be unused before it is deleted.",
 )
 @translation_options(
-    gpu_memory_help="A GPU size for portions, for a pool that may have no nodes, with its nodes' labels. "
-    "Repeatable.",
-    policy_help="The node policy, for its DeviceClasses and resource names. Followed as it changes.",
+    gpu_memory_help="Declare the GPU size of a node pool that can scale to zero, with its nodes' labels, "
+    "such as 80000Mi,pool=h100. Give the memory capacity in its ResourceSlices. Repeatable.  [default: "
+    "only the published sizes]",
+    policy_help="The node policy file. The controller creates its DeviceClasses and translates its "
+    "resource names. Reloaded when it changes.",
     placement="auto",
 )
-@click.option("--plain-claims", is_flag=True, help="Apply --placement to nodes only, with no firstAvailable.")
+@click.option(
+    "--plain-claims",
+    is_flag=True,
+    help="Apply --placement to the choice of node only, and add no firstAvailable to claims. For tools "
+    "that cannot read it.",
+)
 @click.option(
     "--steer-other-pods",
     is_flag=True,
-    help="Have pods without a GPU prefer nodes on which they leave CPU for the free GPUs.",
+    help="Make pods without a GPU prefer nodes without GPUs, and then the nodes with the most CPU left for "
+    "each free GPU.",
 )
 @click.option(
     "--preemption",
     type=click.Choice(["on", "dry-run", "off"], case_sensitive=False),
     default="on",
-    help="Whether to evict pods to make room for one that waits. dry-run only writes events.",
+    help="Whether to evict pods to make room for a pending pod: for its priority, a guarantee, an idle "
+    "timeout or defragmenting. dry-run only writes PreemptionDryRun events.",
 )
-@click.option("--defragment", is_flag=True, help="Also move pods to other GPUs, if a waiting pod then fits.")
+@click.option(
+    "--defragment",
+    is_flag=True,
+    help="Also move pods to other GPUs, by evicting them, when that lets a pending pod fit.",
+)
 @click.option(
     "--preempt-scheduler",
     metavar="NAME",
     multiple=True,
-    help="Let this scheduler's pods evict and be evicted, as the default scheduler's do. Repeatable.",
+    help="Let the pods with this schedulerName preempt and be preempted. Repeatable.  [default: only the "
+    "default scheduler's pods]",
 )
-@click.option("--preempt-kueue", is_flag=True, help="Let pods that Kueue admitted evict and be evicted.")
+@click.option("--preempt-kueue", is_flag=True, help="Let pods that Kueue admitted preempt and be preempted.")
 @click.option("--pod-name", envvar="POD_NAME", default="", hidden=True)
 @click.option("--pod-uid", envvar="POD_UID", default="", hidden=True)
 @log_level_option
 def command(kubeconfig: str | None, log_level: str, **options: Any) -> None:
-    """Run the admission webhooks, one or more replicas a cluster."""
+    """Run the controller, which serves the admission webhooks.
+
+    It translates annotations and resource names to claims, validates claims and enforces budgets. Run two
+    replicas: both answer admission requests, and the elected leader also preempts pods. The Helm chart runs
+    this command for you.
+    """
     with loading_for_good():
         import asyncio
 

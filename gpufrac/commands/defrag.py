@@ -10,15 +10,27 @@ from gpufrac.kubectl import cluster_options, output_option
 
 
 @click.command()
-@click.option("--apply", "applying", is_flag=True, help="Move the pods, one GPU at a time.")
+@click.option(
+    "--apply",
+    "applying",
+    is_flag=True,
+    help="Have the controller move the pods, one GPU at a time, and stop at the first failure. Needs its "
+    "--preemption on, and the right to create ResourceClaims in its namespace.",
+)
 @output_option
 @cluster_options
 def command(applying: bool, output: str, kubeconfig: str | None, context: str | None) -> None:
-    """Show which pods could move to other GPUs, and what would then fit.
+    """Plan moves of pods that would gather free GPU memory.
 
-    If moves would let waiting pods run, it proposes those. Otherwise it proposes moves that leave whole GPUs
-    free. A move is an eviction: the pod's Deployment or StatefulSet starts a new one, in room that is held
-    for it.
+    It proposes the moves that would let pending pods run or, if there are none, moves that would leave whole
+    GPUs free. Without --apply it changes nothing. It needs to list pods in every namespace.
+
+    A move is an eviction: the pod's Deployment or StatefulSet starts a new pod, in room that is held for it
+    on another GPU.
+
+    \b
+    Example:
+      gpufrac defrag --apply
     """
     from dra_driver.cluster.node_filters import read_volumes
     from dra_driver.kube import Kube

@@ -8,14 +8,21 @@ from gpufrac.commands.sandbox import runtime_bin_option, toolkit_bin_option
 from sandbox.host import why_unsupported
 
 
-@click.command(short_help="See gpufrac work, on simulated GPUs.")
+@click.command()
 @toolkit_bin_option
 @runtime_bin_option
 def command(toolkit_bin: str | None = None, runtime_bin: str | None = None) -> None:
-    """Run the examples in a real one-node cluster with simulated GPUs, and show what happens.
+    """See gpufrac work, on simulated GPUs.
 
-    It needs root on x86-64 Linux, and no GPU, Docker or virtual machine. The first run fetches about 250 MB.
-    The cluster is removed at the end, and on Ctrl-C.
+    It runs the examples in a real one-node cluster and shows what happens. The cluster is removed at the end,
+    and on Ctrl-C.
+
+    It needs root on x86-64 Linux, and no GPU, Docker or virtual machine. The first run downloads about 250
+    MB.
+
+    \b
+    Example:
+      sudo gpufrac demo
     """
     if reason := why_unsupported():
         raise GpufracError(f"The demo runs in a sandbox, which cannot start here. {reason}")

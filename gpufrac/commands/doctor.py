@@ -6,7 +6,7 @@ from gpufrac.doctor.options import finish, host_root_option, node_options, refus
 from gpufrac.kubectl import cluster_options, namespace_option, output_option
 
 
-@click.command(short_help="Check that a cluster, or this machine, is set up for gpufrac.")
+@click.command()
 @cluster_options
 @namespace_option
 @node_options
@@ -23,11 +23,20 @@ def command(
     host_root: Path | None,
     output: str,
 ) -> None:
-    """Check the cluster's version, gates, schedulers, classes, webhooks and GPUs, and say how to fix them.
+    """Check that a cluster or a node is set up for gpufrac.
 
-    With --node, check this machine's driver, cgroups, container runtime and MPS instead.
+    It checks the cluster's version, feature gates, schedulers, DeviceClasses, webhooks, quotas and GPUs, and
+    gives a fix for each problem. It changes nothing: it makes only dry runs, in the namespace of -n.
 
-    It changes nothing; -n says where its dry runs go. Exits 1 if a check fails.
+    With --node it checks this machine's NVIDIA driver, cgroups, container runtime and MPS instead. Only then
+    do --driver-root, --cgroup-backend, --state-dir and --host-root apply. In the plugin's pod, the first
+    three default to the plugin's own.
+
+    Exits 1 if a check fails, and 0 after warnings or skipped checks.
+
+    \b
+    Example:
+      kubectl -n gpufrac exec daemonset/gpufrac-plugin -- gpufrac doctor --node
     """
     from dra_driver.kube import Kube
     from gpufrac.doctor.cluster_checks import check_cluster

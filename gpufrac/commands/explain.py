@@ -22,10 +22,17 @@ def command(
     context: str | None,
     name: str | None = None,
 ) -> None:
-    """Say what POD asked for and got or, if it waits, why, and the fix.
+    """Say what a pod asked for and got, or why it is pending.
 
-    POD is a name, NAMESPACE/NAME as `status` prints it, or a workload, such as deploy/web, sts/db or
-    job/train. Of a workload's pods, one in each state is explained.
+    For a pod that is pending or failing, it gives the cause and the fix, and still exits 0. Scripts should
+    match on `reason` in the JSON, since messages may change.
+
+    POD is a name, NAMESPACE/NAME, or a workload: deploy/NAME, sts/NAME, job/NAME, ds/NAME or rs/NAME. For a
+    workload it explains one pod in each state, up to five, with those in trouble first.
+
+    \b
+    Example:
+      gpufrac explain deploy/web -n shop
     """
     from dra_driver.kube import Kube
     from gpufrac.explain.fetch import read_pod

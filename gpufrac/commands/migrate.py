@@ -12,20 +12,28 @@ from gpufrac.translation_options import request_options
 
 @click.group("migrate")
 def command() -> None:
-    """Prepare a move from KAI's fractions, HAMi or NVIDIA's device plugin."""
+    """Prepare a move from KAI, HAMi or NVIDIA's device plugin.
+
+    It changes nothing, and gpufrac need not be installed in the cluster.
+    """
 
 
 @command.command()
 @click.argument("paths", metavar="[PATH...]", nargs=-1)
 @request_options(
-    gpu_memory_help="The memory that a GPU offers, with any labels of its nodes. Repeatable. "
-    "Default: what the cluster's nodes have.",
-    policy_help="The node policy. Default: the device plugin's configuration, if just one is found.",
+    gpu_memory_help="The memory that a GPU offers, with any labels of its nodes, such as "
+    "80000Mi,pool=h100. Repeatable. In a cluster, the sizes on its nodes count too.",
+    policy_help="The node policy file that gpufrac will have.  [default: the device plugin's "
+    "configuration, if just one is found]",
 )
 @click.option(
-    "-n", "--namespace", metavar="NAME", shell_complete=complete_names("namespaces"), help="Default: all."
+    "-n",
+    "--namespace",
+    metavar="NAME",
+    shell_complete=complete_names("namespaces"),
+    help="Check only this namespace of the cluster.  [default: all namespaces]",
 )
-@click.option("-A", "--all-namespaces", is_flag=True, help="Look in every namespace, as it does without -n.")
+@click.option("-A", "--all-namespaces", is_flag=True, help="Check every namespace. Overrides -n.")
 @output_option
 @cluster_options
 def check(
@@ -42,11 +50,21 @@ def check(
     kubeconfig: str | None,
     context: str | None,
 ) -> None:
-    """Say what would become of each GPU workload, quota and configuration after the move.
+    """Say what a move to gpufrac would change or block.
 
-    Each is unchanged, changed or blocked. It reads each PATH, which is a folder, a file or - for standard
-    input, or else the current cluster, and changes nothing. Give it the options that the controller will
-    have. The exit status is 1 if anything is blocked.
+    It reports each GPU workload, quota and configuration as unchanged, changed or blocked, and changes
+    nothing. Give it the options that the controller will have. It judges each request alone, and does not say
+    whether all fit at once.
+
+    PATH is a file, a folder, or - for standard input. In a folder it reads each .yaml, .yml and .json file
+    outside hidden folders. A file may hold 16 MiB and 1,500,000 values. Without a PATH it reads the current
+    cluster.
+
+    Exits 1 if anything is blocked.
+
+    \b
+    Example:
+      gpufrac migrate check --translate-hami --gpu-memory 80000Mi apps/
     """
     from controller.translation.claims.fleet import Fleet, parse_declared_size
     from controller.translation.claims.near_misses import nominal_sizes

@@ -11,19 +11,25 @@ from gpufrac.daemon import (
 )
 
 
-@click.command(short_help="Supervise a GPU node's MPS daemon.")
+@click.command()
 @driver_root_option
 @dev_root_option
 @state_dir_option
-@click.option("--check", is_flag=True, help="Only exit 0 if the daemon is ready, and otherwise say why not.")
+@click.option(
+    "--check",
+    is_flag=True,
+    help="Start nothing. Exit 0 if the daemon is ready, or else say why not and exit 1.",
+)
 @log_level_option
 def command(
     driver_root: Path | None, state_dir: Path, check: bool, log_level: str, dev_root: Path | None = None
 ) -> None:
-    """Keep one NVIDIA MPS daemon running on this node, for sm-sharing and burst.
+    """Run and supervise a GPU node's MPS daemon.
 
-    Stopping it ends the GPU work of every sm-sharing container on the node. Needs root, and the host's
-    processes.
+    sm-sharing and burst need NVIDIA's MPS daemon. Stopping this command ends the GPU work of every sm-sharing
+    container on the node.
+
+    It needs root and the host's PID namespace. The Helm chart runs this command for you.
     """
     from kubelet_plugin.mps.layout import Layout
 

@@ -9,15 +9,15 @@ from gpufrac.kubectl import INTERRUPTED, make_console
 
 
 @click.command(
-    short_help="Try gpufrac on this machine's GPUs, and write a report to send on.",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.option(
     "--report",
     type=click.Path(dir_okay=False, readable=False, path_type=Path),
-    help="Where to write it.  [default: gpufrac-node-check-TIME.txt]",
+    help="The file to write the report to. If that fails, the report goes to standard output.  [default: "
+    "gpufrac-node-check-TIME.txt]",
 )
-@click.option("--gpu", help="The index or UUID of the GPU to try.  [default: an idle one]")
+@click.option("--gpu", metavar="INDEX|UUID", help="The GPU to try.  [default: an idle one]")
 @machine_options
 @host_root_option
 def command(
@@ -28,13 +28,21 @@ def command(
     state_dir: Path | None,
     host_root: Path | None,
 ) -> None:
-    """Run the plugin's start-up on this machine, try its limits and MPS, and test the simulator's guesses.
+    """Try gpufrac on this machine's GPUs, and write a report.
 
-    It needs no cluster and no network, and changes no setting of a GPU. It fills one idle GPU for a moment,
-    and leaves a GPU that is in use alone. It can try the most as root on the host.
+    It runs the plugin's start-up and the checks of `doctor --node` and `selftest --node`. It also tests the
+    guesses that gpufrac's simulator makes about the NVIDIA driver. It needs no cluster and no network, and
+    can try the most as root on the host.
 
-    Exits 0 if gpufrac would work here, 1 if not, and 3 if too little could be tried to tell. A refuted guess
-    is no fault of the machine, and does not change the status.
+    It changes no GPU setting and leaves a GPU that is in use alone, but it fills one idle GPU for a moment.
+    Cordon a cluster's node first.
+
+    Exits 0 if gpufrac would work here, 1 if it would not, 3 if too little could be tried to tell, and 130
+    after Ctrl-C. A refuted guess is no fault of the machine, and does not change the status.
+
+    \b
+    Example:
+      sudo gpufrac nodecheck --gpu 0
     """
     from rich.text import Text
 

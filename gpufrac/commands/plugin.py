@@ -25,99 +25,169 @@ def _parse_xids(text: str) -> frozenset[int]:
     return frozenset(map(int, words))
 
 
-@click.command(short_help="Run the kubelet plugin on a GPU node.")
-@click.option("--node-name", required=True, envvar="NODE_NAME", show_envvar=True, help="This node's name.")
-@click.option("--kubeconfig", help="A kubeconfig file.  [default: $KUBECONFIG, or the pod's service account]")
-@click.option("--namespace", default=Settings.namespace, help="The controller's namespace.")
-@click.option("--policy", type=PATH, help="A file that says how each GPU is shared. Changes are picked up.")
+@click.command()
+@click.option(
+    "--node-name",
+    metavar="NAME",
+    required=True,
+    envvar="NODE_NAME",
+    show_envvar=True,
+    help="The name of this machine's Node object.",
+)
+@click.option(
+    "--kubeconfig",
+    metavar="FILE",
+    help="The kubeconfig file to use.  [default: $KUBECONFIG, or the pod's service account]",
+)
+@click.option(
+    "--namespace",
+    metavar="NAME",
+    default=Settings.namespace,
+    help="The namespace that gpufrac's controller runs in.",
+)
+@click.option(
+    "--policy",
+    metavar="FILE",
+    type=PATH,
+    help="The node policy file, which says how each GPU is shared. Reloaded when it changes.  [default: "
+    "every GPU has the default settings]",
+)
 @click.option(
     "--time-sliced-burst/--no-time-sliced-burst",
     default=Settings.time_sliced_burst,
-    help="Let time-sliced containers burst. They all get the MPS daemon's control socket, so any of them "
-    "could stop it for the whole node.",
+    help="Let time-sliced containers use memory above their request, up to their limit. They all get the "
+    "MPS daemon's control socket, so any of them could stop MPS for the whole node.",
 )
 @click.option(
     "--allow-unenforced",
     is_flag=True,
-    help="Offer time-slicing on GPUs that cannot limit a container's memory, as memoryEnforcement: none.",
+    help="Offer time-slicing, with no memory limit at all, on GPUs whose driver cannot limit a container. "
+    "They are published with memoryEnforcement: none.",
 )
 @click.option(
     "--mig",
     is_flag=True,
-    help="Publish the MIG instances that exist, as the class mig-device. Nothing else may serve them.",
+    help="Publish the node's existing MIG instances, for the DeviceClass mig-device. No other plugin may "
+    "serve them.",
 )
 @click.option(
     "--restart-evicted/--no-restart-evicted",
     default=Settings.restart_evicted,
-    help="Restart a container that has lost its GPU context. It gets an event either way.",
+    help="Restart a container that has lost its GPU context, because its memory was reclaimed or MPS "
+    "stopped. Its pod gets an event either way.",
 )
 @click.option(
     "--fallback-slots",
+    metavar="N",
     type=click.IntRange(1, MOST_FALLBACK_SLOTS),
     default=Settings.fallback_slots,
-    help="Slots for each GPU where the cluster has no consumable capacity.",
+    help="How many equal slots to publish each GPU as, if the DRAConsumableCapacity feature gate is off.",
 )
 @click.option(
     "--health-recovery-seconds",
+    metavar="SECONDS",
     type=click.FloatRange(min=1),
     default=Settings.health_recovery_seconds,
-    help="How long a sick GPU must show no fault before it takes shares again.",
+    help="How long an unhealthy GPU must show no fault before it takes new pods again.",
 )
 @click.option(
     "--idle-after-seconds",
+    metavar="SECONDS",
     type=click.FloatRange(min=1),
     default=Settings.idle_after_seconds,
-    help="How long a share must use no compute before its claim's status says that it is idle.",
+    help="How long a share must use no compute before its claim's status reports it as idle.",
 )
 @click.option(
     "--application-xids",
     type=_parse_xids,
     metavar="XID,...",
     default=",".join(map(str, sorted(Settings.application_xids))),
-    help="The Xids that do not make a GPU unhealthy, unless the driver then asks for a reset.",
+    help="The Xid errors to count as an application's fault. They leave a GPU healthy, unless the driver "
+    "then asks for a reset.",
 )
 @click.option(
     "--wait-for-fabric/--no-wait-for-fabric",
     default=Settings.wait_for_fabric,
-    help="Withhold a GPU on an NVSwitch until the fabric manager has registered it.",
+    help="Do not offer a GPU on an NVSwitch until the fabric manager has registered it.",
 )
 @driver_root_option
-@click.option("--host-driver-root", type=PATH, help="The same place on the host.  [default: --driver-root]")
+@click.option(
+    "--host-driver-root",
+    metavar="DIR",
+    type=PATH,
+    help="The path of --driver-root on the host.  [default: the same path]",
+)
 @dev_root_option
-@click.option("--nvidia-ctk", type=PATH, help="That program.  [default: in the driver root, or on PATH]")
-@click.option("--nvidia-cdi-hook", type=PATH, help="That program on the host.  [default: beside nvidia-ctk]")
+@click.option(
+    "--nvidia-ctk",
+    metavar="FILE",
+    type=PATH,
+    help="The path of nvidia-ctk, as this process sees it.  [default: found in the driver root, on PATH, "
+    "or in the GPU Operator's toolkit]",
+)
+@click.option(
+    "--nvidia-cdi-hook",
+    metavar="FILE",
+    type=PATH,
+    help="The path of nvidia-cdi-hook on the host.  [default: beside nvidia-ctk]",
+)
 @click.option(
     "--cgroup-backend",
     type=click.Choice(BACKENDS, case_sensitive=False),
-    help="The controller that the NVIDIA driver uses, taken on trust.  [default: detected and checked]",
+    help="The cgroup controller in which the NVIDIA driver keeps limits. Naming one skips the checks of "
+    "the node's cgroups.  [default: detected]",
 )
-@click.option("--kubelet-dir", type=PATH, default=Settings.kubelet_dir, help="The kubelet's root directory.")
+@click.option(
+    "--kubelet-dir",
+    metavar="DIR",
+    type=PATH,
+    default=Settings.kubelet_dir,
+    help="The kubelet's root directory (its --root-dir).",
+)
 @click.option(
     "--hook-dir",
+    metavar="DIR",
     type=PATH,
-    help="Where to put the hook that the container runtime runs: a directory at the same path on the host, "
-    "and not mounted noexec.  [default: the plugin's directory under --kubelet-dir]",
+    help="Where to install the hook that the container runtime runs. It must have the same path on the "
+    "host, and not be mounted noexec.  [default: the plugin's directory under --kubelet-dir]",
 )
-@click.option("--cdi-dir", type=PATH, default=Settings.cdi_dir, help="Where the runtime reads CDI specs.")
+@click.option(
+    "--cdi-dir",
+    metavar="DIR",
+    type=PATH,
+    default=Settings.cdi_dir,
+    help="The directory from which the container runtime reads CDI specs.",
+)
 @state_dir_option
 @click.option(
     "--mps-shm-dir",
+    metavar="DIR",
     type=PATH,
     default=Settings.mps_shm_dir,
-    help="The host directory that `gpufrac mps` has as /dev/shm. Before r615, MPS clients get it as theirs.",
+    help="The host directory that `gpufrac mps` has as /dev/shm. With a driver before r615, MPS clients "
+    "get it as their /dev/shm too.",
 )
-@click.option("--status-address", default="", help="The address for --status-port.  [default: all]")
+@click.option(
+    "--status-address",
+    metavar="IP",
+    default="",
+    help="The address on which --status-port listens.  [default: all addresses]",
+)
 @click.option(
     "--status-port",
+    metavar="PORT",
     type=click.IntRange(0, 65535),
     default=Settings.status_port,
-    help="The port for /readyz, /healthz and /metrics.",
+    help="The HTTP port of /readyz, /healthz and /metrics.",
 )
 @log_level_option
 def command(kubeconfig: str | None, log_level: str, **options: Any) -> None:
-    """Publish this node's GPUs, prepare claims for the kubelet, and limit each container's GPU memory.
+    """Run the kubelet plugin on a GPU node.
 
-    Needs root, and the host's processes and cgroups.
+    It publishes the node's GPUs as ResourceSlices, prepares claims for the kubelet, and limits each
+    container's GPU memory.
+
+    It needs root, and the host's PID namespace and cgroups. The Helm chart runs this command for you.
     """
     _leave_out_charset_detection()
     with loading_for_good():

@@ -20,17 +20,27 @@ from gpufrac.kubectl import output_option, print_json
 
 @click.group("policy")
 def command() -> None:
-    """Check or convert a node policy file, which says how each GPU is shared."""
+    """Check or convert a node policy file.
+
+    A node policy says how each GPU is shared. These commands need no cluster.
+    """
 
 
 @command.command()
 @click.argument("file", type=click.Path(allow_dash=True, readable=False))
 @output_option
 def check(file: str, output: str) -> None:
-    """Print what FILE means, or its first mistake. No cluster is needed.
+    """Print what a policy file means, or its first mistake.
 
-    FILE is a SharingPolicy or the configuration of NVIDIA's device plugin; - is standard input. That
-    configuration may be inside its ConfigMap, Helm's values or a HelmRelease.
+    It lists the rules, tiers, resource names and DeviceClasses. For a mistake it gives the line and the fix,
+    and exits 1.
+
+    FILE is a SharingPolicy or a configuration of NVIDIA's device plugin, of up to 1 MiB, or - for standard
+    input. The configuration may be inside its ConfigMap, Helm values or a HelmRelease.
+
+    \b
+    Example:
+      gpufrac policy check policy.yaml
     """
     policy = _read(file)
     if output == "json":
@@ -44,14 +54,19 @@ def check(file: str, output: str) -> None:
 @click.option(
     "--default",
     metavar="PROFILE",
-    help="The profile of nodes without the label nvidia.com/device-plugin.config, or '' for none. "
-    "Default: what FILE says.",
+    help="The profile for nodes without that label, or '' for none.  [default: the one that FILE implies]",
 )
 def convert(file: str, default: str | None) -> None:
-    """Print the SharingPolicy for a configuration of NVIDIA's device plugin.
+    """Print a device plugin configuration as a SharingPolicy.
 
-    FILE is that configuration, its ConfigMap, the values of the plugin's or the GPU Operator's chart, or a
-    HelmRelease; - is standard input. Each profile becomes rules for the nodes that have its label.
+    Each profile becomes rules for the nodes whose label nvidia.com/device-plugin.config names it.
+
+    FILE is the configuration of NVIDIA's device plugin, its ConfigMap, the values of the plugin's or the GPU
+    Operator's chart, a HelmRelease or an Argo CD Application, of up to 1 MiB, or - for standard input.
+
+    \b
+    Example:
+      gpufrac policy convert time-slicing-configmap.yaml --default small
     """
     from controller.translation.files.manifests import as_yaml
 
@@ -61,7 +76,14 @@ def convert(file: str, default: str | None) -> None:
 
 @command.command()
 def schema() -> None:
-    """Print the JSON schema of the policy file."""
+    """Print the JSON schema of the policy file, for editors.
+
+    The schema describes the usual spelling. `gpufrac policy check` has the last word on what is valid.
+
+    \b
+    Example:
+      gpufrac policy schema > policy.schema.json
+    """
     print_json(policy_schema())
 
 

@@ -6,17 +6,32 @@ from dra_driver.durations import parse_duration
 from gpufrac.kubectl import cluster_options, complete_names, namespace_option
 
 
-@click.command(short_help="Change a running container's GPU memory, with no restart.")
+@click.command()
 @click.argument("pod", shell_complete=complete_names("pods"))
-@click.option("-c", "--container", metavar="NAME", help="Default: the one container that has a claim.")
-@click.option("--request", metavar="SIZE", help="The memory that it is guaranteed on each of its GPUs.")
+@click.option(
+    "-c",
+    "--container",
+    metavar="NAME",
+    help="The container to resize.  [default: the only one that has a claim]",
+)
+@click.option(
+    "--request",
+    metavar="SIZE",
+    help="The memory that it is guaranteed on each of its GPUs, such as 24Gi.  [default: unchanged]",
+)
 @click.option(
     "--limit",
     metavar="SIZE",
-    help="The memory that it may burst to. Default: the request, unless its limit is above that already.",
+    help="The memory that it may burst to, such as 32Gi.  [default: the new request, unless it already "
+    "bursts higher]",
 )
 @click.option(
-    "--timeout", metavar="TIME", type=parse_duration, default="30s", help="How long to wait for the node."
+    "--timeout",
+    metavar="TIME",
+    type=parse_duration,
+    default="30s",
+    help="How long to wait for the resize, such as 2m. After that the command exits 1, but the resize may "
+    "still go ahead.",
 )
 @namespace_option
 @cluster_options
@@ -30,13 +45,18 @@ def command(
     kubeconfig: str | None,
     context: str | None,
 ) -> None:
-    """Raise or lower a running container's GPU memory, as in `gpufrac resize trainer --request 24Gi`.
+    """Change a running container's GPU memory, with no restart.
 
-    It returns once the NVIDIA driver has the new limit. A share never goes below the size that it started
+    POD is a name or NAMESPACE/NAME. Give --request, --limit or both. It returns once the NVIDIA driver has
+    the new limit, and exits 1 if the resize is refused. A share never goes below the size that it started
     with, or below what it uses now.
 
     A program that sized itself at its start, as vLLM does, does not grow by itself. A pod that replaces this
     one gets the size in its template, so change that too.
+
+    \b
+    Example:
+      gpufrac resize trainer --request 24Gi
     """
     from dra_driver.kube import Kube
     from dra_driver.resize_annotations import make_ask

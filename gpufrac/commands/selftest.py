@@ -6,19 +6,27 @@ from gpufrac.doctor.options import finish, node_options, refuse_misplaced_option
 from gpufrac.kubectl import INTERRUPTED, cluster_options, make_console, namespace_option, output_option
 
 
-@click.command(short_help="Try whether memory limits, burst and MPS really hold.")
+@click.command()
 @cluster_options
 @namespace_option
-@click.option("--image", help="An image with a shell and gpu-alloc.  [default: the plugin's]")
+@click.option(
+    "--image",
+    metavar="IMAGE",
+    help="The image of the test pods, which needs a shell and gpu-alloc. Give gpufrac's own if you may not "
+    "list pods in every namespace.  [default: the running plugin's]",
+)
 @click.option(
     "--timeout",
     type=click.IntRange(1, 3600),
     default=180,
     metavar="SECONDS",
-    help="How long to wait for a pod.",
+    help="How long to wait for each test pod.",
 )
 @click.option(
-    "--gpu", help="An index or a UUID; in a cluster also NODE or NODE/INDEX.  [default: an idle one]"
+    "--gpu",
+    metavar="GPU",
+    help="The GPU to test: an index or a UUID, or in a cluster also NODE or NODE/INDEX.  [default: an idle "
+    "one, if there is one]",
 )
 @node_options
 @output_option
@@ -35,12 +43,20 @@ def command(
     state_dir: Path | None,
     output: str,
 ) -> None:
-    """Run short pods, and report whether their limits, their view of the GPU, burst and MPS hold.
+    """Test that memory limits, burst and MPS hold on real GPUs.
 
-    With --node, try this machine's driver directly instead, and report how it behaves.
+    For each compute mode it runs up to three short pods on one GPU. Choose a namespace whose budget, if it
+    has one, has room for a whole GPU.
 
-    It uses only memory that is free, changes no setting of a GPU, and removes what it made, after Ctrl-C too.
-    Exits 1 if a check fails.
+    With --node it tests this machine's driver directly, without Kubernetes. Only then do --driver-root,
+    --cgroup-backend and --state-dir apply.
+
+    It uses only free memory, changes no GPU setting, and removes what it made, after Ctrl-C too. Exits 1 if a
+    check fails or no memory limit could be tested, and 130 after Ctrl-C.
+
+    \b
+    Example:
+      gpufrac selftest -n my-team --gpu node-a/0
     """
     from rich.text import Text
 

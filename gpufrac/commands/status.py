@@ -16,9 +16,9 @@ from gpufrac.kubectl import cluster_options, complete_names, output_option, watc
     "--namespace",
     metavar="NAME",
     shell_complete=complete_names("namespaces"),
-    help="Name only this namespace's shares. The bars still show all.",
+    help="List only this namespace's pods. The bars still show every share.  [default: all namespaces]",
 )
-@click.option("-A", "--all-namespaces", is_flag=True, help="Name every namespace's shares, as by default.")
+@click.option("-A", "--all-namespaces", is_flag=True, help="List every namespace's pods. Overrides -n.")
 @watch_option
 @output_option
 @cluster_options
@@ -31,7 +31,17 @@ def command(
     kubeconfig: str | None,
     context: str | None,
 ) -> None:
-    """Show each GPU, who is on it, the largest fraction that still fits, and who waits and why."""
+    """Show each GPU, the pods on it and what still fits.
+
+    Budgets, guarantees and reserved tiers follow the GPUs. Last come the pending pods, each with its reason.
+    Name one or more NODEs to see only their GPUs.
+
+    ALLOCATED is the sum of a GPU's requests. FITS is the largest fraction that it would take now.
+
+    \b
+    Example:
+      gpufrac status node-a --watch
+    """
     from dra_driver.cluster.snapshot import Snapshot
     from dra_driver.kube import Kube
     from gpufrac.cluster.fetch import read_snapshot

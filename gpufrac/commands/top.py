@@ -11,15 +11,22 @@ from gpufrac.kubectl import cluster_options, complete_names, namespace_options, 
 
 @click.command()
 @click.argument("pods", metavar="[POD]...", nargs=-1, shell_complete=complete_names("pods"))
-@click.option("-l", "--selector", metavar="LABELS", help="Only pods with these labels, such as app=web.")
-@click.option("--node", metavar="NAME", shell_complete=complete_names("nodes"), help="Only this node's pods.")
+@click.option(
+    "-l",
+    "--selector",
+    metavar="SELECTOR",
+    help="Show only the pods that match this label selector, such as app=web.",
+)
+@click.option(
+    "--node", metavar="NAME", shell_complete=complete_names("nodes"), help="Show only the pods on this node."
+)
 @click.option(
     "--sort-by",
     type=click.Choice(
         ["name", "node", "request", "used", "peak", "unused", "sm", "idle"], case_sensitive=False
     ),
     default="name",
-    help="Figures go from the largest down. unused is the request less the peak.",
+    help="The column to sort by. Numbers sort from the largest down. unused is the request minus the peak.",
 )
 @namespace_options
 @watch_option
@@ -28,10 +35,15 @@ from gpufrac.kubectl import cluster_options, complete_names, namespace_options, 
     "--idle",
     metavar="TIME",
     type=parse_duration,
-    help="Only shares that have used no compute for this long, such as 2h.",
+    help="Show only the shares that have used no compute for this long, such as 2h, and the memory that "
+    "they hold.",
 )
 @click.option(
-    "--status-port", type=click.IntRange(1, 65535), default=9410, help="The plugins' --status-port."
+    "--status-port",
+    metavar="PORT",
+    type=click.IntRange(1, 65535),
+    default=9410,
+    help="The plugins' --status-port, from which it reads their metrics through the API server.",
 )
 @cluster_options
 def command(
@@ -48,11 +60,17 @@ def command(
     node: str | None = None,
     sort_by: str = "name",
 ) -> None:
-    """Show each container's GPU use against its request and limit.
+    """Show containers' GPU use against their requests and limits.
 
-    POD is a name, or a pattern such as 'web-*'.
+    POD is a name, or a pattern such as 'web-*'. Without one, it shows every pod in the namespace that has a
+    share.
 
-    SUGGESTED is 15% above the peak since the container or its node's plugin started. ? is unknown.
+    SUGGESTED is a request 15% above the peak that was sampled since the container or its node's plugin
+    started. A ? means unknown, and never zero.
+
+    \b
+    Example:
+      gpufrac top -A --sort-by unused
     """
     from dra_driver.kube import PODS, Kube
     from gpufrac.cluster.fetch import read_usage

@@ -17,19 +17,30 @@ from gpufrac.translation_options import translation_options
 @click.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @translation_options(
-    gpu_memory_help="The memory that a GPU offers, for portions, with any labels of its nodes. Repeatable. "
-    "Default: the current cluster's.",
-    policy_help="A node policy, to translate its resource names.",
+    gpu_memory_help="The memory that a GPU offers, with any labels of its nodes, such as "
+    "80000Mi,pool=h100. Give the capacity in its ResourceSlice: 80000Mi for an 80 GB H100. Only portions "
+    "and --fallback-slots need it. Repeatable.  [default: read from the current cluster]",
+    policy_help="Translate the resource names of this node policy file. The controller needs the same "
+    "policy, to create their DeviceClasses.",
     placement="none",
 )
 @click.option(
     "--fallback-slots",
     metavar="N",
     type=click.IntRange(1, MOST_FALLBACK_SLOTS),
-    help="Translate for a cluster without consumable capacity, whose GPUs have N slots.",
+    help="Translate for a cluster whose DRAConsumableCapacity feature gate is off, and whose plugins "
+    "publish each GPU as N slots.",
 )
-@click.option("--strict", is_flag=True, help="Fail on any warning too, and then print no manifest. For CI.")
-@click.option("-o", "--output", type=click.Choice(["yaml", "json"], case_sensitive=False), default="yaml")
+@click.option(
+    "--strict", is_flag=True, help="Treat any warning as an error: print no manifest, and exit 1. For CI."
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Choice(["yaml", "json"], case_sensitive=False),
+    default="yaml",
+    help="The output format: YAML documents, or one JSON List.",
+)
 @cluster_options
 def command(
     files: tuple[str, ...],
@@ -47,10 +58,21 @@ def command(
     context: str | None,
     translate_mig: bool = False,
 ) -> None:
-    """Rewrite manifests with KAI's fraction annotations, or GPU resource names, to use claims.
+    """Rewrite manifests to ask for GPUs through ResourceClaims.
 
-    Each FILE holds YAML or JSON, and - is standard input. Prints the ResourceClaimTemplates and every object,
-    and changes nothing in the cluster.
+    It translates KAI's fraction annotations and, with the options below, GPU resource names. It prints every
+    object, each after the ResourceClaimTemplates that it needs, and changes nothing in the cluster. Comments
+    and anchors are not kept.
+
+    FILE is YAML or JSON in UTF-8 or UTF-16, with any number of documents or Lists, or - for standard input.
+    It may hold 16 MiB and 500,000 values, nested 100 deep, and its aliases may repeat 1,000,000 characters.
+
+    Warnings go to standard error. For invalid input it prints no manifest, names each refused object, and
+    exits 1.
+
+    \b
+    Example:
+      helm template app ./chart | gpufrac translate - | kubectl apply -f -
     """
     from controller.advice.files import Advisor
     from controller.translation.claims.fleet import Fleet, parse_declared_size

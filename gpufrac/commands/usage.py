@@ -15,35 +15,52 @@ def _grouping(text: str) -> tuple[str, str | None]:
     return kind.lower(), key or None
 
 
-@click.command(short_help="Report GPU-hours and their cost, from Prometheus.")
+@click.command()
 @click.option(
     "--prometheus",
     metavar="URL",
     required=True,
     envvar="GPUFRAC_PROMETHEUS",
     show_envvar=True,
-    help="The Prometheus that scrapes gpufrac. A bearer token goes in GPUFRAC_PROMETHEUS_TOKEN.",
+    help="The Prometheus that scrapes gpufrac. The URL may hold USER:PASSWORD@. A bearer token goes in "
+    "GPUFRAC_PROMETHEUS_TOKEN, and the path of a CA file in SSL_CERT_FILE.",
 )
 @click.option(
-    "--since", metavar="TIME", default="30d", help="How long ago, or a date such as 2026-03-01 (UTC)."
+    "--since",
+    metavar="TIME",
+    default="30d",
+    help="The start of the period: a time ago, such as 7d, or a date, such as 2026-03, 2026-03-01 or "
+    "2026-03-01T09:00+01:00. A date means its first moment, in UTC unless it has an offset.",
 )
-@click.option("--until", metavar="TIME", show_default="now", help="Likewise. A date means its first moment.")
+@click.option(
+    "--until", metavar="TIME", help="The end of the period, written like --since.  [default: the last scrape]"
+)
 @click.option(
     "--by",
     metavar="namespace|pod|label=KEY",
     type=_grouping,
     default="namespace",
-    help="What a row is. A pod without the label has its namespace's.",
+    help="What to total in each row. A pod without the label counts under its namespace's value. On a "
+    "large cluster, pod is slow without -n.",
 )
-@click.option("-n", "--namespace", metavar="NAME", show_default="all", help="Only this namespace.")
+@click.option(
+    "-n", "--namespace", metavar="NAME", help="Report only this namespace.  [default: all namespaces]"
+)
 @click.option("-A", "--all-namespaces", is_flag=True, hidden=True)
-@click.option("--prices", type=Path, metavar="FILE", help="YAML with the price of an hour of each GPU model.")
+@click.option(
+    "--prices",
+    type=Path,
+    metavar="FILE",
+    help="A YAML file with the hourly price of each GPU model, such as "
+    "{currency: USD, perGpuHour: {H100: 3.50}}.  [default: no costs are shown]",
+)
 @click.option(
     "-o",
     "--output",
     type=click.Choice(["table", "json", "csv", "focus"], case_sensitive=False),
     default="table",
-    help="Format. focus is CSV in the FinOps FOCUS format, and needs --prices.",
+    help="The output format. focus is CSV in the FinOps FOCUS format: it needs --prices, and cannot go "
+    "with -n.",
 )
 def command(
     prometheus: str,
@@ -55,9 +72,17 @@ def command(
     prices: Path | None,
     output: str,
 ) -> None:
-    """Report who booked how many GPU-hours, how much of that they used, and what it cost.
+    """Report GPU-hours and their cost, from Prometheus.
 
-    A GPU-hour is all of one GPU's memory for an hour. A gap in the data is reported on stderr.
+    It says who booked how many GPU-hours, how much of that they used, and what it cost. A GPU-hour is all of
+    one GPU's memory for an hour. It needs no access to the cluster.
+
+    A gap in the data is a warning on standard error, and the exit status stays 0. A period with no data at
+    all is an error.
+
+    \b
+    Example:
+      gpufrac usage --prometheus http://localhost:9090 --by label=team
     """
     from gpufrac.output.layout import renderable
     from gpufrac.usage import totals

@@ -6,7 +6,10 @@ from click.decorators import FC
 from gpufrac.kubectl import cluster_options, complete_names
 
 reason_option = click.option(
-    "--reason", default="", metavar="TEXT", help="Why, such as a ticket's number. `gpufrac status` shows it."
+    "--reason",
+    default="",
+    metavar="TEXT",
+    help="A note for administrators, such as a ticket number. `gpufrac status` and `gpufrac doctor` show it.",
 )
 
 

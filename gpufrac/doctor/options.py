@@ -22,14 +22,16 @@ _CLUSTER_ONLY = ("kubeconfig", "context", "namespace", "image", "timeout")
 
 host_root_option = click.option(
     "--host-root",
+    metavar="DIR",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="Where this process sees the machine's files.  [default: those of process 1]",
+    help="Where the host's / is mounted, for reading the container runtime's configuration.  [default: the "
+    "root of process 1]",
 )
 
 
 def node_options(command: FC) -> FC:
     """Passes `node: bool`, and those of `machine_options`."""
-    node = click.option("--node", is_flag=True, help="This machine, without Kubernetes. Needs root.")
+    node = click.option("--node", is_flag=True, help="Check this machine instead of a cluster. Needs root.")
     return node(machine_options(command))
 
 
@@ -38,9 +40,12 @@ def machine_options(command: FC) -> FC:
     backend = click.option(
         "--cgroup-backend",
         type=click.Choice(BACKENDS, case_sensitive=False),
-        help="As for the plugin.  [default: detected and checked]",
+        help="The plugin's --cgroup-backend: the cgroup controller in which the NVIDIA driver keeps "
+        "limits.  [default: detected]",
     )
-    state_dir = click.option("--state-dir", type=PATH, help=f"The plugin's.  [default: {STATE_DIR}]")
+    state_dir = click.option(
+        "--state-dir", metavar="DIR", type=PATH, help=f"The plugin's --state-dir.  [default: {STATE_DIR}]"
+    )
     return driver_root_option(backend(state_dir(command)))
 
 
