@@ -15,6 +15,7 @@ from dra_driver.names import DRIVER, Mode, object_name
 from dra_driver.top_ups import TopUp
 
 ANNOTATION = f"{DRIVER}/approvals"
+"""Written by the controller on the Lease `NODE-modes`: the allocations that it has approved on that node."""
 FORMAT = 1
 # Ends each refusal that is only about who else is on the GPU. The guard makes those checks last.
 CONFLICT_ENDING = "the scheduler will look for another GPU"

@@ -20,9 +20,11 @@ from dra_driver.shares import read_grants
 from dra_driver.sizes import MIB, ambiguity_of, parse_size, round_up_to_mib
 
 BUDGET_ANNOTATION = f"{DRIVER}/memory-budget"
+"""On a Namespace: the most GPU memory that it may claim, such as `320Gi`."""
 GUARANTEE_ANNOTATION = f"{DRIVER}/memory-guarantee"
-# The controller puts it on a claim that waits, and that must keep no other out of the budget meanwhile.
+"""On a Namespace: the GPU memory that it can take back from namespaces that hold more than theirs."""
 SET_ASIDE_ANNOTATION = f"{DRIVER}/budget-set-aside"
+"""Written by the controller on a claim that cannot be placed, and so keeps no other out of the budget."""
 
 _MOST_CACHED = 4096
 _NEARLY_A_SIZE = re.compile(r"([0-9]{1,7}(?:\.[0-9]{1,3})?)\s*(?:([gt])b?|(m)b|(g)ig\w*|)", re.IGNORECASE)

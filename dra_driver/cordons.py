@@ -4,6 +4,7 @@ from dra_driver.kube import Json
 from dra_driver.names import DRIVER
 
 _PREFIX = f"cordon.{DRIVER}/"
+"""On a Node, followed by a device's name: cordons that GPU. The value is the reason."""
 
 
 def cordon_annotation(gpu: str) -> str:

@@ -23,15 +23,25 @@ from dra_driver.sharing import DEFAULT_TIER
 from dra_driver.sizes import MIB, parse_quantity
 
 UNHEALTHY_TAINT = f"{DRIVER}/unhealthy"
+"""Written by the plugin on a ResourceSlice: a `NoSchedule` taint on an unhealthy device. Its value is the
+fault.
+"""
 WITHHELD_REASON = f"{DRIVER}/withheld-reason"
+"""Written by the plugin on a ResourceSlice: the reason why its GPU is not on offer."""
 WITHHELD_MESSAGE = f"{DRIVER}/withheld-message"
-# What a closed GPU's slice would list.
+"""Written by the plugin on a ResourceSlice: that reason in words, with the fix."""
 CLOSED_DEVICES = f"{DRIVER}/closed-devices"
-# These two say which GPU an empty slice stands for.
-GPU_INDEX, GPU_UUID = f"{DRIVER}/index", f"{DRIVER}/uuid"
-# The settings of the policy that the GPU takes only once it is idle.
+"""Written by the plugin on a ResourceSlice: the devices that it would list if its GPU were not closed."""
+GPU_INDEX = f"{DRIVER}/index"
+"""Written by the plugin on a ResourceSlice: the index of the GPU that an empty slice stands for."""
+GPU_UUID = f"{DRIVER}/uuid"
+"""Written by the plugin on a ResourceSlice: the UUID of the GPU that an empty slice stands for."""
 PENDING_CHANGE = f"{DRIVER}/pending-change"
+"""Written by the plugin on a ResourceSlice: the settings of the policy that its GPU will take once it is
+idle.
+"""
 POLICY_PROBLEM = f"{DRIVER}/policy-problem"
+"""Written by the plugin on a ResourceSlice: what is wrong with the policy file."""
 # All the annotations that the plugin keeps on a slice.
 NOTES = (
     WITHHELD_REASON,
@@ -51,29 +61,55 @@ class WithheldReason(StrEnum):
 
     # By the administrator's choice, by the hardware's nature, or only for a moment.
     EXCLUDED = "excluded"
+    """The node policy leaves it out."""
     MIG = "mig"
+    """It has MIG on and the plugin does not serve MIG, it has no instance, or this instance shares its memory
+    with another.
+    """
     UNIFIED_MEMORY = "unified-memory"
+    """It shares the host's memory, which cannot be divided."""
     RECONFIGURING = "reconfiguring"
+    """It is taking a new policy, which lasts about 2 s."""
     # The GPU is closed: it keeps its shares, and takes no new one.
     CORDONED = "cordoned"
+    """It is cordoned. `gpufrac uncordon` lifts that."""
     LEAVING = "leaving"
+    """The policy excludes it, and its last pods are still running."""
     RESERVING = "reserving"
+    """The policy puts it in a reserved tier, which it joins when its last pod has ended."""
     # Until somebody repairs the node.
     DRIVER = "driver"
+    """NVML does not load, has not started after 10 s, or shows no GPU. The node then has one empty slice, for
+    the pool `NODE/none`.
+    """
     UNREADABLE = "unreadable"
+    """It does not report its UUID, name, minor number, compute capability, MIG mode or memory."""
     UNHEALTHY = "unhealthy"
+    """It has a fault, and the cluster has no device taints."""
     DEVICE_FILES = "device-files"
+    """`/dev/nvidiactl`, `/dev/nvidia-uvm` or its own device file is missing."""
     FABRIC = "fabric"
+    """The fabric manager has not registered it, so CUDA would not start. Only Hopper and later GPUs report
+    this.
+    """
     TOOLKIT = "toolkit"
+    """`nvidia-ctk` is missing or fails, or the host lacks a file that its CDI spec names."""
     HOOK = "hook"
+    """gpufrac's hook cannot be installed or run, usually because its directory is mounted `noexec`."""
     LIMITS = "limits"
+    """It has refused a container's memory limit, and still does."""
     SETTINGS = "settings"
+    """It has refused the compute mode or the time slice that a claim needs, and still does."""
     NO_MODE = "no-mode"
-    # A pod still has the device files of a MIG instance that stood in its place.
+    """It can enforce none of the modes that the policy allows."""
     STILL_OPEN = "still-open"
-    # The one reason that leaves the slice its devices, for the modes that do without MPS.
+    """A pod still has the device files of a MIG instance that stood in its place. Delete that pod."""
     MPS = "mps"
+    """The MPS daemon has been down for 30 s, or no server starts. The slice keeps its devices for the modes
+    that need no MPS.
+    """
     FEATURE_GATE = "feature-gate"
+    """`DRAConsumableCapacity` was turned off while it had shares."""
 
 
 CLOSURES = (WithheldReason.CORDONED, WithheldReason.LEAVING, WithheldReason.RESERVING)

@@ -52,9 +52,15 @@ class FractionConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", alias_generator=to_camel)
 
     compute_mode: Annotated[Mode, PlainValidator(_mode)] | None = None
+    """Set by the class. A claim that contradicts its class is refused."""
     memory_limit: Annotated[int, PlainValidator(_size)] | None = None
+    """The amount that the container may burst to on each GPU, at most the GPU's capacity. The default is the
+    request.
+    """
     portion_limit: Annotated[Fraction, PlainValidator(_portion)] | None = None
+    """The same as a portion of whichever GPU is allocated, such as `"0.8"`. Give one limit or the other."""
     compute_percent: Annotated[int, PlainValidator(_percent)] | None = None
+    """Under `sm-sharing`, a ceiling on the GPU's SMs for each process, from 1 to 100."""
 
     def limit_on(self, capacity: int) -> int | None:
         """The burst ceiling that this entry sets on a GPU of `capacity` bytes."""

@@ -15,7 +15,9 @@ from dra_driver.sizes import LARGEST_SIZE, MIB, format_size, has_unit, parse_siz
 from dra_driver.wording import comparable
 
 ANNOTATION = f"{DRIVER}/resize"
+"""On a running pod: new sizes by container, such as `{"main": {"request": "24Gi", "limit": "32Gi"}}`."""
 STATUS_ANNOTATION = f"{DRIVER}/resize-status"
+"""Written by the controller on a pod: whether each resize is `InProgress`, `Done` or `Refused`, and why."""
 # In the status, in place of a container's name, when the annotation cannot be read at all.
 WHOLE_POD = "*"
 

@@ -24,15 +24,21 @@ class Cause(StrEnum):
     """Why a resize is refused."""
 
     INVALID = "Invalid"
-    # The share is of a kind that has no size to change, or its node cannot change one.
+    """The annotation cannot be read, or names no container with a share."""
     NOT_RESIZABLE = "NotResizable"
+    """The share is of a kind that has no size to change, or its node cannot change one."""
     BELOW_FIRST_SIZE = "BelowFirstSize"
+    """The request is below the one that the pod started with."""
     BELOW_USE = "BelowUse"
+    """The container uses more than the new limit."""
     NO_ROOM = "NoRoom"
+    """Its GPU has too little free memory, or takes no new shares."""
     OVER_BUDGET = "OverBudget"
-    # By the node's policy, the claim's class, or the administrator's own admission rules.
+    """Its namespace's budget has too little room."""
     FORBIDDEN = "Forbidden"
+    """The node policy, the claim's class or one of the cluster's admission rules forbids it."""
     DRIVER_FAILED = "DriverFailed"
+    """NVIDIA's driver refused the new limit. The old one stays."""
 
 
 class Size(ApiModel):

@@ -12,8 +12,8 @@ from opentelemetry.util.types import AttributeValue
 from dra_driver.claim_context import current_claim
 from dra_driver.names import DRIVER
 
-# On a claim: the W3C traceparent of the translation that made its template.
 TRANSLATION_ANNOTATION = f"{DRIVER}/traceparent"
+"""Written by the controller on a claim: the W3C traceparent of the translation that made its template."""
 
 tracer = trace.get_tracer("gpufrac")
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 
+from dra_driver.event_reasons import EventReason
 from dra_driver.kube import CLAIMS, EVENTS, ApiError, Json, Kube, tolerating
 from dra_driver.names import DRIVER
 from dra_driver.pod_actions import new_event, timestamp
@@ -135,7 +136,7 @@ class Reporter:
             "created as JSON with spaces. Create it with kubectl, with server-side apply or as compact JSON"
         )
         for pod in record.pods:
-            self.warn_pod(pod, "ClaimStatusRefused", message)
+            self.warn_pod(pod, EventReason.CLAIM_STATUS_REFUSED, message)
 
     def _write_status(self, record: Record, claim: Json | None, more: Mapping[int, Json]) -> None:
         if not claim or not _is_allocated(claim, record):

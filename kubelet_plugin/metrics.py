@@ -37,12 +37,20 @@ PREPARE = Operation("prepare", "prepare one claim")
 UNPREPARE = Operation("unprepare", "unprepare one claim")
 HOOK = Operation("hook", "admit a container to one share")
 
-EVICTIONS = Counter("gpufrac_evictions", "Containers that lost their GPU context.", ["reason"])
+EVICTIONS = Counter(
+    "gpufrac_evictions",
+    "Containers that lost their GPU context: reclaimed by a neighbour, or mps_lost.",
+    ["reason"],
+)
 RECLAIMED, MPS_LOST = EVICTIONS.labels("reclaimed"), EVICTIONS.labels("mps_lost")
 LIMITS_RESTORED = Counter("gpufrac_limits_restored", "Memory limits found changed or gone, and set again.")
 MPS_RESTARTS = Counter("gpufrac_mps_restarts", "Times that the plugin saw a new MPS daemon replace another.")
-WITHHELD = Gauge("gpufrac_withheld_gpus", "GPUs that are not on offer, by reason.", ["node", "reason"])
-MPS_READY = Flag("gpufrac_mps_ready", "Whether the node's MPS daemon is ready.")
+WITHHELD = Gauge(
+    "gpufrac_withheld_gpus",
+    "GPUs that are not on offer. A node with no working driver counts as one.",
+    ["node", "reason"],
+)
+MPS_READY = Flag("gpufrac_mps_ready", "1 while the node's MPS daemon is ready.")
 POLICY_VALID = Flag(
     "gpufrac_policy_valid", "0 while the policy file is bad and the last good one is in force."
 )

@@ -7,7 +7,7 @@ from prometheus_client import Gauge
 from controller.budget.accounts import Accounts
 
 _GUARANTEE = Gauge("gpufrac_guarantee_memory_bytes", "A namespace's GPU memory guarantee.", ["namespace"])
-_VALID = Gauge("gpufrac_guarantee_valid", "0 while its guarantee cannot be read.", ["namespace"])
+_VALID = Gauge("gpufrac_guarantee_valid", "0 while a namespace's guarantee cannot be read.", ["namespace"])
 _ALLOCATED = Gauge(
     "gpufrac_namespace_memory_allocated_bytes",
     "The GPU memory allocated to a namespace that has a budget or a guarantee.",

@@ -14,6 +14,7 @@ from dra_driver.names import DRIVER
 from dra_driver.watching import Watcher
 
 ANNOTATION = f"{DRIVER}/budget-approvals"
+"""Written by the controller on the Lease `NAMESPACE-budget`: the claims that it has just approved."""
 _SUFFIX = "-budget"
 
 

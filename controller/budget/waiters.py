@@ -12,6 +12,8 @@ from dra_driver.kube import PODS, Json, Kube
 from dra_driver.names import DRIVER
 
 ANNOTATION = f"{DRIVER}/budget-retry"
+"""Written by the controller on a pod or PodGroup that waits for a budget, so that Kubernetes tries it again.
+"""
 # As long as Cluster Autoscaler waits for a node.
 _TRIED_ENOUGH = timedelta(minutes=15)
 _JUST_NOW = timedelta(minutes=5)

@@ -38,9 +38,19 @@ log = logging.getLogger(__name__)
 MOST_NAMED = 1000
 
 _BUDGET = Gauge("gpufrac_budget_memory_bytes", "A namespace's GPU memory budget.", ["namespace"])
-_USED = Gauge("gpufrac_budget_memory_used_bytes", "What its claims are charged against it.", ["namespace"])
-_VALID = Gauge("gpufrac_budget_valid", "0 while its budget cannot be read.", ["namespace"])
-_REFUSALS = Counter("gpufrac_budget_refusals", "Claims and allocations refused for a budget.", ["namespace"])
+_USED = Gauge(
+    "gpufrac_budget_memory_used_bytes",
+    "What a namespace's claims are charged against its budget.",
+    ["namespace"],
+)
+_VALID = Gauge(
+    "gpufrac_budget_valid",
+    "0 while a namespace's budget cannot be read, and so counts as zero.",
+    ["namespace"],
+)
+_REFUSALS = Counter(
+    "gpufrac_budget_refusals", "Claims and allocations refused for a budget, retries included.", ["namespace"]
+)
 
 
 class Budgets:

@@ -15,10 +15,13 @@ from dra_driver.names import CLASS_OF_MODE, DRIVER, Mode
 from dra_driver.policy import Policy, Resource, resource_class_name, tier_class_name
 from dra_driver.policy.classes import RESERVATION_ANNOTATION, reservation_of, write_reservation
 
-# On the classes that the controller made, which are the only ones that it changes or deletes.
 GENERATED_LABEL = f"{DRIVER}/generated"
-# On a resource's class: how the resource is served, for a controller that starts with a bad file.
+"""Written by the controller on the DeviceClasses that it made, as a label. It changes or deletes no others.
+"""
 RESOURCE_ANNOTATION = f"{DRIVER}/resource"
+"""Written by the controller on a resource name's DeviceClass, for a replica that starts with a bad policy
+file.
+"""
 
 _NO_RESOURCE = "!has(gpu.resourceName)"
 _UNRESERVED = f"{_NO_RESOURCE} && !has(gpu.reserved)"

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 # A ConfigMap's change reaches the replicas up to a minute or two apart. Until then they must not fight.
 PATIENCE_SECONDS = 180.0
 
-_VALID = Gauge("gpufrac_controller_policy_valid", "0 while the policy file is bad")
+_VALID = Gauge("gpufrac_controller_policy_valid", "0 while the controller's policy file is bad.")
 
 
 class PolicyKeeper:

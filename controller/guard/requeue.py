@@ -18,6 +18,9 @@ from dra_driver.kube import CLASSES, Kube, tolerating
 from dra_driver.names import CLASS_OF_MODE, DRIVER
 
 ANNOTATION = f"{DRIVER}/last-refusal"
+"""Written by the controller on a DeviceClass after it refuses an allocation, so that the scheduler retries
+pods.
+"""
 LASTING_SECONDS = 60.0
 
 

@@ -23,7 +23,8 @@ from dra_driver.tracing import TRANSLATION_ANNOTATION, claim_span
 log = logging.getLogger(__name__)
 
 REFUSALS = Counter(
-    "gpufrac_guard_refusals", "Allocations refused because they would mix modes on a GPU, or over-book it."
+    "gpufrac_guard_refusals",
+    "Allocations refused for mixing modes or over-booking a GPU. Some are normal in a burst of pods.",
 )
 
 

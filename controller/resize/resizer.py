@@ -18,6 +18,7 @@ from dra_driver.charges import BUDGET_ANNOTATION
 from dra_driver.cluster.pods import LIVE_PODS
 from dra_driver.devices import PublishedGpu
 from dra_driver.errors import GpufracError
+from dra_driver.event_reasons import EventReason
 from dra_driver.kube import CLAIMS, PODS, ApiError, Json, Kube, tolerating
 from dra_driver.pod_actions import tell_pod
 from dra_driver.resize_annotations import (
@@ -248,8 +249,8 @@ def _refused(asked: dict[str, str], cause: str, why: str) -> Outcome:
 def _event(container: str, outcome: Outcome) -> tuple[str, str, str]:
     whose = "the pod" if container == WHOLE_POD else f"container {container[:63]}"
     if outcome.state is State.DONE:
-        return "Normal", "Resized", f"Resized {whose}. {outcome.message}"
-    return "Warning", "ResizeRefused", f"Cannot resize {whose}. {outcome.message}"
+        return "Normal", EventReason.RESIZED, f"Resized {whose}. {outcome.message}"
+    return "Warning", EventReason.RESIZE_REFUSED, f"Cannot resize {whose}. {outcome.message}"
 
 
 def _as_refusal(error: ApiError) -> RefusedError | None:

@@ -9,6 +9,7 @@ from controller.room.reports import Reports
 from dra_driver.cluster.pods import Pod
 from dra_driver.cluster.snapshot import Snapshot
 from dra_driver.durations import format_duration
+from dra_driver.event_reasons import EventReason
 from dra_driver.room.idle_pods import past_their_timeouts
 from dra_driver.room.settings import Preemption, RoomSettings
 
@@ -63,7 +64,9 @@ class IdleNotices:
                     "needs its GPU memory, so save your work. Any use of the GPU resets the clock."
                 )
                 occasion = idle.since, (now - idle.since - idle.timeout) // _AGAIN_SECONDS
-                yield _Notice(pod, "IdleTimeoutPassed", occasion, message)
+                yield _Notice(pod, EventReason.IDLE_TIMEOUT_PASSED, occasion, message)
         for pod in snapshot.pods.values():
             if pod.idle_timeout and (problem := pod.idle_timeout.problem):
-                yield _Notice(pod, "InvalidIdleTimeout", problem, f"It is ignored, because {problem}.")
+                yield _Notice(
+                    pod, EventReason.INVALID_IDLE_TIMEOUT, problem, f"It is ignored, because {problem}."
+                )

@@ -10,6 +10,7 @@ from dra_driver.cluster.holds import Booking, Hold, Reason, Victim
 from dra_driver.cluster.pods import Pod
 from dra_driver.cluster.snapshot import Snapshot
 from dra_driver.durations import format_duration
+from dra_driver.event_reasons import EventReason
 from dra_driver.kube import Kube
 from dra_driver.pod_actions import tell_pod
 from dra_driver.room.idle_pods import timeout_of
@@ -23,16 +24,18 @@ HOLDS = Gauge("gpufrac_holds", "The holds in force, in the leader.")
 PLANNING = Histogram(
     "gpufrac_room_planning_seconds", "The time to plan for one waiting pod.", buckets=(0.01, 0.1, 0.3, 1, 3)
 )
-_EVICTIONS = Counter("gpufrac_room_evictions", "Pods evicted to make room.", ["reason", "namespace"])
+_EVICTIONS = Counter(
+    "gpufrac_room_evictions", "Pods that this replica evicted to make room.", ["reason", "namespace"]
+)
 _FAILURES = Counter("gpufrac_holds_abandoned", "Holds that were given up before their pods had the room.")
 
 _EVENT_OF = {
-    Reason.IDLE: "IdleReclaimed",
-    Reason.PRIORITY: "Preempted",
-    Reason.RECLAIM: "Reclaimed",
-    Reason.DEFRAGMENT: "Moved",
+    Reason.IDLE: EventReason.IDLE_RECLAIMED,
+    Reason.PRIORITY: EventReason.PREEMPTED,
+    Reason.RECLAIM: EventReason.RECLAIMED,
+    Reason.DEFRAGMENT: EventReason.MOVED,
 }
-_DRY_RUN = "PreemptionDryRun"
+_DRY_RUN = EventReason.PREEMPTION_DRY_RUN
 
 
 class Reports:
@@ -49,7 +52,7 @@ class Reports:
             message += ". No pod may be evicted for it, so it waits there ahead of pods of lower priority."
         else:
             message += ", and no pod has to be evicted."
-        self.tell(waiter, "Normal", "RoomHeld", message)
+        self.tell(waiter, "Normal", EventReason.ROOM_HELD, message)
 
     def would_hold(self, hold: Hold, snapshot: Snapshot) -> None:
         assert hold.waiter
@@ -64,7 +67,12 @@ class Reports:
         _FAILURES.inc()
         log.warning("gave up %s, because %s. %s", hold.name, why, detail)
         if hold.waiter:
-            self.tell(hold.waiter, "Warning", "HoldAbandoned", f"Its room is no longer held, because {why}.")
+            self.tell(
+                hold.waiter,
+                "Warning",
+                EventReason.HOLD_ABANDONED,
+                f"Its room is no longer held, because {why}.",
+            )
 
     @contextmanager
     def evicting(self, victim: Victim, hold: Hold, snapshot: Snapshot) -> Iterator[None]:

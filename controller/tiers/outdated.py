@@ -19,6 +19,7 @@ from dra_driver.watching import Watcher
 log = logging.getLogger(__name__)
 
 ANNOTATION = f"{DRIVER}/refused-for-tier"
+"""Written by the controller on a claim that was refused a reserved GPU, so that the claim is made again."""
 _MOST_AT_ONCE = 100
 
 

@@ -8,24 +8,41 @@ from dra_driver.cluster.idle_timeouts import IDLE_TIMEOUT_ANNOTATION
 from dra_driver.names import DRIVER
 
 PORTION = "gpu-fraction"
+"""On a pod: a portion of a GPU, above 0 and below 1, such as `0.25`."""
 PORTION_LIMIT = "gpu-fraction.limit"
+"""On a pod: the portion that `gpu-fraction` may burst to. The default is no burst."""
 SIZE = "gpu-memory"
+"""On a pod: an amount of GPU memory, with a unit (`16Gi`) or as a number of MiB (`16384`)."""
 SIZE_LIMIT = "gpu-memory.limit"
+"""On a pod: the amount that `gpu-memory` may burst to, with a unit. The default is no burst."""
 DEVICES = "gpu-fraction-num-devices"
+"""On a pod: how many different GPUs each container with a fraction gets, 1 to 32. The default is 1."""
 CONTAINER = "gpu-fraction-container-name"
+"""On a pod: the container that `gpu-memory` or `gpu-fraction` is for. The default is the one that the
+`nvidia.com/container.` keys name, or else the first.
+"""
 # Too common a word to be ours by itself: it counts only beside another key.
 MPS = "mps"
 
 # What follows "nvidia.com/container.<name>." or, for the portion limit, "kai.scheduler/container.<name>.".
 REQUEST = "gpu-memory.request"
+"""On a pod: the memory that this container is guaranteed, such as `40Gi`. The default is its limit."""
 LIMIT = "gpu-memory.limit"
+"""On a pod: the memory that this container may burst to. The default is its request."""
 MODE = "gpu-compute.mode"
+"""On a pod: `time-slicing` (the default, also spelled `time-sharing`) or `sm-sharing`."""
 CONTAINER_PORTION_LIMIT = "gpu-memory.portion.limit"
+"""On a pod: the same as `gpu-fraction.limit`, for this container."""
 NVIDIA, KAI = "nvidia.com", "kai.scheduler"
 
 COMPUTE_PERCENT = f"{DRIVER}/compute-percent"
+"""On a pod: a ceiling on the GPU's SMs for each `sm-sharing` container, 1 to 100. The default is the limit of
+a portion, rounded down, and no ceiling for an amount.
+"""
 RECORD = f"{DRIVER}/translation"
+"""Written by the controller on a pod: the annotations and resource names that it replaced with claims."""
 TRANSLATED_FROM = f"{DRIVER}/translated-from"
+"""Written by `gpufrac translate` on a pod template: what it replaced. You may delete it."""
 
 POD_KEYS = (PORTION, PORTION_LIMIT, SIZE, SIZE_LIMIT, DEVICES, CONTAINER, COMPUTE_PERCENT)
 # In the syntax that Python and RE2 share, with no backslash to escape in CEL.

@@ -25,8 +25,10 @@ from dra_driver.kube import Json
 from dra_driver.names import CLASS_OF_MODE, DRIVER, IDLE, SPARE_ATTRIBUTE, Mode, shorten
 from dra_driver.sizes import MIB
 
-# On a pod: the DeviceClass of its first fraction.
 LABEL = f"{DRIVER}/device-class"
+"""Written by the controller on a pod, as a label: the class of its first fraction. Later pods find it by
+this.
+"""
 # A search that fails tries the GPUs in every order, and a second subrequest doubles the cost of each try.
 MOST_RANKED_GPUS = 4
 HOSTNAME = "kubernetes.io/hostname"

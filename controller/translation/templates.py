@@ -11,8 +11,8 @@ from dra_driver.kube import CLAIM_TEMPLATES, Json
 from dra_driver.names import DRIVER, MEMORY
 from dra_driver.sizes import parse_quantity
 
-# On a template: the collector leaves it alone.
 KEEP_ANNOTATION = f"{DRIVER}/keep"
+"""On a generated ResourceClaimTemplate: with `true`, the controller never deletes it."""
 
 
 def name_for(claim_spec: Mapping[str, Any]) -> str:

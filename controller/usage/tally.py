@@ -18,15 +18,17 @@ from dra_driver.usage_series import LINGER_SECONDS, UNKNOWN_PRODUCT
 
 T = TypeVar("T")
 
-_HELP = {
-    "share_gpus": "A booking's memory over its GPU's, or 0 if that is unknown. Stays a while after its end.",
-    "share_memory_bytes": "The memory of a share that is allocated now.",
-    "share_start_time_seconds": "When this replica first saw the booking.",
-    "share_end_time_seconds": "When the booking ended, or now.",
-    "share_label": "A label of the booking's pod or, where that lacks it, of its namespace.",
-    "offer_start_time_seconds": "When this replica first saw the GPU on offer.",
-    "offer_end_time_seconds": "When the GPU's offer ended, or now.",
-    "usage_watched_since_seconds": "Since when this replica has missed no booking.",
+_OF_SHARE = "booking share namespace pod uid container claim node UUID product mode"
+# The labels and the help of each gauge. A cluster test holds the labels to what is served.
+GAUGES = {
+    "share_gpus": (_OF_SHARE, "A booking's memory over its GPU's capacity, or 0 if that is unknown."),
+    "share_memory_bytes": (_OF_SHARE, "A booking's memory. This series goes as soon as the booking ends."),
+    "share_start_time_seconds": ("booking", "When this replica first saw the booking."),
+    "share_end_time_seconds": ("booking", "When the booking ended, or now."),
+    "share_label": ("booking key value", "1 for each label of the booking's pod or its namespace."),
+    "offer_start_time_seconds": ("node UUID product", "When this replica first saw the GPU on offer."),
+    "offer_end_time_seconds": ("node UUID product", "When the GPU's offer ended, or now."),
+    "usage_watched_since_seconds": ("", "Since when this replica has missed no booking."),
 }
 
 
@@ -117,7 +119,7 @@ class Tally:
         # Copies, since the watches that wait for the lock also serve admission.
         with self._lock:
             bookings, offers = list(self._bookings.values()), list(self._offers.values())
-        lines: dict[str, list[str]] = {name: [] for name in _HELP}
+        lines: dict[str, list[str]] = {name: [] for name in GAUGES}
         for stay in bookings:
             gpus, memory, labels = self._lines_of(stay)
             lines["share_gpus"].append(gpus)
@@ -199,5 +201,5 @@ def _labels(**labels: str) -> str:
 
 def _families(lines: Mapping[str, list[str]]) -> Iterator[str]:
     for name, samples in lines.items():
-        yield f"# HELP gpufrac_{name} {_HELP[name]}\n# TYPE gpufrac_{name} gauge\n"
+        yield f"# HELP gpufrac_{name} {GAUGES[name][1]}\n# TYPE gpufrac_{name} gauge\n"
         yield from samples

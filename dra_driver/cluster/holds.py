@@ -16,6 +16,7 @@ from dra_driver.names import DRIVER, Mode
 from dra_driver.shares import allocation_of, is_hold
 
 ANNOTATION = f"{DRIVER}/hold"
+"""Written by the controller on a hold, which is a ResourceClaim in its own namespace: the whole plan."""
 FORMAT = 1
 # Of its one request. No class has this name, so no scheduler allocates a hold and no budget charges for it.
 REQUEST = DEVICE_CLASS = "fraction-hold"

@@ -7,6 +7,7 @@ from dra_driver.kube import Json
 from dra_driver.names import DRIVER
 
 IDLE_TIMEOUT_ANNOTATION = f"{DRIVER}/idle-timeout"
+"""On a Namespace or a pod: how long a pod may be idle, such as `2h`, before a waiting pod may evict it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,8 @@ from typing import Any
 
 from dra_driver.names import CLASS_OF_MODE, DRIVER, Mode
 
-# On a reserved tier's classes, for those who do not have the policy file.
 RESERVATION_ANNOTATION = f"{DRIVER}/reservation"
+"""Written by the controller on a reserved tier's DeviceClasses: the namespaces that it is reserved for."""
 LONGEST_TIER = 40  # keeps a class's name within a label value
 
 

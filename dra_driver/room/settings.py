@@ -7,6 +7,7 @@ from dra_driver.cluster.pods import DEFAULT_SCHEDULER, Pod
 from dra_driver.names import DRIVER
 
 ANNOTATION = f"{DRIVER}/making-room"
+"""Written by the controller on the Lease `gpufrac-leader`: its preemption settings, for the command line."""
 
 
 class Preemption(StrEnum):

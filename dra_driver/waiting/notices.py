@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from pydantic import TypeAdapter, ValidationError
 
 from dra_driver.cluster.pods import Pod
+from dra_driver.event_reasons import EventReason
 from dra_driver.kube import Json
 from dra_driver.names import DRIVER, shorten
 from dra_driver.pod_actions import new_event
 from dra_driver.waiting.reasons import Finding
 
-EVENT = "WaitingForGpu"
-# The message is for people, and may be cut short.
+EVENT = EventReason.WAITING_FOR_GPU
 _ANNOTATION = f"{DRIVER}/findings"
+"""Written by the controller on a `WaitingForGpu` event: the reasons as JSON, since the message may be cut
+short.
+"""
 _FINDINGS = TypeAdapter(tuple[Finding, ...])
 
 

@@ -9,6 +9,7 @@ from controller.translation.workloads import Site
 from dra_driver.cluster.needs import Need, PodClaim, read_needs
 from dra_driver.cluster.pods import Pod
 from dra_driver.cluster.snapshot import Gpu, Snapshot, assemble, read_shares
+from dra_driver.event_reasons import EventReason
 from dra_driver.kube import Json
 from dra_driver.sizes import format_size
 from dra_driver.use_reports import read_use_reports
@@ -212,7 +213,7 @@ def _start_failures(facts: PodFacts) -> Iterator[Finding]:
     for container in statuses_of(facts.pod):
         ended = last_end(container)
         refused = "running" not in container.get("state", {}) and ended.get("reason") == "StartError"
-        reported = facts.last_event("ContainerRefused", f"Container {container['name']}:")
+        reported = facts.last_event(EventReason.CONTAINER_REFUSED, f"Container {container['name']}:")
         if refused and (reported or "hook" in ended.get("message", "")):
             cause = reported or f"Container {container['name']}: {ended['message']}"
             fix = "Remove that cause. No container starts on a fraction until its limit is set."
@@ -249,14 +250,14 @@ def _incidents(facts: PodFacts, outcomes: Sequence[Outcome]) -> Iterator[Finding
         for gpu in outcome.gpus:
             if gpu.published and gpu.published.fault:
                 message = f"{gpu.title} has a fault: {gpu.published.fault}."
-            elif not gpu.published and (event := facts.last_event("GpuUnhealthy", gpu.name)):
+            elif not gpu.published and (event := facts.last_event(EventReason.GPU_UNHEALTHY, gpu.name)):
                 message = event
             else:
                 continue
             yield Finding(
                 Reason.GPU_UNHEALTHY, message, "Delete the pod, so that it is placed on another GPU."
             )
-    capped = facts.last_event("BurstUnavailable") or next(_capped(outcomes), None)
+    capped = facts.last_event(EventReason.BURST_UNAVAILABLE) or next(_capped(outcomes), None)
     if capped:
         fix = (
             "Raise the request to what it needs, or run it where the GPUs' `burst` attribute covers its mode."

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dra_driver.devices import PublishedGpu
+from dra_driver.event_reasons import EventReason
 from dra_driver.names import Enforcement, Mode
 from dra_driver.sizes import GIB, MIB, format_size
 from gpufrac.selftest.pods import HOLD, Pods, Step, Tenant
@@ -134,5 +135,7 @@ def run_plan(plan: Plan, pods: Pods) -> Run:
         return Run(tenant, neighbour, survived)
 
     owner = pods.run(Tenant("owner", plan.gpu.memory - 2 * plan.share, {}, {}, owned(plan)))
-    told = not owner[HOLD].status and pods.wait_for_warning("neighbour", "MemoryReclaimed", _NOTICE_SECONDS)
+    told = not owner[HOLD].status and pods.wait_for_warning(
+        "neighbour", EventReason.MEMORY_RECLAIMED, _NOTICE_SECONDS
+    )
     return Run(tenant, neighbour, survived and pods.is_running("tenant"), owner, told)

@@ -19,6 +19,7 @@ from dra_driver.sizes import format_size
 from gpufrac.selftest.interruption import pause
 
 RUN_LABEL = f"{DRIVER}/selftest"
+"""Written by `gpufrac selftest` on its pods and templates, as a label."""
 HOLD = "hold"
 
 _POLL_SECONDS = 0.25

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from dra_driver.devices import Withheld, WithheldReason
 from dra_driver.errors import GpufracError
+from dra_driver.event_reasons import EventReason
 from dra_driver.mig import is_instance
 from dra_driver.names import Enforcement, Mode
 from dra_driver.sizes import format_size, round_up_to_mib
@@ -88,7 +89,7 @@ class Enforcer:
                     self._admit_unlimited(request, pod, record, share)
             except GpufracError as error:
                 self._reporter.warn_pod(
-                    pod, "ContainerRefused", f"Container {request.container_name}: {error}"
+                    pod, EventReason.CONTAINER_REFUSED, f"Container {request.container_name}: {error}"
                 )
                 raise
         return share
@@ -347,7 +348,7 @@ class Enforcer:
         self._bookings.amend(container.id, capped=True)
         self._reporter.warn_pod(
             container.pod,
-            "BurstUnavailable",
+            EventReason.BURST_UNAVAILABLE,
             f"Container {container.name} is limited to its guaranteed {format_size(share.memory)}, because a "
             f"neighbour on {share.gpu} predates the MPS daemon and could not take its memory back",
         )
@@ -390,8 +391,12 @@ class Enforcer:
                 raise GpufracError("a new limit would not count the memory that it holds")
         except GpufracError as error:
             if cgroups.is_populated(container.cgroup):
-                self._reporter.warn_pod(container.pod, "LimitLost", f"{lost}, and was stopped: {error}")
+                self._reporter.warn_pod(
+                    container.pod, EventReason.LIMIT_LOST, f"{lost}, and was stopped: {error}"
+                )
                 cgroups.kill(container.cgroup)
         else:
             metrics.LIMITS_RESTORED.inc()
-            self._reporter.warn_pod(container.pod, "LimitRestored", f"{lost}, which is now set again")
+            self._reporter.warn_pod(
+                container.pod, EventReason.LIMIT_RESTORED, f"{lost}, which is now set again"
+            )

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dra_driver.errors import GpufracError
+from dra_driver.event_reasons import EventReason
 from dra_driver.names import Mode
 from dra_driver.sizes import GIB, format_size
 from kubelet_plugin import metrics
@@ -154,7 +155,7 @@ class ReclaimMonitor:
         self._bookings.amend(container.id, borrowers=frozenset())
         guarantee = format_size(holding.request_on(holding.shares[0].gpu))
         cause = f"was evicted from the GPU: a neighbour needed what it used above its guaranteed {guarantee}"
-        if self._lose(holding, missing, "MemoryReclaimed", cause):
+        if self._lose(holding, missing, EventReason.MEMORY_RECLAIMED, cause):
             metrics.RECLAIMED.inc()
 
     def _sample(self, container_id: str) -> set[int]:
@@ -209,7 +210,7 @@ class ReclaimMonitor:
             lost -= {pid for gpu in holding.gpus for pid in self._hardware.device(gpu).mps_clients()}
 
         what = "server faulted" if hit else "daemon or server stopped"
-        if self._lose(holding, lost, "MpsLost", f"lost its connection to MPS when the {what}"):
+        if self._lose(holding, lost, EventReason.MPS_LOST, f"lost its connection to MPS when the {what}"):
             metrics.MPS_LOST.inc()
         if instance and not (lost and self._restart):
             self._bookings.amend(container.id, mps_instance=instance, borrowers=frozenset())

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable, Mapping
 
 from dra_driver.errors import GpufracError
+from dra_driver.event_reasons import EventReason
 from dra_driver.kube import CLAIMS, Kube
 from dra_driver.top_ups import ANSWER_KEY, Answer, Cause, TopUp, read_answers, read_top_up
 from dra_driver.tracing import claim_span
@@ -145,7 +146,7 @@ class Resizer:
                         f"Container {holder.name} was stopped, since ResourceClaim {resize.top_up_name}, "
                         f"which booked its extra GPU memory, is gone and {error}"
                     )
-                    self._reporter.warn_pod(holder.pod, "TopUpLost", message)
+                    self._reporter.warn_pod(holder.pod, EventReason.TOP_UP_LOST, message)
                     self._bookings.resize(change(record))
                     cgroups.kill(holder.cgroup)
         self._reporter.describe_shares(record)

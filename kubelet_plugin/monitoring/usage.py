@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -24,6 +24,7 @@ from kubelet_plugin.records import Record
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_Families = dict[str, GaugeMetricFamily]
 
 # `gpu` and `UUID` are spelled as in DCGM's exporter, the rest as in kube-state-metrics.
 _GPU_LABELS = ("node", "gpu", "UUID")
@@ -32,23 +33,23 @@ _CONTAINER_GAUGES = {
     "memory_request_bytes": "GPU memory that the container is guaranteed.",
     "memory_limit_bytes": "GPU memory that the container may grow to.",
     "memory_used_bytes": "GPU memory in use, CUDA contexts included.",
-    "memory_peak_bytes": "The most seen in use since the container or the plugin started.",
+    "memory_peak_bytes": "The highest reading since the container or the plugin started.",
     "memory_borrowed_bytes": "GPU memory in use above the request, which a neighbour may take back.",
     "sm_utilization_ratio": "The container's use of the whole GPU's SMs, from 0 to 1.",
-    "sm_fraction_utilization_ratio": "Its SM use over its computePercent, or else its share of the memory.",
-    "idle_seconds": "For how long it has used no compute. Absent while that cannot be told.",
+    "sm_fraction_utilization_ratio": "Its SM use over its computePercent, or over its portion of the memory.",
+    "idle_seconds": "For how long the container has used no compute. Absent while that is unknown.",
 }
 _GPU_GAUGES = {
     "memory_capacity_bytes": "Memory that the GPU offers to claims.",
-    "memory_allocated_bytes": "Memory guaranteed to the claims prepared on it.",
-    "memory_used_bytes": "Memory in use on it, less what the driver reserves.",
-    "shares": "Shares prepared on it.",
-    "healthy": "0 while the GPU is sick and takes no new shares.",
+    "memory_allocated_bytes": "Memory guaranteed to the claims prepared on the GPU.",
+    "memory_used_bytes": "Memory in use on the GPU, less what the driver reserves.",
+    "shares": "Shares prepared on the GPU.",
+    "healthy": "0 while the GPU is unhealthy and takes no new shares.",
     "whole_idle_seconds": "For how long a claim of the whole GPU has used no compute.",
 }
 _SHARE_GAUGES = {
     "memory_used_ratio": "A share's memory in use over its request. 0 while no container runs on it.",
-    "memory_peak_ratio": "The same for the most seen since its container or the plugin started.",
+    "memory_peak_ratio": "A share's highest memory reading over its request.",
 }
 
 
@@ -140,14 +141,7 @@ class Usage(Collector):
         return Sample(self._used.get(gpu), self._used.get(gpu), None)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        of_containers = _families("container", _CONTAINER_GAUGES, _CONTAINER_LABELS)
-        of_gpus = _families("gpu", _GPU_GAUGES, _GPU_LABELS)
-        modes = GaugeMetricFamily(
-            "gpufrac_gpu_mode", "1 for the mode that the GPU runs now.", labels=(*_GPU_LABELS, "mode")
-        )
-        info = GaugeMetricFamily(
-            "gpufrac_gpu_info", "Always 1.", labels=(*_GPU_LABELS, "device", "product", "tier", "enforcement")
-        )
+        of_containers, of_gpus, modes, info, of_shares = _all_families()
         offers, faults = self.inventory.offers, self.health.faults
         for name in faults.keys() - offers.keys():
             index = "" if faults[name].index is None else str(faults[name].index)
@@ -174,16 +168,15 @@ class Usage(Collector):
                 if holding.is_running():
                     owner = [pod.namespace, pod.name, pod.uid, container.name]
                     _add(of_containers, [*labels, *owner], self._values(holding, offer.gpu, offer.capacity))
-        yield from (*of_containers.values(), *of_gpus.values(), modes, info, *self._of_shares())
+        self._add_shares(of_shares)
+        yield from (*of_containers.values(), *of_gpus.values(), modes, info, *of_shares.values())
 
-    def _of_shares(self) -> Iterable[GaugeMetricFamily]:
-        families = _families("share", _SHARE_GAUGES, ("share",))
+    def _add_shares(self, families: _Families) -> None:
         for record in self.bookings.records():
             for index, share in enumerate(record.shares):
                 if share.mode:
                     label = share_label(record.uid, share.device, share.share_id)
                     _add(families, [label], dict(zip(families, self._ratios(record, index), strict=True)))
-        return families.values()
 
     def _ratios(self, record: Record, index: int) -> tuple[float | None, float | None]:
         share, holder = record.shares[index], record.holders.get(index)
@@ -232,16 +225,31 @@ def _known(read: Callable[[], T]) -> T | None:
         return None
 
 
-def _families(subject: str, gauges: dict[str, str], labels: tuple[str, ...]) -> dict[str, GaugeMetricFamily]:
+def _all_families() -> tuple[_Families, _Families, GaugeMetricFamily, GaugeMetricFamily, _Families]:
+    modes, info = (*_GPU_LABELS, "mode"), (*_GPU_LABELS, "device", "product", "tier", "enforcement")
+    return (
+        _families("container", _CONTAINER_GAUGES, _CONTAINER_LABELS),
+        _families("gpu", _GPU_GAUGES, _GPU_LABELS),
+        GaugeMetricFamily("gpufrac_gpu_mode", "1 for the mode that the GPU runs now.", labels=modes),
+        GaugeMetricFamily("gpufrac_gpu_info", "Always 1. Its labels describe the GPU.", labels=info),
+        _families("share", _SHARE_GAUGES, ("share",)),
+    )
+
+
+def described() -> list[GaugeMetricFamily]:
+    """Every gauge that `Usage` serves, without samples."""
+    of_containers, of_gpus, modes, info, of_shares = _all_families()
+    return [*of_containers.values(), *of_gpus.values(), modes, info, *of_shares.values()]
+
+
+def _families(subject: str, gauges: dict[str, str], labels: tuple[str, ...]) -> _Families:
     return {
         name: GaugeMetricFamily(f"gpufrac_{subject}_{name}", text, labels=labels)
         for name, text in gauges.items()
     }
 
 
-def _add(
-    families: dict[str, GaugeMetricFamily], labels: list[str], values: Mapping[str, float | None]
-) -> None:
+def _add(families: _Families, labels: list[str], values: Mapping[str, float | None]) -> None:
     for name, value in values.items():
         if value is not None:
             families[name].add_metric(labels, value)

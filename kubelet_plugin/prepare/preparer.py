@@ -17,6 +17,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from dra_driver.errors import GpufracError
+from dra_driver.event_reasons import EventReason
 from dra_driver.kube import CLAIMS, ApiError, Json, Kube
 from dra_driver.tracing import TRANSLATION_ANNOTATION, add_link, claim_span, tracer
 from kubelet_plugin import metrics
@@ -181,7 +182,7 @@ class Preparer:
         self.reporter.describe_shares(record, fetched)
         for pod in record.pods:
             for message in plan.capped:
-                self.reporter.warn_pod(pod, "BurstUnavailable", message)
+                self.reporter.warn_pod(pod, EventReason.BURST_UNAVAILABLE, message)
 
     def unprepare(self, call: Call) -> None:
         """Needs no API server, and succeeds for a claim that it has never seen."""

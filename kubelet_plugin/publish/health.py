@@ -9,6 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from dra_driver.errors import GpufracError
+from dra_driver.event_reasons import EventReason
 from kubelet_plugin.claims.store import ClaimStore
 from kubelet_plugin.devices.discovery import Hardware
 from kubelet_plugin.events import Reporter
@@ -198,7 +199,7 @@ class Health:
                 fault = fault.model_copy(update={"code": code, "message": message})
             self._store(self.faults | {gpu: fault.model_copy(update={"last_seen": time.time()})})
             if not known:
-                self._reporter.tell_node("GpuUnhealthy", _announcement(gpu, fault))
+                self._reporter.tell_node(EventReason.GPU_UNHEALTHY, _announcement(gpu, fault))
                 self._tell_pods(gpu)
 
     def _new_fault(self, gpu: str, code: str, message: str) -> Fault:
@@ -213,14 +214,16 @@ class Health:
             pods = {pod.uid: pod for record in self._bookings.records_on(gpu) for pod in record.known_pods}
             if (fault := self.faults.get(gpu)) and (untold := pods.keys() - fault.told):
                 for uid in untold:
-                    self._reporter.warn_pod(pods[uid], "GpuUnhealthy", _announcement(gpu, fault))
+                    self._reporter.warn_pod(pods[uid], EventReason.GPU_UNHEALTHY, _announcement(gpu, fault))
                 self._store(self.faults | {gpu: fault.model_copy(update={"told": frozenset(pods)})})
 
     def _recover_if_quiet(self, gpu: str) -> None:
         with self._changed:
             if (fault := self.faults.get(gpu)) and time.time() - fault.last_seen >= self._recovery_seconds:
                 self._store({name: each for name, each in self.faults.items() if name != gpu})
-                self._reporter.tell_node("GpuRecovered", f"{gpu} takes new shares again", warning=False)
+                self._reporter.tell_node(
+                    EventReason.GPU_RECOVERED, f"{gpu} takes new shares again", warning=False
+                )
 
     def _store(self, faults: dict[str, Fault]) -> None:
         """The caller holds `_changed`. The file comes first, so that a successor knows all that was told."""

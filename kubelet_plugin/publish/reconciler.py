@@ -10,6 +10,7 @@ from dra_driver.approvals import Approval, Ledger, lease_name, read_ledger
 from dra_driver.cordons import read_cordons
 from dra_driver.devices import GPU_INDEX, GPU_UUID, PENDING_CHANGE, POLICY_PROBLEM, Withheld, WithheldReason
 from dra_driver.errors import GpufracError
+from dra_driver.event_reasons import EventReason
 from dra_driver.kube import LEASES, NODES, ApiError, Json, Kube
 from dra_driver.mig import is_instance, stood_in_place_of
 from dra_driver.names import Mode
@@ -260,7 +261,7 @@ class SliceReconciler:
             features = self._publisher.probe_features()
             if not features.consumable_capacity and (self._features is None or self._features != features):
                 self._reporter.tell_node(
-                    "ConsumableCapacityOff",
+                    EventReason.CONSUMABLE_CAPACITY_OFF,
                     "The API server drops consumable capacity, because its DRAConsumableCapacity gate is "
                     f"off. Each GPU is published as {self._settings.fallback_slots} equal slots instead",
                 )

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dra_driver.errors import GpufracError
+from dra_driver.event_reasons import EventReason
 from dra_driver.names import Burst
 from dra_driver.policy import GpuFacts, Policy, PolicyError, PolicyFile
 from dra_driver.sharing import Sharing
@@ -58,9 +59,13 @@ class PolicyReader:
                 problem = problem or str(error)
         if problem != self.problem:
             if problem:
-                self._reporter.tell_node("PolicyInvalid", f"The last good policy stays in force: {problem}")
+                self._reporter.tell_node(
+                    EventReason.POLICY_INVALID, f"The last good policy stays in force: {problem}"
+                )
             else:
-                self._reporter.tell_node("PolicyValid", "The policy file is in force again", warning=False)
+                self._reporter.tell_node(
+                    EventReason.POLICY_VALID, "The policy file is in force again", warning=False
+                )
         self.problem = problem
         metrics.POLICY_VALID.set(problem is None)
         return self._last_good

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from dra_driver.devices import Withheld, WithheldReason
+from dra_driver.event_reasons import EventReason
 from dra_driver.names import NO_GPU
 from kubelet_plugin import metrics
 from kubelet_plugin.events import Reporter
@@ -34,9 +35,15 @@ class Notices:
             if self._told.get(gpu) != why.reason:  # Not by its message, which may have the time in it.
                 new[why].append(gpu)
         for why, gpus in new.items():
-            event = "CdiUnavailable" if why.reason == WithheldReason.TOOLKIT else "GpuWithheld"
+            event = (
+                EventReason.CDI_UNAVAILABLE
+                if why.reason == WithheldReason.TOOLKIT
+                else EventReason.GPU_WITHHELD
+            )
             subject = "any GPU" if NO_GPU in gpus else ", ".join(gpus)
             self._reporter.tell_node(event, why.sentence(subject))
         if back := sorted(self._told.keys() - withheld.keys() - {NO_GPU}):
-            self._reporter.tell_node("GpuOffered", f"No longer withholding {', '.join(back)}", warning=False)
+            self._reporter.tell_node(
+                EventReason.GPU_OFFERED, f"No longer withholding {', '.join(back)}", warning=False
+            )
         self._told = {gpu: why.reason for gpu, why in faulty.items()}

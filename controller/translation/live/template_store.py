@@ -13,9 +13,10 @@ from dra_driver.watching import Watcher
 
 log = logging.getLogger(__name__)
 
-# On the templates that the controller made, which are the only ones that it deletes.
 GENERATED_LABEL = f"{DRIVER}/generated"
+"""Written by the controller on the ResourceClaimTemplates that it made, as a label. It deletes no others."""
 UNUSED_ANNOTATION = f"{DRIVER}/unused-since"
+"""Written by the controller on one of its ResourceClaimTemplates: since when nothing has used it."""
 
 _ATTEMPTS = 3
 
