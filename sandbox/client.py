@@ -135,8 +135,9 @@ class Sandbox(Entrance):
         """Kills outright."""
         self._call("stop", target=target)
 
-    def start(self, target: str) -> None:
-        self._call("start", target=target)
+    def start(self, target: str, *, wait: bool = True) -> None:
+        """Without `wait` it returns once all is launched, and so holds up no other caller for long."""
+        self._call("start", target=target, wait=wait)
 
     def restart(self, target: str) -> None:
         self._call("restart", target=target)

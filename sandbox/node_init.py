@@ -20,6 +20,8 @@ from sandbox.state import State
 
 POWER_OFF = "power-off"
 _STILL_SHARED = [name for name in linux.NAMESPACES if name != "pid"]
+# Under cgroup v1 a node competes with each thread of the first one, and would count as only one of them.
+_CPU_SHARES = 4 * 1024
 
 
 def _init(node: str, state: str, *visible: str) -> None:
@@ -28,6 +30,8 @@ def _init(node: str, state: str, *visible: str) -> None:
     for hierarchy in hierarchies:
         cgroups.create(hierarchy.top / node)
         cgroups.join(hierarchy.top / node)
+        if (shares := hierarchy.top / node / "cpu.shares").exists():
+            shares.write_text(str(_CPU_SHARES))
     linux.unshare(sum(linux.NAMESPACES[name] for name in _STILL_SHARED))
     machine = Machine(State(Path(state)), [Path(path) for path in visible], shared=[CONFIG])
     machine.assemble(hierarchies, node)

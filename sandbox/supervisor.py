@@ -23,6 +23,9 @@ from sandbox.processes import Processes
 from sandbox.settings import CONFIG, DRIVER_ROOT, Node, Settings
 from sandbox.state import State
 
+# These do not wait for another caller's start, which would make a freeze or a cut last longer than meant.
+_AT_ONCE = ("status", "freeze", "thaw", "disconnect", "reconnect")
+
 
 class Supervisor:
     def __init__(self, state: State, machine: Machine) -> None:
@@ -33,6 +36,8 @@ class Supervisor:
 
     def handle(self, request: dict[str, Any], progress: Progress) -> Any:
         action = request.pop("action")
+        if self._cluster and action in _AT_ONCE:
+            return self._cluster.handle(action, request, progress)
         with self._one_at_a_time:
             self._processes.forget_exited()
             if action == "boot":
@@ -100,7 +105,8 @@ class _Cluster:
                 if target in ("node", name):
                     host.power_off()
         if action in ("start", "restart"):
-            self._start([name for name in names if not self._processes.pid(name)], progress)
+            stopped = [name for name in names if not self._processes.pid(name)]
+            self._start(stopped, progress, wait=request.get("wait", True))
         return None
 
     def boot(self, progress: Progress) -> None:
@@ -152,7 +158,7 @@ class _Cluster:
         if self._settings.controllers:
             self._endpoints.update()
 
-    def _start(self, names: Collection[str], progress: Progress) -> None:
+    def _start(self, names: Collection[str], progress: Progress, *, wait: bool = True) -> None:
         if not names:
             return
         progress(f"Starting {', '.join(names)}")
@@ -166,7 +172,8 @@ class _Cluster:
         doomed = {
             node.name: self._start_kubelet(node) for node in self._nodes if node.own("kubelet") in names
         }
-        self._await_ready(names, doomed, progress)
+        if wait:
+            self._await_ready(names, doomed, progress)
 
     def _start_kubelet(self, node: Node) -> frozenset[str]:
         """Returns the node's slices, which a kubelet wipes as it starts."""
