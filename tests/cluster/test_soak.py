@@ -1,24 +1,44 @@
-"""The short fault run. `make soak` is the long one."""
+"""The short fault run, on one node. `make soak` is the long one."""
 
-import shutil
-from pathlib import Path
+import re
+from contextlib import ExitStack
 
-import kubelet_plugin
-from tests.soak.run import CLUSTER_FAULTS, NODE_FAULTS, Soak
+import pytest
+
+from tests.soak.planted import PLANTS, planted
+from tests.soak.run import Course, Soak
+
+# The others take longer, or leave a GPU sick for the tests that follow.
+FAULTS = (
+    *("plugin killed", "MPS daemon killed", "plugin frozen", "node cut off", "ledger's Lease deleted"),
+    *("MPS supervisor killed", "GPU hung", "/run full", "kubelet killed", "node rebooted"),
+    *("replica killed", "leader frozen", "leader's Lease deleted", "DeviceClass deleted"),
+    *("both replicas killed", "API server killed"),
+)
 
 
-def test_the_observer_catches_a_build_that_sets_no_limit(cluster, tmp_path):
-    broken = shutil.copytree(Path(kubelet_plugin.__file__).parent, tmp_path / "kubelet_plugin")
-    with (broken / "limits/enforcer.py").open("a") as source:
-        source.write("\nEnforcer._set = lambda *arguments: None\n")
-    cluster.configure("plugin", env={"PYTHONPATH": str(tmp_path), "PYTHONSAFEPATH": "1"})
+@pytest.fixture
+def soak(cluster, tmp_path):
+    with ExitStack() as stack:
 
-    violations = Soak(cluster, tmp_path, seed=1).run(pods=10, faults=0, at_once=4).violations
-    assert any("with the limits None" in each or "past its limit" in each for each in violations)
+        def run(course):
+            new = Soak(cluster.sandbox, tmp_path, 1, course)
+            stack.callback(new.clean_up)
+            return new.run()
+
+        yield run
 
 
-def test_promises_hold_while_every_component_is_killed(cluster, tmp_path):
-    result = Soak(cluster, tmp_path, seed=1).run(pods=40, faults=12, at_once=12)
-    assert result.violations == set()
-    assert result.faults.keys() == NODE_FAULTS.keys() | CLUSTER_FAULTS.keys()
-    assert result.container_starts >= result.pods["finished"] >= 20
+def test_the_observer_catches_a_build_that_sets_no_limit(soak, cluster, tmp_path):
+    with planted("no-limit", cluster.sandbox, tmp_path):
+        violations = soak(Course(pods=10, faults=0, at_once=4)).violations
+    assert any(re.search(PLANTS["no-limit"].caught_as, each) for each in violations)
+
+
+def test_promises_hold_through_faults_of_every_component(soak):
+    result = soak(Course(pods=40, faults=len(FAULTS), at_once=8, only=FAULTS))
+    assert result.violations == []
+    assert result.faults.keys() == set(FAULTS)
+    assert result.checks["tries to pass a limit"] >= result.pods_on_a_gpu >= 20
+    assert result.checks["evictions"]
+    assert result.resizes["Done"]
