@@ -32,7 +32,7 @@ from dra_driver.resize_annotations import (
     read_outcomes,
     write_outcomes,
 )
-from dra_driver.top_ups import Answer, Cause, TopUp, read_answers
+from dra_driver.top_ups import Answer, Cause, Size, TopUp, read_answers
 from dra_driver.watching import Watcher
 
 log = logging.getLogger(__name__)
@@ -137,7 +137,7 @@ class Resizer:
         return [(each, each.top_up) for each in claims if each.top_up and each.top_up.container == container]
 
     def _settle(self, key: PodKey, container: str, find_claim: FindClaim) -> Outcome | None:
-        """Acts on the node's answer to the newest top-up. None if that one is in force, or there is none."""
+        """Acts on the node's answer to the newest top-up. None if there is no top-up."""
         if not (top_ups := self._top_ups(key, container)):
             return None
         newest, top_up = top_ups[-1]
@@ -149,7 +149,7 @@ class Resizer:
             return _in_progress(top_up.asked)
         for claim, _ in top_ups[:-1]:
             self.store.release(claim)
-        return None
+        return _done(top_up.asked, top_up.sizes)
 
     def _begin(
         self, key: PodKey, pod: Json, container: str, ask: Ask, find_claim: FindClaim
@@ -159,8 +159,7 @@ class Resizer:
         try:
             holding = find_holding(pod, container, find_claim)
             if (top_up := plan_top_up(holding, ask, in_force, self._gpu_in)) is None:
-                message = f"It has {describe(present_sizes(holding, in_force))}."
-                return Outcome(asked=ask.written, state=State.DONE, message=message)
+                return _done(ask.written, present_sizes(holding, in_force))
             self._book(key, pod, top_up.model_copy(update={"replaces": old_claim.uid if old_claim else ""}))
         except RefusedError as error:
             is_early = error.may_pass and pod["status"].get("phase") == "Pending"
@@ -240,6 +239,10 @@ def _answered(claim: Json) -> tuple[object, tuple[str, ...]] | None:
 def _in_progress(asked: dict[str, str]) -> Outcome:
     message = "It waits for the plugin on its node to set the limit."
     return Outcome(asked=asked, state=State.IN_PROGRESS, message=message)
+
+
+def _done(asked: dict[str, str], sizes: Sequence[Size]) -> Outcome:
+    return Outcome(asked=asked, state=State.DONE, message=f"It has {describe(sizes)}.")
 
 
 def _refused(asked: dict[str, str], cause: str, why: str) -> Outcome:

@@ -157,6 +157,18 @@ def test_a_limit_follows_the_request_unless_it_is_above_it(cluster, steps, has):
     assert len(cluster.top_ups()) <= 1
 
 
+@pytest.mark.parametrize("attributes", [None, {"resizable": True, "burst": "none"}])
+def test_a_size_that_is_in_force_is_done_whatever_has_become_of_its_gpu(cluster, attributes):
+    cluster.ask("one", request="12Gi", limit="20Gi")
+    cluster.turn()
+    cluster.turn()
+    cluster.answer("one")
+    cluster.resizer._gpu_in = lambda pool: attributes and read_slice(gpu_slice("a", 0, **attributes))
+    cluster.turn()
+    outcome = cluster.outcome("one")
+    assert (outcome.state, outcome.message) == ("Done", "It has a request of 12Gi and a limit of 20Gi.")
+
+
 @pytest.mark.parametrize(
     ("gpu", "share", "asked", "reason", "said"),
     [
