@@ -1,4 +1,4 @@
-# A share of a GPU's memory. Tenants take turns on the GPU, and one's fault does not reach the others.
+# A share of a GPU's memory. Containers are time-sliced on the GPU, and one's fault does not reach the others.
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:

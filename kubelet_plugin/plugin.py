@@ -115,7 +115,7 @@ class Plugin:
         self._not_ready = f"waiting for the NVIDIA driver: {reason}"
 
     def _without_driver(self) -> None:
-        """Pods must still be able to end, or the drain before the reboot that mends the driver would hang."""
+        """Pods must still be able to end, or the drain before the reboot that fixes the driver would hang."""
         if self._lock.try_to_take():
             self._service.driver_missing = True
             self._serve()

@@ -18,7 +18,7 @@ groups:
       severity: critical
     annotations:
       summary: "{{ $labels.UUID }} on {{ $labels.node }} is unhealthy."
-      description: It takes no new shares. The node's GpuUnhealthy event gives the cause.
+      description: No new pod is scheduled onto it. The node's GpuUnhealthy event gives the cause.
 
   # A node that has just booted may take minutes to get its driver, its toolkit and its fabric.
   - alert: GpufracGpuWithheld
@@ -27,7 +27,7 @@ groups:
     labels:
       severity: critical
     annotations:
-      summary: "{{ $labels.node }} withholds GPUs, for the reason {{ $labels.reason }}."
+      summary: "{{ $labels.node }} is not offering some GPUs (reason: {{ $labels.reason }})."
       description: Run `gpufrac status` for the cause and the fix.
 
   # The kubelet tries a claim again after up to 90 s, and a container after up to 5 minutes. Each window
@@ -66,7 +66,7 @@ groups:
       severity: critical
     annotations:
       summary: "The {{ $labels.webhook }} webhook on {{ $labels.instance }} cannot decide requests."
-      description: They are refused. Read the controller's log.
+      description: Those requests are refused. Read the controller's log.
 
   - alert: GpufracLimitRestored
     expr: increase(gpufrac_limits_restored_total[30m]) > 0
@@ -74,7 +74,7 @@ groups:
       severity: warning
     annotations:
       summary: "{{ $labels.instance }} found a container without its memory limit."
-      description: The limit is set again. Look for a driver reload, or another program that sets limits.
+      description: The plugin set the limit again. Check for a driver reload, or another program that sets limits.
 
   - alert: GpufracMpsDown
     expr: gpufrac_mps_ready == 0 and on (job, instance) gpufrac_gpu_mode{mode="sm-sharing"} == 1
@@ -98,7 +98,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: "Containers on {{ $labels.instance }} keep losing borrowed memory."
+      summary: "Containers on {{ $labels.instance }} keep being evicted for using GPU memory above their request."
       description: Raise the request of the pods that have MemoryReclaimed events.
 
   - alert: GpufracPolicyInvalid
@@ -108,7 +108,7 @@ groups:
       severity: warning
     annotations:
       summary: "{{ $labels.instance }} cannot use its policy file."
-      description: The last good policy is in force. Its log names the mistake.
+      description: The last valid policy stays in force. The pod's log names the mistake.
 
   - alert: GpufracContainerNearLimit
     expr: gpufrac_container_memory_used_bytes / gpufrac_container_memory_limit_bytes > 0.95
@@ -117,7 +117,7 @@ groups:
       severity: info
     annotations:
       summary: "{{ $labels.container }} of {{ $labels.namespace }}/{{ $labels.pod }} is near its GPU memory limit."
-      description: It uses over 95%. Unless it fills its share on purpose, raise the limit.
+      description: It uses over 95% of it. Unless it fills its share on purpose, raise the limit.
 
   - alert: GpufracShareIdle
     expr: gpufrac_container_idle_seconds > 8 * 3600 or gpufrac_gpu_whole_idle_seconds > 8 * 3600
@@ -125,4 +125,4 @@ groups:
       severity: info
     annotations:
       summary: "A share of GPU {{ $labels.gpu }} on {{ $labels.node }} has used no compute for 8 hours."
-      description: It keeps its memory from others. `gpufrac top -A --idle 8h` says whose it is.
+      description: No other pod can book its memory. `gpufrac top -A --idle 8h` says whose it is.

@@ -18,7 +18,7 @@ tests:
         description: Containers that claim GPUs cannot start without it. Read its pod's log.
   - {alertname: GpufracDown, eval_time: 12m}
 
-- name: one GPU of two falls sick and recovers
+- name: one GPU of two becomes unhealthy and recovers
   input_series:
   - series: gpufrac_gpu_healthy{node="a", UUID="GPU-1"}
     values: 1 1 0 0 0 1
@@ -32,7 +32,7 @@ tests:
     - exp_labels: {severity: critical, node: a, UUID: GPU-1}
       exp_annotations:
         summary: GPU-1 on a is unhealthy.
-        description: It takes no new shares. The node's GpuUnhealthy event gives the cause.
+        description: No new pod is scheduled onto it. The node's GpuUnhealthy event gives the cause.
   - {alertname: GpufracGpuUnhealthy, eval_time: 5m}
 
 - name: one node lacks its toolkit, and another has excluded a GPU
@@ -50,7 +50,7 @@ tests:
     exp_alerts:
     - exp_labels: {severity: critical, node: a, reason: toolkit}
       exp_annotations:
-        summary: a withholds GPUs, for the reason toolkit.
+        summary: "a is not offering some GPUs (reason: toolkit)."
         description: Run `gpufrac status` for the cause and the fix.
 
 - name: a fails again and again, b once
@@ -123,7 +123,7 @@ tests:
     - exp_labels: {severity: critical, webhook: guard, instance: a}
       exp_annotations:
         summary: The guard webhook on a cannot decide requests.
-        description: They are refused. Read the controller's log.
+        description: Those requests are refused. Read the controller's log.
 
 - name: a restores a limit, and b's plugin restarts
   input_series:
@@ -139,7 +139,7 @@ tests:
     - exp_labels: {severity: warning, instance: a}
       exp_annotations:
         summary: a found a container without its memory limit.
-        description: The limit is set again. Look for a driver reload, or another program that sets limits.
+        description: The plugin set the limit again. Check for a driver reload, or another program that sets limits.
   - {alertname: GpufracLimitRestored, eval_time: 35m}
 
 - name: neither has MPS, and only a needs it
@@ -192,10 +192,10 @@ tests:
     exp_alerts:
     - exp_labels: {severity: warning, reason: reclaimed, instance: a}
       exp_annotations:
-        summary: Containers on a keep losing borrowed memory.
+        summary: Containers on a keep being evicted for using GPU memory above their request.
         description: Raise the request of the pods that have MemoryReclaimed events.
 
-- name: a plugin's policy is bad until it is mended, and then a controller's
+- name: a plugin's policy is bad until it is fixed, and then a controller's
   input_series:
   - series: gpufrac_policy_valid{instance="a"}
     values: 0x6 1
@@ -209,7 +209,7 @@ tests:
     - exp_labels: {severity: warning, instance: a}
       exp_annotations:
         summary: a cannot use its policy file.
-        description: The last good policy is in force. Its log names the mistake.
+        description: The last valid policy stays in force. The pod's log names the mistake.
   - {alertname: GpufracPolicyInvalid, eval_time: 7m}
   - alertname: GpufracPolicyInvalid
     eval_time: 14m
@@ -217,7 +217,7 @@ tests:
     - exp_labels: {severity: warning, instance: b}
       exp_annotations:
         summary: b cannot use its policy file.
-        description: The last good policy is in force. Its log names the mistake.
+        description: The last valid policy stays in force. The pod's log names the mistake.
 
 - name: one container is full, one has room, and one's use is unknown
   input_series:
@@ -239,7 +239,7 @@ tests:
     - exp_labels: {severity: info, namespace: ml, pod: full, container: app}
       exp_annotations:
         summary: app of ml/full is near its GPU memory limit.
-        description: It uses over 95%. Unless it fills its share on purpose, raise the limit.
+        description: It uses over 95% of it. Unless it fills its share on purpose, raise the limit.
 
 - name: a container and a whole GPU pass 8 hours, and then the container computes
   input_series:
@@ -255,7 +255,7 @@ tests:
     - exp_labels: {severity: info, node: a, gpu: "0", pod: notebook}
       exp_annotations:
         summary: A share of GPU 0 on a has used no compute for 8 hours.
-        description: It keeps its memory from others. `gpufrac top -A --idle 8h` says whose it is.
+        description: No other pod can book its memory. `gpufrac top -A --idle 8h` says whose it is.
   - {alertname: GpufracShareIdle, eval_time: 6m}
   - alertname: GpufracShareIdle
     eval_time: 8m
@@ -263,4 +263,4 @@ tests:
     - exp_labels: {severity: info, node: a, gpu: "1"}
       exp_annotations:
         summary: A share of GPU 1 on a has used no compute for 8 hours.
-        description: It keeps its memory from others. `gpufrac top -A --idle 8h` says whose it is.
+        description: No other pod can book its memory. `gpufrac top -A --idle 8h` says whose it is.

@@ -17,7 +17,7 @@ VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 _MANAGED_MEMORY = "GGML_CUDA_ENABLE_UNIFIED_MEMORY|TF_FORCE_UNIFIED_MEMORY|paged_(adam|lion)[a-z0-9_]*"
 _MPS = "CUDA_MPS_(PIPE_DIRECTORY|ACTIVE_THREAD_PERCENTAGE|PINNED_DEVICE_MEM_LIMIT)"
 _DEVICE_MOUNTS, _CDI_PREFIX = "/var/run/nvidia-container-devices", "cdi.k8s.io/"
-_UNBOOKED = "with no claim and no limit, which others have booked: ask by the annotation gpu-memory instead"
+_UNBOOKED = "that others have booked, with no claim and no limit: use the annotation gpu-memory instead"
 _HOST_PATHS = {
     r"/|/dev|/dev/nvidia.*|(/var)?/run/nvidia(/driver(/dev.*)?)?": "holds the devices of every GPU",
     r"/sys|/sys/fs|/sys/fs/cgroup.*": "lets it leave the cgroup that has its limit",

@@ -67,7 +67,10 @@ def _variables(container: Json, fraction: GpuFraction) -> Iterator[str]:
         portion = f", as {float(amount.request):g}" if isinstance(amount, Portion) else ""
         yield f"it reads {name}, its portion of a GPU, which only KAI sets: set it in env{portion}"
     for name in filter(re.compile(_HAMI_VARIABLES).fullmatch, env):
-        yield f"{name} is for HAMi's library, and has no effect here: remove it, and ask for what it needs"
+        yield (
+            f"{name} is for HAMi's library, and has no effect here: remove it, and request the GPU memory "
+            "that the container needs"
+        )
     for found in re.finditer(rf"\$[({{]?({_HAMI_VARIABLES})\b", text):
         if found[1] not in env:
             yield f"it reads {found[1]}, which only HAMi sets: take the total that CUDA reports"

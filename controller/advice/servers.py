@@ -106,7 +106,7 @@ def advise(container: str, sizing: Sizing, allowance: Allowance) -> str | None:
         )
     if taken < WASTEFUL_BELOW * allowance.request:
         return comparable(
-            f"container {container}: {setting} is a part of its fraction and not of the whole GPU, so it "
+            f"container {container}: {setting} is relative to its fraction and not to the whole GPU, so it "
             f"uses only {shown(taken)} and books {shown(allowance.request)}: set {right}, or request less",
             exact=False,
         )
@@ -118,8 +118,8 @@ def advise_on_slots(container: str, sizing: Sizing) -> str | None:
     if sizing.part >= WASTEFUL_BELOW:
         return None
     return (
-        f"container {container}: {sizing.flag} {float(sizing.part):g} is a part of its slots and not of the "
-        f"whole GPU, so it leaves the rest of them unused: set {float(_USUAL):g}"
+        f"container {container}: {sizing.flag} {float(sizing.part):g} is relative to its slots and not to "
+        f"the whole GPU, so it leaves the rest of them unused: set {float(_USUAL):g}"
     )
 
 

@@ -176,8 +176,8 @@ class Budgets:
         # Kubernetes asks again the moment that a claim is withdrawn, which would undo the taking of turns.
         if stuck and why_unschedulable(owner) and not was_just_woken(owner):
             raise GpufracError(
-                "no node can take this pod at present, and such pods take turns with the GPU memory budget "
-                f"of namespace {namespace}: its PodScheduled condition says why there is no node"
+                "no node can take this pod at present, so for now it is not given any of the GPU memory "
+                f"budget of namespace {namespace}: its PodScheduled condition says why there is no node"
             )
         return Creation(state, siblings, turn_of(owner), waits=None not in others.values(), stuck=stuck)
 
@@ -189,7 +189,7 @@ def refusal(namespace: str, budget: Budget, request: Request, excess: Excess) ->
     if first := excess.behind:
         return (
             f"the GPU memory budget of namespace {namespace} is kept for {first.name}, which has priority "
-            f"{first.priority} and is ahead of this claim: wait for it to get its own, {raised}"
+            f"{first.priority} and is ahead of this claim: wait until that one is allocated, {raised}"
         )
     several = isinstance(request, Creation) and request.siblings
     subject = "this pod's claims need" if several else "this claim needs"

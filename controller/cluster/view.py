@@ -107,7 +107,7 @@ class ClusterView:
         for watcher in self.watchers:
             if unreadable := watcher.unreadable():
                 raise GpufracError(
-                    f"no room is made, and no pod is told why it waits, while {min(unreadable)} in "
+                    f"preemption and WaitingForGpu events are paused while {min(unreadable)} in "
                     f"{watcher.path} cannot be read"
                 )
         return all(each.synced.is_set() and each.age() < _STALE_SECONDS for each in self.watchers)

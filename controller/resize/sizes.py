@@ -150,7 +150,7 @@ def _resizable_gpu(holding: Holding, grant: Grant, share: Share, gpu: PublishedG
             f"and cgroup v2. {_START_ANEW}"
         )
     elif not gpu.resizable:
-        why = f"the plugin on {gpu.node} is from before gpufrac could resize: have it upgraded"
+        why = f"the plugin on {gpu.node} is too old to resize a share: ask an administrator to upgrade it"
     else:
         return gpu
     raise RefusedError(Cause.NOT_RESIZABLE, why)

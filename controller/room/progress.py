@@ -134,7 +134,7 @@ class Progress:
         if again and not refusal:
             self._evict(again, snapshot)
         elif evicted:  # To give up now would waste those evictions, and the rest may yet be allowed.
-            raise GpufracError(f"some of its victims cannot be evicted yet. {refusal or ''}")
+            raise GpufracError(f"some of the pods in its way cannot be evicted yet. {refusal or ''}")
         elif again:
             self._abandon(again, now, "the API server would refuse a part of the plan", refusal)
         else:

@@ -86,7 +86,7 @@ def meant_key(key: str) -> str | None:
     if (match := _OF_A_CONTAINER.fullmatch(key)) and (field := nearest(match[2], _CONTAINER_FIELDS, 0.65)):
         return container_key(match[1], field)
     long_keys = [container_key("<name>", field) for field in _CONTAINER_FIELDS]
-    # A slip may hide where the container's name ends.
+    # A typo may hide where the container's name ends.
     ending = key[-len(REQUEST) :] if "container" in key else ""
     return nearest(key, [*POD_KEYS, IDLE_TIMEOUT_ANNOTATION, *long_keys]) or nearest(ending, long_keys)
 

@@ -116,7 +116,9 @@ def _resolve(ask: Ask, devices: Devices, facts: ClusterFacts) -> _Share:
     try:
         from_class = [parse_config(parameters) for parameters in device_class.parameters]
     except ConfigError as error:
-        raise ConfigError(f"DeviceClass {ask.device_class_name} needs mending: {error}") from None
+        raise ConfigError(
+            f"DeviceClass {ask.device_class_name} is invalid, and an administrator must fix it: {error}"
+        ) from None
     config = combine(from_class, map(parse_config, devices.parameters_for(ask)))
     selectors = [*device_class.selectors, *(selector.cel.expression for selector in ask.selectors)]
     return _Share(ask, config, reach(config.mode, selectors, facts.gpus))

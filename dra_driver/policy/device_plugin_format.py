@@ -24,7 +24,7 @@ MODE_OF_METHOD = {"timeSlicing": Mode.TIME_SLICING, "mps": Mode.SM_SHARING}
 _SECTIONS = ("version", "sharing")
 _METHOD_KEYS = ("resources", "renameByDefault", ONLY_ONE)
 _ENTRY_KEYS = ("name", "replicas", "rename", "devices")
-# At the top of the file these are slips of indentation; `resources` is also a section of its own.
+# At the top of the file these are mistakes of indentation; `resources` is also a section of its own.
 NESTED_KEYS = (*MODE_OF_METHOD, *_METHOD_KEYS[1:], *_ENTRY_KEYS)
 
 

@@ -172,7 +172,7 @@ class Policy:
             fix = "each replica is a share, so remove maxShares"
             raise self._disagreement(settings["max_shares"], settings["replicas"], subject, fix)
         if replicas > 1 and sharing.modes == {Mode.WHOLE}:
-            fix = "a whole GPU has one tenant, so allow another mode or remove replicas"
+            fix = "a whole GPU cannot be shared, so allow another mode or remove replicas"
             raise self._disagreement(settings["modes"], settings["replicas"], subject, fix)
         return sharing
 

@@ -25,5 +25,5 @@ def state_of(hold: Hold) -> str:
     if hold.victims:
         return f"{counted(len(hold.victims), 'pod')} to evict ({hold.reason})"
     if hold.reason is Reason.WAITING:
-        return "nobody may be evicted, so it waits for tenants to end"
+        return "no pod may be evicted, so it waits for the pods there to end"
     return "waiting for pods to end, or for the scheduler"

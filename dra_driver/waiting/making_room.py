@@ -66,7 +66,7 @@ def held_for_others(pod: Json, needs: Sequence[Need], snapshot: Snapshot) -> Fin
 def what_priority_does(uid: str, snapshot: Snapshot, facts: RoomFacts | None) -> str:
     """Sentences for the end of a fix that consists of waiting for other pods to leave."""
     if not (facts and (pod := snapshot.pods.get(uid))):
-        return "Whether pods can be evicted for it cannot be told without seeing all pods, and its volumes."
+        return "To tell whether pods can be evicted for it, gpufrac needs to see all pods, and its volumes."
     outlook = Outlook(snapshot, facts.settings or RoomSettings(), facts.now)
     planner = Planner(outlook, pod, facts.volumes)
     moves = planner.cheapest(losses=False, moves=True)
@@ -74,7 +74,9 @@ def what_priority_does(uid: str, snapshot: Snapshot, facts: RoomFacts | None) ->
         return "Pods that are ending now will leave room for it."
     sentences = [_moves(moves, pod, snapshot)] if moves else []
     if facts.settings is None:
-        sentences.append("Whether the controller preempts cannot be told, as its Lease cannot be seen.")
+        sentences.append(
+            "It is not known whether preemption is on, because the controller's Lease cannot be read."
+        )
     elif facts.settings.preemption is Preemption.OFF:
         sentences.append("Its priority plays no part, because the controller runs with --preemption off.")
     elif losses := planner.cheapest():
@@ -83,7 +85,7 @@ def what_priority_does(uid: str, snapshot: Snapshot, facts: RoomFacts | None) ->
             f"Evicting {counted(len(losses.victims), 'pod')} would make room on "
             f"{booked_gpus(losses.bookings[0], snapshot)} (reason: {losses.reason}). "
             + (
-                "If that does not begin, its events say why."
+                "If no eviction follows, the pod's events say why."
                 if is_on
                 else "But preemption is set to dry-run."
             )

@@ -48,7 +48,11 @@ class Waiter:
 
 
 def undecided(why: str) -> Finding:
-    return Finding(Reason.UNDECIDED, f"The reason cannot be told: {why}.", "Go by what the scheduler says.")
+    return Finding(
+        Reason.UNDECIDED,
+        f"The reason is not known: {why}.",
+        "Read the scheduler's FailedScheduling event on the pod.",
+    )
 
 
 def why_unplaced(
@@ -114,7 +118,7 @@ class _Diagnosis:
             message = f"It would fit {some(n.name for n in nodes)}, but does not tolerate {taints}."
             cordoned = any(node.cordoned or not node.ready for node in nodes)
             fix = "Add the toleration to the pod, or remove the taint."
-            mend = f"Uncordon the node or make it ready, as need be. Otherwise: {fix.lower()}"
+            mend = f"Uncordon the node, or find out why it is not Ready. Otherwise: {fix.lower()}"
             return Finding(Reason.TAINT_NOT_TOLERATED, message, mend if cordoned else fix)
 
         def left(need: Need) -> list[Gpu]:
@@ -141,7 +145,10 @@ class _Diagnosis:
             if ask.device_class == mig.DEVICE_CLASS:
                 fix += " MIG instances are published only by a plugin with --mig (Helm: plugin.mig)."
             elif any("capacity" in each for each in ask.selectors):
-                fix += " A portion is tied to the GPU sizes of when its pod was created: create it again."
+                fix += (
+                    " A portion matches only the GPU sizes that were known when its pod was created: "
+                    "create it again."
+                )
             return Finding(Reason.NO_GPU_MATCHES, message, fix)
         if check is Check.OFFER:
             return _not_offered(ask.mode, published)
@@ -168,7 +175,7 @@ class _Diagnosis:
     def _gate_off(self, check: Check, gpu: PublishedGpu) -> Finding:
         outcome = {
             Check.SIZE: "It asks for more than that in one piece.",
-            Check.TOGETHER: "Its requests cannot be made up of them.",
+            Check.TOGETHER: "No combination of them meets its requests.",
             Check.SLOTS: "Too few of them are free.",
         }
         message = (
@@ -184,9 +191,14 @@ class _Diagnosis:
         if check is Check.HEALTH:
             faults = some(gpu.fault for gpu in published if gpu.fault)
             fix = (
-                "Reset or replace the GPU. It takes shares again by itself once it has been well for a while."
+                "Reset or replace the GPU. It takes shares again by itself once it has been healthy for a "
+                "while."
             )
-            return Finding(Reason.GPU_UNHEALTHY, f"It would fit {where}, but for a fault: {faults}.", fix)
+            return Finding(
+                Reason.GPU_UNHEALTHY,
+                f"It would fit {where}, but the plugin reports a GPU fault there: {faults}.",
+                fix,
+            )
         if check is Check.CLOSED:
             return _closed([gpu for gpu in gpus if gpu.published and gpu.published.closed])
         if check is Check.DEVICE_TAINT:
@@ -256,7 +268,10 @@ class _Diagnosis:
         ]
         if not gpus:
             return []
-        message = f"Withdrawn by the plugin, for a fault or a change of shape, and not counted: {some(gpus)}."
+        message = (
+            "The plugin has withdrawn some GPUs, because of a fault or a policy change, so they were not "
+            f"counted: {some(gpus)}."
+        )
         return [Finding(Reason.GPU_WITHDRAWN, message, "`gpufrac status` and the node's events say why.")]
 
 

@@ -254,7 +254,7 @@ def _scrape(kube: Kube, node: str, paths: list[str]) -> NodeMetrics | str:
         except ApiError as error:
             needs = "pods/proxy" if "/pods/" in path else "pods/proxy or nodes/proxy"
             why = (
-                f"forbidden: it takes {needs}" if error.status == FORBIDDEN else "its plugin does not answer"
+                f"forbidden: it needs {needs}" if error.status == FORBIDDEN else "its plugin does not answer"
             )
         except (KeyError, ValueError):
             why = "its answer is not understood"

@@ -46,9 +46,7 @@ def command(applying: bool, output: str, kubeconfig: str | None, context: str | 
     kube = Kube.connect(kubeconfig, context)
     leader = read_leader(kube)
     if applying and not leader:
-        raise GpufracError(
-            "the controller, which moves the pods, has no leader in sight: run `gpufrac doctor`"
-        )
+        raise GpufracError("cannot find the controller's leader, which moves the pods: run `gpufrac doctor`")
     if applying and leader and leader.settings.preemption is not Preemption.ON:
         raise GpufracError(
             f"the controller runs with --preemption {leader.settings.preemption}, so it moves no pod: "

@@ -123,7 +123,7 @@ def command(
     warnings = [*repeats, *warnings] if found else ["the input holds no objects"]
     _warn(warnings)
     if strict and warnings:
-        raise GpufracError("with --strict a warning is a failure: mend what is listed above")
+        raise GpufracError("with --strict a warning is a failure: fix what is listed above")
     # As bytes: a manifest is UTF-8 whatever the locale says.
     click.echo((manifests.as_json if output == "json" else manifests.as_yaml)(translated).encode(), nl=False)
 

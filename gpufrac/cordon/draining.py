@@ -95,7 +95,7 @@ class Drain:
         if bare and not self.force:
             raise GpufracError(
                 f"nothing would create these pods again, since no controller owns them: {', '.join(bare)}. "
-                "Add --force to evict them all the same"
+                "Add --force to evict them anyway"
             )
 
     def _check_newcomers(self, pods: list[Json]) -> None:

@@ -101,7 +101,7 @@ def _resize(stage: Stage, screen: Screen) -> None:
 
 
 def _sm_sharing(stage: Stage, screen: Screen) -> None:
-    screen.say("Those pods took turns on the GPU. These run at the same time, through MPS.")
+    screen.say("Those pods were time-sliced: one ran at a time. These run at the same time, through MPS.")
     pods = ("chat-server", "embedding-server")
     shares = _sized_as_claimed(stage, *pods)
     expect(len({share.gpu for share in shares}) == 1, "both servers on one GPU")

@@ -23,7 +23,7 @@ _ON_THE_NODE = "Run `gpufrac doctor --node` there."
 _WITHOUT_GATE = {
     GATE: "each GPU is published as equal slots and requests are rounded up to them",
     LISTS_GATE: "a portion cannot be placed where GPUs differ in size",
-    TAINTS_GATE: "a sick GPU is withdrawn instead of tainted",
+    TAINTS_GATE: "an unhealthy GPU is withdrawn instead of tainted",
 }
 # Device plugins that hand out whole GPUs or parts of them.
 _GPU_RESOURCES = ("nvidia.com/gpu", "volcano.sh/vgpu-number", "volcano.sh/gpu-number")
@@ -125,7 +125,7 @@ def _check_allocations(facts: ClusterFacts) -> Finding:
     return skipped(
         "scheduler",
         f"Neither kube-scheduler's flags nor an allocated share shows whether it has {GATE} on.",
-        "`gpufrac selftest` tries it.",
+        "Run `gpufrac selftest`, which allocates a share.",
     )
 
 
@@ -142,11 +142,14 @@ def _classes(classes: Mapping[str, Json] | Unreadable, shipped: Mapping[str, Jso
     ]
     if edited:
         message = f"The selectors or config of {some(edited)} differ from this release's."
-        yield warned("classes", message, f"Unless that is meant: {_REINSTALL}")
+        yield warned("classes", message, f"If that was not intended: {_REINSTALL}")
     if not missing and not edited:
         yield passed("classes", f"{some(shipped)} are as this release ships them.")
     if misnamed := [name for name, spec in classes.items() if "gpu" in name.lower() and DRIVER in str(spec)]:
-        message = f'KAI Scheduler would count each share of {some(misnamed)} as a whole GPU, for the "gpu".'
+        message = (
+            f"KAI Scheduler would count each share of {some(misnamed)} as a whole GPU, because the name "
+            'contains "gpu".'
+        )
         yield warned("classes", message, "If you use KAI, rename the class.")
 
 
@@ -182,13 +185,15 @@ def _registration(
 def _controller(answer: Answer) -> Finding:
     fix = "See that the controller's pods are ready, and that the API server can reach their port 9443."
     if f'{DRIVER}" denied the request' in answer.message:
-        return passed("controller", "It answers: it refused a bad claim in a dry run.")
+        return passed("controller", "The controller answers: it refused a bad claim in a dry run.")
     if "failed calling webhook" in answer.message and DRIVER in answer.message:
-        message = f"It does not answer, so no fraction can be created or allocated: {answer.message}"
+        message = (
+            f"The controller does not answer, so no fraction can be created or allocated: {answer.message}"
+        )
         return failed("controller", message, fix)
     if answer.status == 201:
         return failed("controller", "A bad claim passed a dry run: nothing validates claims.", fix)
-    return skipped("controller", f"A dry run did not get as far as it: {answer.message}")
+    return skipped("controller", f"A dry run failed before it reached the controller: {answer.message}")
 
 
 def _gpus(gpus: Sequence[PublishedGpu], withdrawn: Sequence[str]) -> Iterator[Finding]:

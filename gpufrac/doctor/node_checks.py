@@ -29,7 +29,7 @@ def check_node(facts: NodeFacts) -> Iterator[Finding]:
     machine = facts.machine
     if isinstance(machine, Unreadable):
         fix = "Install the NVIDIA driver and load its module, or say where it is with --driver-root."
-        yield failed("driver", f"It cannot be used: {machine.reason}.", fix)
+        yield failed("driver", f"The NVIDIA driver cannot be used: {machine.reason}.", fix)
         yield _cgroups(facts)
         for check in ("gpus", "limits", "toolkit", "mps"):
             yield skipped(check, "This needs the driver.")
@@ -51,7 +51,7 @@ def check_node(facts: NodeFacts) -> Iterator[Finding]:
 
 def _driver(machine: Machine) -> Finding:
     if not machine.driver_version:
-        return skipped("driver", "It works, but does not tell its version.")
+        return skipped("driver", "The NVIDIA driver works, but does not report its version.")
     title = f"{machine.driver_version} (CUDA {machine.cuda_text})"
     if has_limits(machine.driver_version):
         return passed("driver", f"{title} has per-container memory limits.")
@@ -62,7 +62,7 @@ def _driver(machine: Machine) -> Finding:
 def _cgroups(facts: NodeFacts) -> Finding:
     hierarchy = facts.hierarchy
     if not isinstance(hierarchy, Unreadable) and hierarchy.trusted and hierarchy.backend != "dmem":
-        message = f"--cgroup-backend names {hierarchy.backend}, so the cgroups are taken on trust."
+        message = f"--cgroup-backend names {hierarchy.backend}, so the cgroups are not checked."
         return skipped("cgroups", message)
     if isinstance(hierarchy, Unreadable) or not (facts.unified or hierarchy.trusted):
         fix = "Boot with systemd.unified_cgroup_hierarchy=1. A pod needs the host's /sys/fs/cgroup."
@@ -77,7 +77,10 @@ def _cgroups(facts: NodeFacts) -> Finding:
 
 
 def _gpus(machine: Machine) -> Iterator[Finding]:
-    fix = "Serve MIG instances with --mig, or turn MIG off for fractions. Check a silent GPU with nvidia-smi."
+    fix = (
+        "Serve MIG instances with --mig, or turn MIG off for fractions. If a GPU does not answer, check it "
+        "with nvidia-smi."
+    )
     if gpus := machine.gpus.values():
         products = some(gpu.description.product for gpu in gpus)
         yield passed("gpus", f"{counted(len(gpus), 'GPU')} can be shared: {products}.")
@@ -98,7 +101,7 @@ def _hook(problem: str | Unreadable | None) -> Finding:
     if problem is None:
         return passed("hook", "The program that sets each container's limit can be run.")
     if isinstance(problem, Unreadable):
-        return skipped("hook", f"Cannot tell whether it runs: {problem.reason}.")
+        return skipped("hook", f"Cannot tell whether the hook runs: {problem.reason}.")
     cause, _, fix = problem.partition(": ")
     return failed("hook", _sentence(cause), _sentence(fix))
 
@@ -109,14 +112,17 @@ def _sentence(text: str) -> str:
 
 def _limits(facts: NodeFacts, machine: Machine) -> Finding:
     if not has_limits(machine.driver_version) or not machine.gpus:
-        return skipped("limits", f"They need a GPU under driver r{FIRST_BRANCH_WITH_LIMITS} or later.")
+        return skipped(
+            "limits", f"Per-container limits need a GPU with driver r{FIRST_BRANCH_WITH_LIMITS} or later."
+        )
     if not facts.is_root:
         return skipped("limits", "Only root can set a limit.", _AS_ROOT)
     if problems := {name: gpu.limits_problem for name, gpu in machine.gpus.items() if gpu.limits_problem}:
         return failed(
             "limits",
             f"No limit can be set on {some(problems)}: {next(iter(problems.values()))}.",
-            "Mend the cgroups first, and see that the nvidia module is not loaded with RmMemacctMode=0.",
+            "Fix any cgroup failure above first, and check that the nvidia module is not loaded with "
+            "RmMemacctMode=0.",
         )
     return passed("limits", "On each GPU, a limit on a scratch cgroup was set and read back.")
 

@@ -90,7 +90,7 @@ def check_stranding(
     largest = max(visitors, key=lambda pod: max(pod.requests.get(name, 0) / need[name] for name in need))
     message = (
         f"Pods without a GPU, such as {largest.name}, leave too little CPU or RAM for "
-        f"{counted(stranded.total(), 'idle GPU')}, on {some(sorted(stranded))}. That goes by "
+        f"{counted(stranded.total(), 'idle GPU')}, on {some(sorted(stranded))}. This assumes "
         f"{need['cpu'] / 1000:.3g} CPUs and {need['memory'] / 1000 / GIB:.0f}Gi for each GPU."
     )
     yield Finding("stranding", Status.WARN, message, _FIX, dict(stranded))

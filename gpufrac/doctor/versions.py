@@ -50,13 +50,13 @@ def check_version(text: str) -> Iterator[Finding]:
     if bugs := _present(SCHEDULER_BUGS, [version]):
         yield warned(
             "version",
-            f"The scheduler of Kubernetes {text} has known faults: {_list(bugs)}.",
-            f"Upgrade to {_show(max(bugs.values()))} or later to be rid of all of them.",
+            f"The scheduler of Kubernetes {text} has known bugs: {_list(bugs)}.",
+            f"Upgrade to {_show(max(bugs.values()))} or later to fix all of them.",
         )
     else:
-        yield passed("version", f"Kubernetes {text} has no known fault that reaches gpufrac.")
+        yield passed("version", f"Kubernetes {text} has no known bug that affects gpufrac.")
     if avoided := _present(AVOIDED_BUGS, [version]):
-        yield noted("version", f"gpufrac steers around these faults: {_list(avoided)}.")
+        yield noted("version", f"gpufrac works around these bugs: {_list(avoided)}.")
 
 
 def check_kubelets(versions: Mapping[str, str]) -> Finding:
@@ -65,11 +65,11 @@ def check_kubelets(versions: Mapping[str, str]) -> Finding:
         return skipped("kubelets", "No node publishes a GPU.")
     parsed = {node: parse_version(text) for node, text in versions.items()}
     if not (bugs := _present(KUBELET_BUGS, set(parsed.values()))):
-        return passed("kubelets", "No GPU node's kubelet has a known fault that reaches gpufrac.")
+        return passed("kubelets", "No GPU node's kubelet has a known bug that affects gpufrac.")
     nodes = some(node for node, version in parsed.items() if _present(KUBELET_BUGS, [version]))
     return warned(
         "kubelets",
-        f"The kubelet on {nodes} has known faults: {_list(bugs)}.",
+        f"The kubelet on {nodes} has known bugs: {_list(bugs)}.",
         f"Upgrade it to {_show(max(bugs.values()))} or later.",
     )
 

@@ -34,7 +34,9 @@ _PREPARE_FAILURE = "FailedPrepareDynamicResources"
 # What the plugin reports about a container that has run, by the event's reason.
 _INCIDENT_FIXES = {
     Reason.MEMORY_RECLAIMED: "Only the request is guaranteed. Raise it to what the workload needs.",
-    Reason.MPS_LOST: "Pods under sm-sharing share MPS's faults. Use time-slicing for one that must not.",
+    Reason.MPS_LOST: (
+        "An MPS failure affects every sm-sharing pod that uses it. Use time-slicing to isolate a pod."
+    ),
     Reason.LIMIT_LOST: "Run `gpufrac doctor --node` on the node.",
 }
 _END_A_CONTAINER = (*_INCIDENT_FIXES, Reason.GPU_UNHEALTHY)
@@ -153,7 +155,7 @@ def _before_scheduling(facts: PodFacts, outcomes: Sequence[Outcome]) -> Iterator
         yield from missing_classes((each.need for each in outcomes if not each.gpus), facts.classes)
     if gates := some(each["name"] for each in spec.get("schedulingGates", ())):
         message = f"The scheduler has not looked at it, because of the scheduling gate {gates}."
-        yield Finding(Reason.SCHEDULING_GATED, message, "Ask whatever set the gate, such as a queue, why.")
+        yield Finding(Reason.SCHEDULING_GATED, message, "Check whatever set the gate, such as a queue.")
     if spec.get("nodeName") and any(entry.claim and not entry.allocated for entry in facts.claims):
         message = "It names its node, so it bypasses the scheduler, and only the scheduler allocates a claim."
         fix = "Replace nodeName with a nodeSelector on kubernetes.io/hostname."

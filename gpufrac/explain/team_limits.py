@@ -52,7 +52,9 @@ def over_budget(pod: Json, claims: Sequence[PodClaim], teams: Teams) -> Finding 
             f"{needs}, and {format_size(account.used)} of {limit} is in use."
         )
         if waiting:
-            message += f" Of that, {format_size(waiting)} is kept for what waits: {waiting_names(account)}."
+            message += (
+                f" Of that, {format_size(waiting)} is kept for pending claims: {waiting_names(account)}."
+            )
     wait = "" if needed > budget else " It starts by itself when there is room, in order of priority."
     return Finding(Reason.OVER_BUDGET, message, f"Ask for less, or {_RAISE}.{wait}")
 
@@ -76,7 +78,7 @@ def awaits_its_turn(failure: str) -> Finding | None:
     if "GPU memory budget" not in failure:
         return None
     why = failure.rpartition("denied the request: ")[2]
-    message = f"It waits for its turn with the namespace's GPU memory budget. Its last refusal: {why}"
+    message = f"It is queued for the namespace's GPU memory budget. Its last refusal: {why}"
     return Finding(Reason.OVER_BUDGET, message, f"Wait for the pods ahead of it, or {_RAISE}.")
 
 

@@ -59,7 +59,7 @@ def survey_cluster(kube: Kube, namespace: str | None) -> Survey:
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         listed = dict(zip(served, pool.map(list_kind, served), strict=True))
     if listed[_PODS] is None:
-        raise GpufracError("you may not list pods there, so nothing can be said: name a namespace with -n")
+        raise GpufracError("you may not list pods there, so nothing can be checked: name a namespace with -n")
     if namespace and listed[_NAMESPACES] == []:
         raise GpufracError(f"there is no namespace {namespace!r}: check the name")
     if hidden := [

@@ -79,5 +79,9 @@ def _read(text: str, name: str, survey: Survey) -> list[str]:
             header = {"apiVersion": "", "kind": "Values", "metadata": {"name": Path(name).name}}
             survey.documents.append(Document(name, root.line, to_data(node) | header))
         elif _MENTIONS_GPU.search(text) and any(each.children for each in items):
-            warnings.append(root.located("this is a list of no objects: for a patch, check what it gives"))
+            warnings.append(
+                root.located(
+                    "this list holds no Kubernetes objects: if it is a patch, check the patched manifest"
+                )
+            )
     return warnings

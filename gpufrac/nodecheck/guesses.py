@@ -283,10 +283,13 @@ def _next_call(seen: int | str, expected: int) -> Seen:
 
 def _evicted(trial: ReclaimTrial, expected: Sequence[bool]) -> Seen:
     if trial.free_before >= RECLAIMED:
-        raise NotTestableError("the borrowers could not fill the GPU")
+        raise NotTestableError("the processes above their request could not fill the GPU")
     evicted = [each.afterwards != 0 for each in trial.borrowers]
     who = " and the ".join(name for name, was in zip(("older", "younger"), evicted, strict=True) if was)
-    seen = f"{f'the {who}' if who else 'nobody'} was evicted, and the owner's call gave {trial.owner.code}"
+    seen = (
+        f"{f'the {who}' if who else 'nobody'} was evicted, and an allocation within the request gave "
+        f"{trial.owner.code}"
+    )
     return evicted == expected and (trial.owner.code == 0) == any(expected), seen
 
 

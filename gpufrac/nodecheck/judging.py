@@ -68,7 +68,9 @@ def _in_place_of_doctors(facts: NodeFacts, startup: Startup, reach: Reach) -> di
         findings.append(skipped("limits", f"Not tried: {reach.no_limits}."))
     if machine.mps_protocol and facts.mps_problem:
         kind = "MPS v3" if machine.mps_protocol == 3 else "Legacy MPS, under which no share can burst,"
-        message = f"{kind} is installed. No daemon of gpufrac's answers, and the trials need none."
+        message = (
+            f"{kind} is installed. gpufrac's MPS daemon is not running, and this check does not need it."
+        )
         findings.append(noted("mps", message))
     if facts.toolkit_problem and reach.in_container:
         message = f"The host may have what this container lacks: {facts.toolkit_problem}."
@@ -86,7 +88,7 @@ def _health(startup: Startup) -> Iterator[Finding]:
         message = f"The health of {some(problems)} would only be polled: {next(iter(problems.values()))}."
         yield noted("health", message)
     elif startup.hardware.devices and not startup.faults:
-        yield passed("health", "Each GPU is well, and takes a subscription to its events.")
+        yield passed("health", "Each GPU is healthy, and NVML can report its health events.")
 
 
 def _slices(startup: Startup, reach: Reach) -> Finding:
@@ -97,7 +99,11 @@ def _slices(startup: Startup, reach: Reach) -> Finding:
             message += " The slices below lack the modes that need limits, since this check could set none."
         return passed("slices", message)
     if why := next(filter(_plugin_would_mend, startup.withheld.values()), None):
-        return skipped("slices", f"The plugin makes device files, and this does not: {why.message}.")
+        return skipped(
+            "slices", f"The plugin would create missing device files, and this check does not: {why.message}."
+        )
     if reach.in_container and any(why.reason is WithheldReason.TOOLKIT for why in startup.withheld.values()):
-        return skipped("slices", "That depends on the host's toolkit.")
-    return failed("slices", "The plugin would offer no GPU.", "Mend what is listed above.")
+        return skipped(
+            "slices", "What the plugin would offer depends on the host's NVIDIA Container Toolkit."
+        )
+    return failed("slices", "The plugin would offer no GPU.", "Fix what is listed above.")

@@ -28,7 +28,7 @@ RAW_HEADING = "== Raw observations, versions and slices =="
 _WIDTH = 100
 _VERDICTS = {
     Verdict.WORKS: "gpufrac would work on this machine.",
-    Verdict.FAILS: "gpufrac would not work on this machine as it is. Each FAIL says why, and how to mend it.",
+    Verdict.FAILS: "gpufrac would not work on this machine as it is. Each FAIL says why, and how to fix it.",
     Verdict.UNKNOWN: "Nothing failed, but too little could be tried to say that gpufrac would work here. "
     "Each SKIP says why.",
 }
@@ -108,7 +108,7 @@ def summary(check: NodeCheck) -> str:
     refuted = " A refuted guess is no fault of this machine." if totals[Outcome.REFUTED] else ""
     verdict = _VERDICTS[check.verdict]
     if check.verdict is Verdict.WORKS and any(each.status is Status.WARN for each in check.report.findings):
-        verdict += " It could not do all that it can elsewhere: each WARN says why."
+        verdict += " Some features would be limited: each WARN says why."
     return f"{verdict}\nThe simulator's guesses: {counts}.{refuted}"
 
 

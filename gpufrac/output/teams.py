@@ -26,7 +26,7 @@ def describe_teams(teams: Teams, namespace: str | None) -> Iterator[str]:
     for name, guarantee in _chosen(teams.guarantees, namespace):
         held, borrowed = teams.allocated.get(name, 0), _borrowed(teams, name, guarantee)
         if borrowed is None:
-            yield f"Nothing is taken back for {name} or from it, because {guarantee.problem}."
+            yield f"No GPU memory is reclaimed for {name} or from it, because {guarantee.problem}."
         else:
             part = short_size(borrowed, up=True) if borrowed else "none"
             size = short_size(guarantee.memory)
@@ -48,7 +48,7 @@ def _describe_account(name: str, account: Account) -> Iterator[str]:
         yield f"Budget of {name}: {short_size(allocated)} of {short_size(budget)} in use."
     if waiting := account.used - allocated:
         if account.used <= budget:
-            yield f"Another {short_size(waiting)} is kept for what waits: {waiting_names(account)}."
+            yield f"Another {short_size(waiting)} is kept for pending claims: {waiting_names(account)}."
         else:
             yield f"Waiting for more than it has left: {waiting_names(account)}."
     if account.set_aside:

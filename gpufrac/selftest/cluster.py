@@ -42,7 +42,9 @@ def run_cluster_selftest(
     if not gpus:
         raise GpufracError("no ready node publishes a GPU for fractions: `gpufrac doctor` says why")
     if not (gpus := [gpu for gpu in gpus if is_named(wanted, gpu.uuid, gpu.index, gpu.node)]):
-        raise GpufracError(f"--gpu {wanted!r:.60} is no GPU of a ready node: `gpufrac status` lists them")
+        raise GpufracError(
+            f"--gpu {wanted!r:.60} matches no GPU of a ready node: `gpufrac status` lists them"
+        )
     site = Site(namespace, image or choose_image(_plugin_pods(kube), nodes.values()), timeout)
     reservations = _reservations(kube, published)
 
@@ -106,8 +108,8 @@ def choose_image(plugin_pods: Iterable[Json], nodes: Iterable[Json]) -> str:
     if any(WORKLOAD_IMAGE in (image.get("names") or []) for image in images):
         return WORKLOAD_IMAGE
     raise GpufracError(
-        "no running plugin pod is in sight to take the image from: pass --image with gpufrac's image, "
-        "or another that has a shell and gpu-alloc"
+        "no running plugin pod was found to take the image from: pass --image with gpufrac's image, or "
+        "another that has a shell and gpu-alloc"
     )
 
 

@@ -111,7 +111,7 @@ def _isolation(plan: Plan, run: Run) -> _Verdict:
         return Status.FAIL, f"Beside a full share, a neighbour did not get its own: {_said(own)}"
     if not run.tenant_survived:
         return Status.FAIL, "A container that kept within its share ended when its neighbours started."
-    return Status.PASS, "Beside a container that had overreached, another got its own share."
+    return Status.PASS, "Beside a container that had tried to exceed its limit, another got its own share."
 
 
 def _mps(plan: Plan, run: Run) -> _Verdict:
@@ -140,11 +140,18 @@ def _reclaim(plan: Plan, run: Run) -> _Verdict:
     if run.owner[HOLD].status:
         return (
             Status.FAIL,
-            f"An owner did not get its guarantee back from a borrower: {_said(run.owner[HOLD])}",
+            "A container could not reclaim its guaranteed memory from a container above its request: "
+            f"{_said(run.owner[HOLD])}",
         )
     if not run.borrower_was_told:
-        return Status.FAIL, "An owner got its memory, but the borrower's pod got no MemoryReclaimed event."
-    return Status.PASS, f"An owner got {mib(owned(plan))} by evicting the borrower, whose pod was told."
+        return Status.FAIL, (
+            "Memory was reclaimed from a container above its request, but its pod got no MemoryReclaimed "
+            "event."
+        )
+    return Status.PASS, (
+        f"A container got its {mib(owned(plan))} by evicting a container above its request, whose pod got a "
+        "MemoryReclaimed event."
+    )
 
 
 def _not_tried(reason: str | None) -> _Verdict:

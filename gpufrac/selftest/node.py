@@ -76,7 +76,7 @@ def run_node_selftest(
     findings = list(_support(machine, gpu))
     findings += run_trials(Target(hardware, gpu, stop), plan_trials(machine, gpu, nvml), occupancy, progress)
     findings += require_a_test(
-        findings, ("limit", "mps"), "Mend what stood in the way, or choose another --gpu."
+        findings, ("limit", "mps"), "Fix the cause of the skipped checks, or choose another --gpu."
     )
     findings.append(skipped("not-tried", _BEYOND_REACH))
 
@@ -132,7 +132,9 @@ def choose_gpu(gpus: Sequence[tuple[Gpu, Occupancy]], wanted: str | None) -> Gpu
     named = [each for each in gpus if is_named(wanted, each[0].uuid, each[0].description.index)]
     if not named and wanted:
         known = ", ".join(f"{gpu.description.index} ({gpu.name})" for gpu, _ in gpus) or "none"
-        raise GpufracError(f"--gpu {wanted!r:.60} is no GPU that gpufrac can share; this machine has {known}")
+        raise GpufracError(
+            f"--gpu {wanted!r:.60} matches no GPU that gpufrac can share; this machine has {known}"
+        )
     if not named:
         raise GpufracError("this machine has no GPU that gpufrac can share: `gpufrac doctor --node` says why")
     return max(named, key=lambda each: (each[1].shareable, not each[1].in_use, each[1].room))[0]

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from dra_driver.sizes import MIB
-from dra_driver.wording import counted
 from gpufrac.doctor.findings import Finding, failed, noted, passed, skipped, warned
 from gpufrac.selftest.limit_trials import (
     LARGEST_CONTEXT,
@@ -137,14 +136,18 @@ def judge_sharing(trial: SharingTrial) -> Iterator[Finding]:
     if not is_capped(trial.client_sms, trial.all_sms, PERCENT):
         faults.append(f"At {PERCENT}%, a client had {trial.client_sms} of {trial.all_sms} SMs.")
     if trial.client_listed is False:
-        faults.append("NVML does not list an MPS client as one, so the plugin could take it for lost.")
+        faults.append(
+            "NVML does not list an MPS client as one, so the plugin could mistake it for a lost one."
+        )
     success = (
         f"At {PERCENT}% and {mib(LIMIT)}, a client had {trial.client_sms} of {trial.all_sms} SMs and "
         f"{mib(trial.fill.allocated)} beside its context. The server took {mib(trial.server_memory)}."
     )
     yield _verdict("mps", trial, faults, success, _NO_SHARING)
     if trial.client_listed is None:
-        yield skipped("mps", "NVML does not list this process's children.", "Use the host's PIDs.")
+        yield skipped(
+            "mps", "NVML does not list this process's children.", "Run this in the host's PID namespace."
+        )
 
 
 def judge_commands(trial: CommandsTrial) -> Iterator[Finding]:
@@ -171,32 +174,41 @@ def judge_commands(trial: CommandsTrial) -> Iterator[Finding]:
 
 def judge_reclaim(check: str, trial: ReclaimTrial) -> Iterator[Finding]:
     if trial.free_before >= RECLAIMED:
-        message = f"The borrowers left {mib(trial.free_before)} free, so nothing had to be taken back."
+        message = (
+            f"The processes above their request left {mib(trial.free_before)} free, so nothing had to be "
+            "taken back."
+        )
         yield skipped(check, message, observed=trial)
         return
     victims = [each for each in trial.borrowers if each.afterwards != 0]
     faults = []
     if trial.owner.code:
         faults.append(
-            f"An owner got CUDA error {trial.owner.code} within its guarantee, while others borrowed."
+            f"A process got CUDA error {trial.owner.code} within its request, while others were above theirs."
         )
     elif not victims:
-        faults.append("An owner got memory on a full GPU, yet no borrower lost any.")
+        faults.append("A process got memory on a full GPU, yet no process above its request lost any.")
     elif any(each.still_listed and not each.exited for each in victims):
         faults.append("NVML still lists an evicted process, so the plugin would not notice and restart it.")
     success = ""
     if victims:
         which = "older" if victims[0] is trial.borrowers[0] else "younger"
-        who = f"the {which} of two borrowers" if len(victims) == 1 else counted(len(victims), "borrower")
-        fate = "It exited" if victims[0].exited else f"Its next call gave {victims[0].afterwards}"
-        success = f"An owner got {mib(RECLAIMED)} back from {who} in {trial.seconds * 1000:.0f} ms. {fate}."
+        how_many = f"the {which} of two" if len(victims) == 1 else len(victims)
+        who = f"{how_many} processes above their request"
+        fate = (
+            "The evicted process exited"
+            if victims[0].exited
+            else f"The evicted process's next call gave {victims[0].afterwards}"
+        )
+        success = f"A process reclaimed {mib(RECLAIMED)} from {who} in {trial.seconds * 1000:.0f} ms. {fate}."
     yield _verdict(check, trial, faults, success, _NO_BURST)
 
 
 def judge_outsiders(trial: ReclaimTrial) -> Iterator[Finding]:
     evicted = any(each.afterwards != 0 for each in trial.borrowers)
     message = (
-        f"A borrower that avoids MPS was {'' if evicted else 'not '}evicted. gpufrac assumes it cannot be."
+        f"A process above its request that avoids MPS was {'' if evicted else 'not '}evicted. gpufrac "
+        "assumes it cannot be."
     )
     yield noted("reclaim/no-mps", message, observed=trial)
 

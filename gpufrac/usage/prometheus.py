@@ -69,8 +69,8 @@ class Prometheus:
             problem = answer["error"]
         except (ValueError, KeyError, TypeError):
             raise GpufracError(
-                f"{self.url} does not answer as Prometheus does (status {reply.status}): give the address "
-                "below which /api/v1/query lies"
+                f"{self.url} does not answer as Prometheus does (status {reply.status}): give its base URL, "
+                "without /api/v1/query"
             ) from None
         raise GpufracError(
             f"Prometheus could not answer ({problem!s:.300}): ask for a shorter period or one namespace, and "

@@ -46,7 +46,7 @@ def plan_claim(claim: Json | Claim, machine: Machine, offers: Mapping[str, Offer
     if not (allocation := allocation_of(claim)):
         raise GpufracError("the claim is not allocated")
     if top_up_parameters(allocation):
-        raise GpufracError("the claim is a top-up of a resized pod, and no pod may name it")
+        raise GpufracError("the claim only books the extra memory of a resized pod, and no pod may name it")
     uid, namespace, name = (claim["metadata"][key] for key in ("uid", "namespace", "name"))
     grants = read_grants(allocation, admin_access=True)
     if missing := [grant.gpu for grant in grants if grant.gpu not in offers]:

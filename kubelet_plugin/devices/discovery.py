@@ -249,7 +249,7 @@ class Hardware:
             memory = device.memory()
         except NvmlError as error:
             if error.code == NOT_SUPPORTED:
-                message = "it has unified memory, none of its own to divide"
+                message = "it has unified memory, and none of its own to divide"
                 raise _UnshareableError(WithheldReason.UNIFIED_MEMORY, message) from error
             raise
         if problem:
@@ -291,7 +291,7 @@ def probe_limits(device: Device, hierarchy: Hierarchy) -> str | None:
     except NvmlError as error:
         if error.may_pass:
             raise
-        return f"it takes driver r615 or later, with memory accounting on ({error})"
+        return f"it needs driver r615 or later, with memory accounting on ({error})"
     except (GpufracError, OSError) as error:
         return str(error)
     return None if read == _PROBE_LIMITS else f"a limit of {_PROBE_LIMITS.hard} was read back as {read.hard}"

@@ -64,7 +64,7 @@ class Hierarchy:
         if self.has_controller(cgroup):
             return
         if self.backend not in _words(self.mount / "cgroup.controllers"):
-            raise self._lacking(cgroup, "the top of the hierarchy has none to hand down")
+            raise self._lacking(cgroup, "the root cgroup does not have it either")
         for step in reversed(cgroup.relative_to(self.mount).parents):
             if self.backend not in _words(self.mount / step / "cgroup.subtree_control"):
                 try:

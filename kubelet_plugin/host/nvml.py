@@ -1,6 +1,6 @@
 """The one door to NVML: typed results, errors of ours, and no call that can hang its caller.
 
-A call into a sick GPU may never return. Each GPU therefore has a thread of its own, and callers wait for
+A call into a faulty GPU may never return. Each GPU therefore has a thread of its own, and callers wait for
 it with a deadline, so that the other GPUs carry on. Calls to the driver as a whole have the same deadline.
 """
 

@@ -134,7 +134,7 @@ class Enforcer:
         """
         with self._locking(known.gpus if (known := self._bookings.get(uid)) else ()):
             if (old := self._bookings.get(uid)) is None:
-                raise GpufracError("it has been unprepared")
+                raise GpufracError("its claim has been unprepared")
             new = change(old)
             changed = [index for index, share in enumerate(new.shares) if share != old.shares[index]]
             # Also those that stay as they are: a plugin that was killed may have stored a size and no more.
@@ -188,8 +188,8 @@ class Enforcer:
         if lends_more and (container.capped or container.orphaned or self._has_orphans(new.gpu)):
             raise ResizeRefusedError(
                 Cause.FORBIDDEN,
-                f"a container on {new.gpu} predates the MPS daemon, so memory above a request could not be "
-                "taken back: raise the request instead",
+                f"a container on {new.gpu} started before the current MPS daemon, so memory above a request "
+                "could not be taken back: raise the request instead",
             )
         if new.memory >= old.memory and new.limit >= old.limit:
             return
@@ -215,7 +215,9 @@ class Enforcer:
         except NvmlError as error:
             problem = str(error)
         if problem:
-            return Withheld(WithheldReason.LIMITS, f"it no longer takes a memory limit: {problem}")
+            return Withheld(
+                WithheldReason.LIMITS, f"the driver no longer accepts a memory limit on it: {problem}"
+            )
         self._in_doubt.discard(gpu.name)
         return None
 
@@ -259,7 +261,7 @@ class Enforcer:
         return cgroup
 
     def _admit_unlimited(self, request: HookRequest, pod: PodRef, record: Record, share: Share) -> None:
-        """A whole GPU, or admin access. A monitor must be able to start on a GPU that is sick."""
+        """A whole GPU, or admin access. A monitor must be able to start on a GPU that is unhealthy."""
         if pod.uid:
             self._bookings.add_pod(record.uid, pod)
         if share.mode and is_instance(share.gpu):
@@ -349,8 +351,9 @@ class Enforcer:
         self._reporter.warn_pod(
             container.pod,
             EventReason.BURST_UNAVAILABLE,
-            f"Container {container.name} is limited to its guaranteed {format_size(share.memory)}, because a "
-            f"neighbour on {share.gpu} predates the MPS daemon and could not take its memory back",
+            f"Container {container.name} is limited to its guaranteed {format_size(share.memory)}, because "
+            f"a neighbour on {share.gpu} started before the current MPS daemon and could not take its "
+            "memory back",
         )
 
     def _limits(self, holding: Holding, gpu: str) -> Limits:

@@ -154,7 +154,10 @@ class ReclaimMonitor:
             return
         self._bookings.amend(container.id, borrowers=frozenset())
         guarantee = format_size(holding.request_on(holding.shares[0].gpu))
-        cause = f"was evicted from the GPU: a neighbour needed what it used above its guaranteed {guarantee}"
+        cause = (
+            "was evicted from the GPU: a neighbour needed the memory that it used above its guaranteed "
+            f"{guarantee}"
+        )
         if self._lose(holding, missing, EventReason.MEMORY_RECLAIMED, cause):
             metrics.RECLAIMED.inc()
 

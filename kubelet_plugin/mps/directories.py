@@ -31,7 +31,7 @@ def set_aside(layout: Layout, server: str, namespace: str | None = None) -> Iter
 
 
 def put_back(layout: Layout) -> None:
-    """Gives each directory its place again, and the daemon's new sockets. Also mends after a crash."""
+    """Gives each directory its place again, and the daemon's new sockets. Also recovers after a crash."""
     with _explained():
         for kept in list(layout.set_aside.glob("*")):
             server, _, namespace = kept.name.partition(".")

@@ -96,7 +96,9 @@ class Layout:
         self.directory.mkdir(parents=True, exist_ok=True)
         with (self.directory / "lock").open("a") as lock:
             if not poll(lambda: try_to_lock(lock.fileno()), _LOCK_SECONDS, 0.002):
-                raise MpsSilentError(f"MPS is not ready: another change has taken over {_LOCK_SECONDS} s")
+                raise MpsSilentError(
+                    f"MPS is not ready: another change has been running for more than {_LOCK_SECONDS} s"
+                )
             yield
 
     def make_pipe_directory(self, directory: str = "") -> None:

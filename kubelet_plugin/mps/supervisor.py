@@ -160,7 +160,7 @@ class _Daemon:
         # The whole group, since servers that outlive their daemon would keep the GPUs.
         with suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
-        with suppress(subprocess.TimeoutExpired):  # It can be stuck in a call into a sick GPU.
+        with suppress(subprocess.TimeoutExpired):  # It can be stuck in a call into a faulty GPU.
             self._process.wait(_QUIT_SECONDS)
 
     def is_alive(self) -> bool:

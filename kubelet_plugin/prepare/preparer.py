@@ -210,7 +210,7 @@ class Preparer:
         for gpu in record.gpus:
             try:
                 self.gpu_settings.settle(gpu)
-            except GpufracError as error:  # A sick GPU must not keep the pod; upkeep tries again.
+            except GpufracError as error:  # A faulty GPU must not keep the pod; upkeep tries again.
                 log.warning("cannot restore the settings of %s yet: %s", gpu, error)
         log.info("unprepared claim %s", record.title)
 

@@ -1,4 +1,4 @@
-"""Mends what prepare left on the node when it is lost, damaged or forgotten.
+"""Repairs what prepare left on the node when it is lost, damaged or forgotten.
 
 Running containers keep their limits whatever happens to the plugin's files, since those are in the kernel.
 What can be lost is knowing about them, and that is rebuilt from the guard's ledger, the claims themselves,
@@ -90,4 +90,4 @@ def _each(repair: Callable[[str], None], uids: Iterable[str]) -> None:
         try:
             repair(uid)
         except GpufracError as error:
-            log.warning("cannot mend claim %s: %s", uid, error)
+            log.warning("cannot repair claim %s: %s", uid, error)

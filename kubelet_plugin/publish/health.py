@@ -1,4 +1,4 @@
-"""Which GPUs are sick. Events tell at once but are lost in a restart, so state is also polled and stored."""
+"""Which GPUs are unhealthy. A restart loses NVML's events, so state is also polled and stored."""
 
 import logging
 import threading
@@ -84,7 +84,7 @@ class Health:
         application_xids: frozenset[int] = APPLICATION_XIDS,
     ) -> None:
         self.faults = (StoredFaults.load(path) or StoredFaults()).faults
-        # When each GPU last reported a fault of an application, which is no sickness.
+        # When each GPU last reported a fault of an application, which leaves it healthy.
         self.application_faults: dict[str, float] = {}
         self._path = path
         self._hardware = hardware

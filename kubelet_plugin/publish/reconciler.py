@@ -198,7 +198,7 @@ class SliceReconciler:
         return {key: text for key, text in notes.items() if isinstance(text, str) and text}
 
     def _not_found(self, faults: Mapping[str, str]) -> dict[str, Withheld]:
-        """The GPUs that discovery left out, and those that are known only because they fell sick."""
+        """The GPUs that discovery left out, and those that are known only because they faulted."""
         left_out, found = self._hardware.left_out, self._hardware.machine.gpus
         nameless = [index for index, each in left_out.items() if each.uuid is None]
         withheld: dict[str, Withheld] = {}
@@ -217,7 +217,7 @@ class SliceReconciler:
     def _why_withheld(self, gpu: str, features: Features, fault: str | None) -> Withheld | None:
         offer = self.offers.get(gpu)
         if gpu in self._shapes.withdrawn:
-            return Withheld(WithheldReason.RECONFIGURING, "it is taking a new sharing policy")
+            return Withheld(WithheldReason.RECONFIGURING, "a new sharing policy is being applied to it")
         if offer is None:
             message = "the node's policy excludes it, or keeps all its memory as headroom"
             return Withheld(WithheldReason.EXCLUDED, message)
@@ -243,7 +243,10 @@ class SliceReconciler:
         claimed = {*self._approved_modes, *(name for each in self._bookings.records() for name in each.gpus)}
         for former in sorted(claimed - self._hardware.machine.gpus.keys()):
             if stood_in_place_of(former, gpu.name):
-                message = f"a pod still has the device files of {former}, its forerunner: delete that pod"
+                message = (
+                    f"a pod still has the device files of {former}, the MIG instance that it replaced: "
+                    "delete that pod"
+                )
                 return Withheld(WithheldReason.STILL_OPEN, message)
         return None
 

@@ -112,10 +112,10 @@ class Shapes:
             since = self.withdrawn.get(gpu)
             if in_use(gpu):
                 if self._deferred.get(gpu) != shape:
-                    log.info("%s keeps its shape until it is idle", gpu)
+                    log.info("%s keeps its old sharing settings until it is idle", gpu)
                 self._deferred[gpu] = shape
             elif since is not None and time.monotonic() - since >= _WITHDRAWAL_SECONDS:
-                log.info("%s takes its new shape", gpu)
+                log.info("%s takes its new sharing settings", gpu)
                 shapes[gpu] = shape
             else:
                 withdrawn[gpu] = since
@@ -123,7 +123,7 @@ class Shapes:
             try:
                 StoredShapes(shapes=shapes).save(self._path)
             except GpufracError as error:
-                log.error("%s; after a restart, a GPU in use may change its shape", error)
+                log.error("%s; after a restart, a GPU in use may get new sharing settings", error)
         self.current, self.withdrawn = shapes, withdrawn
 
     def saw_published(self) -> None:

@@ -9,7 +9,7 @@ from dra_driver.names import NO_GPU
 from kubelet_plugin import metrics
 from kubelet_plugin.events import Reporter
 
-# A sick GPU and a missing feature gate have events of their own.
+# An unhealthy GPU and a missing feature gate have events of their own.
 _TOLD_ELSEWHERE = (WithheldReason.UNHEALTHY, WithheldReason.FEATURE_GATE)
 
 

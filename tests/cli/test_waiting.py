@@ -124,7 +124,7 @@ def test_two_modes_need_two_gpus_and_an_allocated_claim_ties_the_node():
 
 def test_nothing_is_promised_about_evictions_where_the_pods_cannot_be_seen():
     cluster = snapshot(TWO[:1], [held("a", 0, "80000Mi")])
-    assert "Whether pods can be evicted for it cannot be told" in explained(cluster, SMALL).findings[0].fix
+    assert "To tell whether pods can be evicted for it" in explained(cluster, SMALL).findings[0].fix
 
 
 def test_a_resource_limit_that_a_class_serves_is_a_request():

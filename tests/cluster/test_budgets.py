@@ -99,8 +99,9 @@ def test_waiting_claims_give_way_by_priority_and_a_stuck_one_keeps_nobody_out(cl
     cluster.apply(pod("high", templates=["c"], priorityClassName="system-cluster-critical", **ELSEWHERE))
     cluster.wait_for(lambda: owners() == ["high", "low", "stuck"], "the claim of low to give way")
     status = cluster.run("gpufrac", "status").stdout
-    assert "kept for what waits: pod high. Waiting, but set aside and not counted: pod stuck." in " ".join(
-        status.split()
+    assert (
+        "kept for pending claims: pod high. Waiting, but set aside and not counted: pod stuck."
+        in " ".join(status.split())
     )
 
     def named():

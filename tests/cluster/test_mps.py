@@ -189,7 +189,7 @@ def test_clients_outlive_the_plugin_and_come_back_after_the_daemon(cluster):
     cluster.apply(pod("c", HOLD, templates=["half"]), pod("burst", HOLD, templates=["burst"]))
     assert sms(cluster, "c") == [66]
     assert list(seen_by(cluster, "burst").values()) == [4096, 4096]
-    assert "predates the MPS daemon" in cluster.wait_for_event("burst", "BurstUnavailable")
+    assert "started before the current MPS daemon" in cluster.wait_for_event("burst", "BurstUnavailable")
 
 
 def test_a_fault_restarts_its_gpus_clients_and_nothing_starts_without_mps(cluster):

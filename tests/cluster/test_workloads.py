@@ -103,7 +103,7 @@ def test_kubectl_warns_of_a_server_that_misjudges_its_memory(cluster):
     )
 
     expected = [
-        "0.22 is a part of its fraction and not of the whole GPU, "
+        "0.22 is relative to its fraction and not to the whole GPU, "
         "so it uses only 5.2Gi and books 24Gi: set 0.9",
         "43.1Gi, above its guaranteed 24Gi, and a neighbour can evict it: remove the limit, or set 0.45",
         "0.9 (the default) sizes its cache from the burst limit, so it holds 36Gi, above its guaranteed 10Gi",

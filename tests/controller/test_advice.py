@@ -9,7 +9,7 @@ from controller.advice.servers import MENTION
 
 VLLM, TGI = "vllm/vllm-openai:v0.11.0", "ghcr.io/huggingface/text-generation-inference:3.3"
 FLAG = "--gpu-memory-utilization"
-SMALL, ABOVE = "not of the whole GPU", "above its guaranteed"
+SMALL, ABOVE = "not to the whole GPU", "above its guaranteed"
 
 
 @pytest.mark.parametrize(

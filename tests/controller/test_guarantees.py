@@ -80,7 +80,7 @@ def teams_with(namespaces, held, *waiting):
         (
             "20Gi",
             ["4Gi", "8Gi"],
-            "20Gi of 60Gi in use. Another 12Gi is kept for what waits: pod p1 and pod p0.",
+            "20Gi of 60Gi in use. Another 12Gi is kept for pending claims: pod p1 and pod p0.",
         ),
         ("20Gi", ["30Gi"] * 2, "20Gi of 60Gi in use. Waiting for more than it has left: pod p0 and pod p1."),
         ("70Gi", [], "60Gi. It holds 70Gi, which is 10Gi more."),
@@ -107,7 +107,9 @@ def test_json_and_explain_name_the_pods_that_hold_a_budget():
     finding = over_budget(
         {"metadata": {"namespace": "team"}}, [SimpleNamespace(claim=None, **spec(ask("11Gi")))], teams
     )
-    assert finding.message.endswith("50Gi of 60Gi is in use. Of that, 30Gi is kept for what waits: pod p0.")
+    assert finding.message.endswith(
+        "50Gi of 60Gi is in use. Of that, 30Gi is kept for pending claims: pod p0."
+    )
 
 
 def test_status_shows_what_is_borrowed_and_what_cannot_be_kept():

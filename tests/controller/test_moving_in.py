@@ -71,7 +71,7 @@ def env(**values):
 
 
 WARNED = {
-    "vllm-small-part": ["--gpu-memory-utilization 0.2 is a part of its fraction"],
+    "vllm-small-part": ["--gpu-memory-utilization 0.2 is relative to its fraction"],
     "hami-names-as-annotations": [
         f"{name} has no effect .* resources.limits" for name in ("gpumem", "gpucores")
     ],
@@ -309,7 +309,7 @@ KSERVE, ARGO = "serving.kserve.io/v1beta1", "argoproj.io/v1alpha1"
         (
             custom(KSERVE, "InferenceService", predictor={"model": {"args": ["--gpu-memory-utilization=.2"]}})
             | {"metadata": {"annotations": {long("kserve-container", "memory.request"): "300Mi"}}},
-            [f"in metadata.annotations .*{LEFT}", "CUDA context", "part of its fraction"],
+            [f"in metadata.annotations .*{LEFT}", "CUDA context", "relative to its fraction"],
         ),
         (
             custom(KSERVE, "InferenceService", predictor={"annotations": {"gpu-fracton": "0.5"}}),
@@ -422,7 +422,7 @@ def test_ways_around_the_limit_and_what_the_old_system_gave(manifest, says):
 def test_a_server_that_left_room_for_its_neighbours_in_slots():
     server = asking({LIGHT: 1})
     server["spec"]["containers"][0]["args"] = ["--gpu-memory-utilization=0.22"]
-    assert_says(at_admission(server), "part of its slots")
+    assert_says(at_admission(server), "relative to its slots")
 
 
 def test_slots_prefer_distinct_gpus():
@@ -439,7 +439,7 @@ def test_slots_prefer_distinct_gpus():
 @pytest.mark.parametrize(
     ("manifest", "fleet", "why"),
     [
-        (asking({LIGHT: 7}), Fleet(), "only 6"),
+        (asking({LIGHT: 7}), Fleet(), "more than 6"),
         (asking({LIGHT: 2}), Fleet(plain_claims=True), "--plain-claims"),
         (asking({LIGHT: 2}, schedulerName="volcano"), Fleet(), "Volcano"),
         (asking({LIGHT: 2}) | {"metadata": {"labels": QUEUE}}, Fleet(), "Kueue"),

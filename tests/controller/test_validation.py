@@ -76,7 +76,7 @@ def test_the_documented_forms_pass_in_silence():
         (ask(), {"computeMode": "sm-sharing"}, "contradicts the class"),
         (ask(), {"computePercent": 50}, "use the class fraction-sm-sharing"),
         (ask("10Gi", "capped"), {}, "the class's memoryLimit 8Gi"),
-        (ask("10Gi", "broken"), {}, "DeviceClass broken needs mending"),
+        (ask("10Gi", "broken"), {}, "DeviceClass broken is invalid"),
         (ask(capacity={"requests": {f"{DRIVER}/memory": "1Gi"}}), {}, "{requests: {memory: 10Gi}}"),
         (ask(capacity={"requests": {"Memory": "1Gi"}}), {}, "no GPU has a capacity named 'Memory'"),
         (ask(capacity={"requests": {"shares": "2"}}), {}, "remove capacity shares"),

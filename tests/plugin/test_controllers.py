@@ -43,6 +43,6 @@ def test_a_read_only_hierarchy_says_whether_it_would_work_and_changes_nothing(tm
 
 
 def test_one_that_the_top_lacks_is_not_tried(tmp_path, leaf):
-    with pytest.raises(GpufracError, match="has none to hand down"):
+    with pytest.raises(GpufracError, match="root cgroup does not have it"):
         Hierarchy(tmp_path, "misc", trusted=False).require_controller(leaf)
     assert switches(tmp_path) == ["dmem", "", "", ""]

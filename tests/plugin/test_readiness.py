@@ -185,7 +185,7 @@ def test_while_it_refuses_limits(node):
     node.rig.control.fail_limits(1)
     with pytest.raises(RefusedError, match="cannot limit it"):
         node.run_container(1, "4Gi")
-    assert_told(node, [1], "limits", "GpuWithheld", "no longer takes a memory limit")
+    assert_told(node, [1], "limits", "GpuWithheld", "no longer accepts a memory limit")
     node.rig.control.fail_limits(1, 0)
     assert_all_is_well(node)
 

@@ -89,7 +89,7 @@ def test_a_disagreement_on_one_node_names_the_gpu_and_both_lines():
     ("text", "message"),
     [
         (own("replicas: 8", "maxShares: 2"), "`maxShares: 2` on line 5 and `replicas: 8` on line 4"),
-        (own("replicas: 2, modes: whole"), "a whole GPU has one tenant"),
+        (own("replicas: 2, modes: whole"), "a whole GPU cannot be shared"),
         (plugin("replicas: 2", "replicas: 4, devices: [1]"), "line 6 and `replicas: 2` on line 5"),
         (
             plugin("replicas: 2, devices: [0]")

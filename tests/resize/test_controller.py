@@ -202,7 +202,7 @@ def test_a_refusal_names_its_cause_and_books_nothing(gpu, share, asked, reason, 
 
 def test_a_plugin_that_could_never_answer_is_not_asked(cluster):
     del cluster.slice["spec"]["devices"][0]["attributes"]["resizable"]
-    assert "have it upgraded" in cluster.resize("one", request="9Gi").message
+    assert "too old to resize" in cluster.resize("one", request="9Gi").message
 
 
 def test_a_class_caps_a_resize(cluster):

@@ -104,7 +104,7 @@ def test_a_container_that_uses_memory_which_is_no_longer_booked_is_stopped(node)
 def test_no_pod_can_run_on_a_top_up(node):
     container = running(node)
     name, _ = top_up(node, container, 10)
-    with pytest.raises(RefusedError, match="is a top-up"):
+    with pytest.raises(RefusedError, match="only books the extra memory"):
         node.prepare(type(container.claim)(namespace="team", name=name, uid=name))
 
 

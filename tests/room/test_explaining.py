@@ -46,7 +46,7 @@ def test_explain_says_why_a_priority_does_or_does_not_help(waiter, change, words
 def test_explain_says_how_the_controller_is_set_up():
     assert "--preemption off" in said(full(), preemption="off")
     assert "set to dry-run" in said(full(), preemption="dry-run")
-    assert "cannot be told" in what_priority_does("high", full().snapshot(), RoomFacts(None, Volumes(), NOW))
+    assert "is not known" in what_priority_does("high", full().snapshot(), RoomFacts(None, Volumes(), NOW))
 
 
 def test_explain_names_the_moves_but_no_pod_of_another_namespace():

@@ -49,7 +49,7 @@ def supply_for(
 def why_not_apart(count: int, fleet: Fleet, *, queued: bool, scheduler: str) -> str:
     """What keeps a resource name's slots from preferring distinct GPUs, if anything does."""
     obstacles = {
-        f"the scheduler can spread only {MOST_SLOTS_APART} in time": count > MOST_SLOTS_APART,
+        f"the scheduler takes too long to spread more than {MOST_SLOTS_APART}": count > MOST_SLOTS_APART,
         "Kueue refuses a claim with preferences": queued,
         f"{scheduler:.64} may not read a claim's preferences": scheduler not in ("", "default-scheduler"),
         "the controller has --plain-claims": fleet.plain_claims,
@@ -108,8 +108,8 @@ def _only_slots(fraction: GpuFraction, gpus: Sequence[GpuKind], queued: bool) ->
     usable = tuple(count for count in counts if count <= MOST_SLOTS)
     if not usable:
         raise TranslationError(
-            f"{_WHY_SLOTS}. A container needs {min(counts)} of them, and the scheduler cannot search for "
-            f"more than {MOST_SLOTS} in time: ask for less, or lower the plugin's --fallback-slots"
+            f"{_WHY_SLOTS}. A container needs {min(counts)} of them, and the scheduler takes too long to "
+            f"search for more than {MOST_SLOTS}: ask for less, or lower the plugin's --fallback-slots"
         )
     if queued and len(usable) > 1:
         raise TranslationError(

@@ -14,7 +14,7 @@ from dra_driver.kube import Json
 
 
 class RefusalsError(GpufracError):
-    """Every object that was refused, so that one run shows all that there is to mend."""
+    """Every object that was refused, so that one run shows all that there is to fix."""
 
     def __init__(self, refusals: Sequence[str], warnings: Sequence[str]) -> None:
         super().__init__("\nError: ".join(refusals))
@@ -70,7 +70,7 @@ def _cluster_fleet(ask_cluster: Callable[[], Fleet], document: Document) -> Flee
     except GpufracError as error:
         problem = (
             "gpu-fraction, percentages and slots need the GPUs' size: give it, like --gpu-memory 80000Mi. "
-            f"The cluster could not tell it: {error}"
+            f"It could not be read from the cluster: {error}"
         )
         raise GpufracError(document.describe(problem)) from None
 

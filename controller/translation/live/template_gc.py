@@ -148,7 +148,7 @@ class Collector:
             with _logged(f"cannot collect {namespace}/{template.name}"):
                 self._collect(template, template.keep or template.name in uses.names, now)
         for name in uses.awaited.keys() - {template.name for template in stored}:
-            with _logged(f"cannot make {namespace}/{name} again"):
+            with _logged(f"cannot recreate ResourceClaimTemplate {namespace}/{name}"):
                 self._store.ensure(namespace, _template_called(name, uses.awaited[name]))
 
     def _collect(self, template: Stored, used: bool, now: datetime) -> None:

@@ -75,7 +75,7 @@ def read_container(amounts: Mapping[str, ResourceAmount], warn: Callable[[str], 
         warn(f"{amounts[WHOLE_GPU]} asks for no GPU, so HAMi's other names have no effect")
         return None
     if PRIORITY in amounts:
-        warn(f"{amounts[PRIORITY]} has no effect: a GPU's tenants have equal priority")
+        warn(f"{amounts[PRIORITY]} has no effect: the containers on a GPU have equal priority")
     if memory and percentage:
         warn(f"{amounts[PERCENTAGE]} has no effect beside {MEMORY}")
 
