@@ -56,8 +56,10 @@ class Tenant:
 def read_bookings(claim: Json) -> tuple[Booking, ...] | None:
     if not (grants := read_grants(allocation_of(claim))):
         return None
-    first: Json = next(iter(claim["status"].get("reservedFor") or ()), {})
-    holder = first["name"] if first.get("resource") == "pods" else None
+    # The controller allocates a claim for which it has made room before the scheduler reserves it.
+    owners = (each for each in claim["metadata"].get("ownerReferences") or () if each.get("kind") == "Pod")
+    first: Json = next(iter(claim["status"].get("reservedFor") or owners), {})
+    holder = first["name"] if first.get("resource") == "pods" or first.get("kind") == "Pod" else None
     bookings, top_up = [], read_top_up(claim)
     for grant, share in zip(grants, read_shares(claim), strict=True):
         label = share_label(claim["metadata"]["uid"], grant.device, grant.share_id)

@@ -98,6 +98,12 @@ def reserved_for(claim, *pods):
     return read_bookings(claim | {"status": claim["status"] | {"reservedFor": consumers}})
 
 
+def test_a_claim_that_is_allocated_before_it_is_reserved_is_one_booking_of_its_pod():
+    claim = held("a", 0, "20000Mi")
+    claim["metadata"]["ownerReferences"] = [{"kind": "Pod", "name": "urgent", "uid": "urgent"}]
+    assert reserved_for(claim) == reserved_for(claim, "urgent")
+
+
 def test_a_shared_claim_is_booked_once_by_the_pod_that_has_had_it_longest():
     replica, claim, before = Replica(), held("a", 0, "20000Mi"), None
     for replica.now, pods in ((100, "a"), (110, "ab"), (130, "b")):
