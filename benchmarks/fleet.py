@@ -135,10 +135,19 @@ class Fleet:
     """The nodes exist, and take pods, inside a `with`. Delete their pods before leaving it."""
 
     def __init__(
-        self, kube: Kube, nodes: Sequence[FleetNode], namespace: str = DEFAULT_NAMESPACE, *, tidy: bool = True
+        self,
+        kube: Kube,
+        nodes: Sequence[FleetNode],
+        namespace: str = DEFAULT_NAMESPACE,
+        *,
+        tidy: bool = True,
+        heartbeats: bool = True,
     ) -> None:
-        """Without `tidy` the nodes stay, which saves time in a sandbox that is about to go down."""
-        self._tidy = tidy
+        """Without `tidy` the nodes stay, which saves time in a sandbox that is about to go down.
+
+        Without `heartbeats` the controller manager must be stopped. Thousands of nodes' would fill two cores.
+        """
+        self._tidy, self._heartbeats = tidy, heartbeats
         self.nodes = {node.name: node for node in nodes}
         self.offers = {node.name: node.offers() for node in nodes}
         self._kube = kube
@@ -187,7 +196,10 @@ class Fleet:
             "status": {"capacity": amounts, "allocatable": amounts, "conditions": [ready]},
         }
         self._kube.create(NODES.path(), manifest)
-        self._renew(node.name)
+        if self._heartbeats:
+            self._renew(node.name)
+        else:
+            self._kube.patch(NODES.path(name=node.name), {"spec": manifest["spec"]})
         for gpu in self.offers[node.name]:
             self._kube.create(SLICES.path(), self._slice(node.name, gpu, None))
 
@@ -225,7 +237,7 @@ class Fleet:
                 self._changed.put(key)
 
     def _beat(self) -> None:
-        while not self._stopped.wait(_HEARTBEAT_SECONDS):
+        while self._heartbeats and not self._stopped.wait(_HEARTBEAT_SECONDS):
             with suppress(ApiError):  # One may be missed.
                 in_parallel(self._renew, self.nodes, threads=4)
 

@@ -10,7 +10,7 @@ from benchmarks.speed.stage import NAMESPACE, Stage, pod
 from dra_driver.kube import CLAIMS, LEASES, PODS
 from dra_driver.names import DRIVER
 
-_CALLS = 1000
+_CALLS = 500
 _PAUSE = 0.01
 
 
@@ -29,6 +29,18 @@ def measure(stage: Stage) -> Iterator[Figure]:
         10,
         baseline,
         profile,
+    )
+
+    before = stage.cpu_profile()
+    first, plain = pod_creations(stage, _CALLS, all_differ=True)
+    yield Figure(
+        "first_translation_added",
+        "A workload's first pod, added p50",
+        p50(first) - p50(plain),
+        "ms",
+        15,
+        f"{p50(first):.1f} ms against {p50(plain):.1f} ms",
+        _controller_cpu(stage, before),
     )
 
     before = stage.cpu_profile()
@@ -54,12 +66,16 @@ def _controller_cpu(stage: Stage, before: Counter[str]) -> str:
     return cpu_of_each(Counter(controller=(stage.cpu_profile() - before)["controller-0"]), _CALLS)
 
 
-def pod_creations(stage: Stage, calls: int) -> tuple[list[float], list[float]]:
-    """Milliseconds for annotated and plain pods, in turn. A gate keeps them from the scheduler."""
+def pod_creations(stage: Stage, calls: int, *, all_differ: bool = False) -> tuple[list[float], list[float]]:
+    """Milliseconds for annotated and plain pods, in turn. A gate keeps them from the scheduler.
+
+    With `all_differ` each has a size of its own, so it is translated afresh and needs a new template.
+    """
     annotated: list[float] = []
     plain: list[float] = []
-    for _ in range(calls + 1):
-        for samples, annotations in ((annotated, {"gpu-fraction": "0.25"}), (plain, {})):
+    for call in range(calls + 1):
+        fraction = {"gpu-memory": str(1024 + call)} if all_differ else {"gpu-fraction": "0.25"}
+        for samples, annotations in ((annotated, fraction), (plain, {})):
             name = stage.name("pod")
             body = pod(name, annotations=annotations, schedulingGates=[{"name": "gpufrac.invalid/bench"}])
             time.sleep(_PAUSE)

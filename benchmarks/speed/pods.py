@@ -97,7 +97,7 @@ def _burst(pods: _Pods) -> Iterator[Figure]:
     yield Figure(f"pod_start_bare/{_BURST}", title, bare / plain, "x", None, baseline, profile)
     title, baseline = "gpufrac over that driver", f"{ours:.2f} s over {bare:.2f} s"
     profile = f"added {cpu_of_each(beyond(our_cpu, bare_cpu), count)}"
-    yield Figure(f"pod_start_over_bare/{_BURST}", title, ours / bare, "x", None, baseline, profile)
+    yield Figure(f"pod_start_over_bare/{_BURST}", title, ours / bare, "x", 1.07, baseline, profile)
     added = (our_cpu.total() - plain_cpu.total()) / count
     baseline = (
         f"to {plain_cpu.total() / count:.0f} ms; {bare_cpu.total() / count:.0f} in all with that driver"

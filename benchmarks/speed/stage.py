@@ -76,9 +76,11 @@ class Stage:
         (path,) = self.sandbox.path(f"/var/lib/kubelet/plugins/{DRIVER}").glob("dra-*.sock")
         self.plugin = PluginSocket(DRIVER, path)
 
-    def unallocated(self, gpu: PublishedGpu, mode: Mode = Mode.TIME_SLICING, driver: str = DRIVER) -> Json:
+    def unallocated(
+        self, gpu: PublishedGpu, mode: Mode = Mode.TIME_SLICING, driver: str = DRIVER, **metadata: object
+    ) -> Json:
         """A stored claim, with the status that a scheduler would be about to write."""
-        body = {"metadata": {"name": self.name("claim")}, "spec": claim_spec(CLASS_OF_MODE[mode])}
+        body = {"metadata": {"name": self.name("claim"), **metadata}, "spec": claim_spec(CLASS_OF_MODE[mode])}
         claim = self.kube.create(CLAIMS.path(NAMESPACE), body)
         return claim | {"status": {"allocation": allocation(gpu, mode, "100Mi", driver=driver)}}
 
