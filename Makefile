@@ -6,10 +6,12 @@ INSTALLED := .venv/.installed
 SUDO := $(if $(filter 0,$(shell id -u)),,$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(shell command -v sudo)))
 AS_ROOT := $(if $(SUDO),echo "The sandbox needs root for its namespaces and cgroups: using sudo." && $(SUDO) --preserve-env=CI --preserve-env=NO_COLOR PYTHONDONTWRITEBYTECODE=1)
 
-.PHONY: bench bench-migration bench-packing bench-room bench-trace bench-usage demo soak test test-fast test-upstream test-vm node-check lint image lock protos
+.PHONY: bench bench-migration bench-packing bench-room bench-trace bench-usage demo soak test test-fast test-upstream test-vm node-check lint image lock protos venv docs docs-serve reference
 
 demo: $(INSTALLED)
 	@$(AS_ROOT) $(BIN)/gpufrac demo
+
+venv: $(INSTALLED)
 
 # Cluster tests mostly wait, so several sandboxes share even two cores well.
 WORKERS ?= 3
@@ -50,7 +52,7 @@ bench-usage: $(INSTALLED)
 	@$(BIN)/python -m benchmarks.usage $(ARGS)
 
 bench-trace: $(INSTALLED)
-	$(if $(TRACE),,$(error Name the folder with the trace's CSV files, as in make bench-trace TRACE=DIR: docs/packing.md says where to get them))
+	$(if $(TRACE),,$(error Name the folder with the trace's CSV files, as in make bench-trace TRACE=DIR: docs/performance.md says where to get them))
 	@mkdir -p build
 	@$(AS_ROOT) $(BIN)/python -m benchmarks.trace "$(TRACE)" $(ARGS)
 
@@ -59,6 +61,16 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Fails on a broken link.
+docs: $(INSTALLED)
+	$(BIN)/zensical build --strict --clean
+
+docs-serve: $(INSTALLED)
+	$(BIN)/zensical serve
+
+reference: $(INSTALLED)
+	$(BIN)/python -m tools.reference
 
 IMAGE ?= gpufrac:$(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 ENGINE ?= $(firstword $(shell for each in docker podman buildah; do $$each info >/dev/null 2>&1 && echo $$each; done))

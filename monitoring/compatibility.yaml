@@ -1,5 +1,5 @@
 # Recording rules that show gpufrac's pods to OpenCost and to dashboards made for DCGM's exporter.
-# docs/usage.md says when to use them, and compatibility_test.yaml holds their unit tests.
+# docs/integrations/prometheus.md says when to use them, and compatibility_test.yaml holds their unit tests.
 groups:
 - name: gpufrac-compatibility
   rules:

@@ -1,4 +1,4 @@
-"""The ways around a memory limit that show in a pod. docs/guarantees.md lists them all."""
+"""The ways around a memory limit that show in a pod. docs/concepts/security.md lists them all."""
 
 import posixpath
 import re

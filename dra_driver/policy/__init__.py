@@ -1,4 +1,4 @@
-"""The node policy: which GPUs are shared in which way. docs/policy.md describes the file."""
+"""The node policy: which GPUs are shared in which way. docs/reference/policy.md describes the file."""
 
 from dra_driver.policy.classes import resource_class_name, tier_class_name
 from dra_driver.policy.files import PolicyFile, load_policy, parse_policy

@@ -224,7 +224,7 @@ SETTING_FIELDS = {
         "time_slice",
         lambda value: value.choice(TIME_SLICES),
         {"enum": list(TIME_SLICES)},
-        "How long each tenant's turn lasts under time-slicing.",
+        "How long each process has the GPU under time-slicing.",
     ),
     "replicas": Field(
         "replicas", _shares, integer_schema(1, MOST_SHARES), "Publishes the GPU as this many equal slots."

@@ -1,5 +1,5 @@
 # A queue with 100Gi of GPU memory, and a Job that is charged 60Gi: 30Gi on each of two GPUs.
-# Kueue's configuration must map the fraction classes to fractions.memory, as docs/kueue.md shows.
+# Kueue's configuration must map the fraction classes to fractions.memory, as docs/integrations/kueue.md shows.
 apiVersion: kueue.x-k8s.io/v1beta2
 kind: ResourceFlavor
 metadata:

@@ -1,7 +1,7 @@
 """Where NVIDIA's sources are silent: what the simulator does, and how to read the real answer from a trial.
 
-docs/simulator.md has the same list. Many guesses are the worse answer on purpose, so a refuted one is news
-for gpufrac's maintainers, and no fault of the machine.
+Many guesses are the worse answer on purpose, so a refuted one is news for gpufrac's maintainers, and no
+fault of the machine.
 """
 
 import csv

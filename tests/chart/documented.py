@@ -1,14 +1,14 @@
-"""The values that docs/install.md gives for each kind of cluster."""
+"""The values that docs/setup/platforms.md gives for each kind of cluster."""
 
 import re
 from pathlib import Path
 
 import yaml
 
-_PAGE = (Path(__file__).parents[2] / "docs/install.md").read_text()
+_PAGE = (Path(__file__).parents[2] / "docs/setup/platforms.md").read_text()
 
 # By the heading of their section.
 VALUES = {
     section.partition("\n")[0]: yaml.safe_load(re.search(r"```yaml\n(.*?)```", section, re.DOTALL)[1])
-    for section in _PAGE.split("\n### ")[1:]
+    for section in _PAGE.split("\n## ")[1:]
 }

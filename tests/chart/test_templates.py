@@ -157,7 +157,7 @@ def test_every_option_has_a_value(render, component):
     unset = {
         each.opts[0] for each in command(component).params if not given & {*each.opts, *each.secondary_opts}
     }
-    assert unset == FIXED[component], "give each new option a value in charts/gpufrac, and in docs/values.md"
+    assert unset == FIXED[component], "give each new option a value in charts/gpufrac"
 
 
 @pytest.mark.parametrize("component", ["plugin", "controller"])
@@ -343,15 +343,6 @@ def test_monitoring_comes_from_its_folder(render):
 def test_a_bad_value_is_named(render, values, message):
     with pytest.raises(ValueError, match=message):
         render(values)
-
-
-def test_the_reference_lists_every_value_with_its_default():
-    schema = json.loads((chart.folder() / "values.schema.json").read_text())
-    values = yaml.safe_load((chart.folder() / "values.yaml").read_text())
-    rows = re.findall(
-        r"^\| `([\w.]+)` \| `(.+?)` \|", (REPOSITORY / "docs/values.md").read_text(), re.MULTILINE
-    )
-    assert {name: yaml.safe_load(default) for name, default in rows} == dict(leaves(schema, values))
 
 
 @pytest.mark.parametrize(("resize", "may"), [(True, True), (None, True), (False, False)])

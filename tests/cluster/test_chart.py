@@ -89,7 +89,7 @@ def pods_keep_coming(cluster):
 
 @pytest.fixture(scope="module")
 def during_install():
-    """Makes pods all through the install, with the policy applied ahead of it as docs/install.md says."""
+    """Makes pods all through the install, with the policy applied ahead of it as the manual says."""
     install, seen = chart.install, []
 
     def watched(sandbox, archive, values, progress):

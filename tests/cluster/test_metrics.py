@@ -30,8 +30,6 @@ from tests.observability.monitoring import (
 )
 
 PROMETHEUS = f"http://{PROMETHEUS_ADDRESS}"
-GPU_LABELS = {"node", "gpu", "UUID"}
-CONTAINER_LABELS = GPU_LABELS | {"namespace", "pod", "uid", "container"}
 
 
 def families(cluster, url=PLUGIN_URL):
@@ -154,11 +152,9 @@ def check_the_reference(cluster):
     served = {}
     for family in families(cluster) + families(cluster, f"http://{controller}:{CONTROLLER_PORT}"):
         labels = {label for sample in family.samples for label in sample.labels} - {"le"}
-        common = {"container": CONTAINER_LABELS, "gpu": GPU_LABELS}.get(family.name.split("_")[1], set())
-        assert labels >= common or not family.samples, family.name
         name = family.name + "_total" * (family.type == "counter")
         # One that has no series yet shows no labels.
-        served[name] = labels - common if family.samples else documented_metrics().get(name)
+        served[name] = labels if family.samples else documented_metrics().get(name)
     assert served == documented_metrics()
 
 

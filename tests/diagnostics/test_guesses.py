@@ -1,8 +1,6 @@
 """How each guess is read from a trial, and what the machine's verdict rests on."""
 
-import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -67,14 +65,6 @@ OTHER_DRIVER = {
     "mps-loss": LossTrial(0, "no answer in 10 s", 999, 806, False, True, True),
     **{f"reclaim/{each}": YOUNGER_EVICTED for each in ("time-slicing", "no-mps", "no-limit", "orphans")},
 }
-
-
-def test_the_simulators_page_lists_the_same_guesses():
-    page = (Path(__file__).parents[2] / "docs/simulator.md").read_text()
-    section = page.partition("\n## Guesses\n")[2].partition("\n## ")[0]
-    rows = re.findall(r"^\| `(.+?)` \| (.+) \|$", section, flags=re.MULTILINE)
-    assert rows == [(guess.name, guess.simulator) for guess in GUESSES]
-    assert section.count("\n|") == len(BY_NAME) + len(("heading", "rule"))
 
 
 def test_each_guess_with_a_trial_can_be_refuted():

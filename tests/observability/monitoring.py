@@ -16,7 +16,7 @@ ALERTS = ROOT / "monitoring/alerts.yaml"
 RULES = [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]
 DASHBOARD = json.loads((ROOT / "monitoring/dashboard.json").read_text())
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", [])]
-DOCS = (ROOT / "docs/observability.md").read_text()
+DOCS = (ROOT / "docs/reference/metrics.md").read_text()
 
 
 def program(name):
@@ -29,6 +29,6 @@ def program(name):
 
 
 def documented_metrics():
-    """Each name in the reference, with the labels that are listed after it in braces."""
-    rows = re.findall(r"^\| `(gpufrac_\w+)(?:\{(.*?)\})?` \|", DOCS, re.MULTILINE)
+    """Each name in the reference, with its labels."""
+    rows = re.findall(r"^\| `(gpufrac_\w+)` \| \w+ \| (.*?) \|", DOCS, re.MULTILINE)
     return {name: set(re.findall(r"\w+", labels)) for name, labels in rows}

@@ -11,7 +11,6 @@ from gpufrac.usage.queries import rule_file
 from tests.observability.monitoring import (
     ALERTS,
     DASHBOARD,
-    DOCS,
     QUERIES,
     RULES,
     documented_metrics,
@@ -43,8 +42,6 @@ def test_each_alert_is_documented_and_is_tested_both_firing_and_quiet():
     ]
     tested = {(check["alertname"], "exp_alerts" in check) for check in checks}
     assert tested == set(itertools.product(alerts, (True, False)))
-    documented = re.findall(r"^\| `(Gpufrac\w+)` \| (\w+) \|", DOCS, re.MULTILINE)
-    assert dict(documented) == {rule["alert"]: rule["labels"]["severity"] for rule in RULES}
 
 
 def test_alerts_and_panels_use_only_metrics_of_the_reference():

@@ -1,25 +1,22 @@
-from pathlib import Path
+from dataclasses import replace
 
-from dra_driver.fraction_config import FractionConfig
+from dra_driver.sizes import GIB
+from kubelet_plugin.devices.discovery import Partition
+from kubelet_plugin.host.nvml import MigInstance
+from kubelet_plugin.publish.attributes import ATTRIBUTES
 from kubelet_plugin.publish.slices import describe_devices
 from tests.plugin.builders import machine, offers
 
-PAGE = (Path(__file__).parents[2] / "docs/claims.md").read_text()
 
-
-def first_column(heading):
-    section = PAGE.partition(f"## {heading}\n")[2].partition("\n## ")[0]
-    cells = (line.split("|")[1] for line in section.splitlines() if line.startswith("| `"))
-    return {name.strip(" `") for cell in cells for name in cell.split(",")}
-
-
-def test_the_page_lists_exactly_the_published_attributes():
+def test_the_reference_has_exactly_the_published_attributes_and_their_types():
     node = machine()
-    offer = offers(node, replicas=2, resource_name="example.com/half", reserved=True)["gpu-0"]
-    assert first_column("Choosing a GPU") == set(
-        describe_devices(node, offer, None, None, 0)[0]["attributes"]
-    )
-
-
-def test_the_page_lists_exactly_the_fields_of_the_config():
-    assert first_column("FractionConfig") == {field.alias for field in FractionConfig.model_fields.values()}
+    shared = offers(node)["gpu-0"]
+    slots = offers(node, replicas=2, resource_name="example.com/half", reserved=True)["gpu-0"]
+    partition = Partition(MigInstance("MIG-0", "1g.10gb", 9, 0, 10 * GIB), (), 80 * GIB, False)
+    instance = replace(shared, gpu=replace(shared.gpu, mig=partition))
+    published = {
+        name: next(iter(value))
+        for offer in (shared, slots, instance)
+        for name, value in describe_devices(node, offer, None, None, 0)[0]["attributes"].items()
+    }
+    assert published == {name: kind for name, (kind, _) in ATTRIBUTES.items()}

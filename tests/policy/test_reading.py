@@ -22,7 +22,7 @@ EVERY_FIELD = own(
     "modes: [sm-sharing], maxShares: 4, headroom: 1.5Gi, burst: none, timeSlice: long, replicas: 3, "
     "resourceName: a.io/b, failRequestsGreaterThanOne: true, exclude: true"
 )
-DOCUMENTED = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/policy.md").read_text(), re.DOTALL)
+DOCUMENTED = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/reference/policy.md").read_text(), re.DOTALL)
 GOOD = [EVERY_FIELD, *DOCUMENTED, *(path.read_text() for path in EXAMPLES)]
 
 

@@ -127,8 +127,8 @@ def routes():
 
 def metrics():
     """From the reference, which a cluster test holds to what is served."""
-    page = (ROOT / "docs/observability.md").read_text()
-    for name, labels in re.findall(r"^\| `(gpufrac_\w+)(?:\{(.*?)\})?` \|", page, re.MULTILINE):
+    page = (ROOT / "docs/reference/metrics.md").read_text()
+    for name, labels in re.findall(r"^\| `(gpufrac_\w+)` \| \w+ \| (.*?) \|", page, re.MULTILINE):
         yield from (name, *(f"{name}{{{label}}}" for label in re.findall(r"\w+", labels)))
 
 

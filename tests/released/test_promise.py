@@ -103,7 +103,7 @@ def test_an_old_path_works_as_a_programs_first_import(package):
 
 def test_the_declared_api_exists():
     listed = re.findall(
-        r"^\| `([\w.]+)` \| (.*?) \|", (ROOT / "docs/python-api.md").read_text(), re.MULTILINE
+        r"^\| `([\w.]+)` \| (.*?) \|", (ROOT / "docs/reference/python-api.md").read_text(), re.MULTILINE
     )
     names = [(module, name) for module, cell in listed for name in re.findall(r"`(\w+)`", cell)]
     assert names

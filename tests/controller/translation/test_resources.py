@@ -269,7 +269,7 @@ def test_resource_names_add_little_to_what_the_api_server_must_compile():
 
 
 def test_the_kueue_page_maps_every_class_that_a_name_becomes():
-    page = (Path(__file__).parents[3] / "docs/kueue.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/integrations/kueue.md").read_text()
     blocks = (yaml.safe_load(block.split("```")[0]) for block in page.split("```yaml")[1:])
     mappings = (each for block in blocks for each in block["resources"]["deviceClassMappings"])
     asks = ({GPU: 1}, {LIGHT: 1}, {hami.MEMORY: "1k"}, {hami.CORES: 30})

@@ -8,7 +8,7 @@ from dra_driver import assets
 from tests.controller.translation.samples import MIXED, admit, granted, pod_from, specs
 
 EXAMPLES = assets.folder("examples") / "schedulers"
-DOCS = EXAMPLES.parents[1] / "docs"
+DOCS = EXAMPLES.parents[1] / "docs/integrations"
 
 # Its page, its scheduler, its number of pods, and the GPUs of each pod.
 CASES = {
@@ -37,7 +37,7 @@ def test_every_example_has_a_case():
 @pytest.mark.parametrize("name", CASES)
 def test_each_pod_gets_30gi_of_each_gpu_in_a_form_that_a_quota_counts(name):
     page, scheduler, pods, gpus = CASES[name]
-    assert f"../examples/schedulers/{name}" in (DOCS / page).read_text()
+    assert f"`examples/schedulers/{name}`" in (DOCS / page).read_text()
     job = admit(objects(name)["Job"], MIXED)
     spec = job.manifest["spec"]
     (site,) = sites_of(job.manifest)
