@@ -1,4 +1,4 @@
-"""What a claim adds to a pod's start, and the hook to a container's."""
+"""What a claim adds to a pod's start, and the hook to a container's. Also how long a resize takes."""
 
 import json
 import os
@@ -22,6 +22,7 @@ from kubelet_plugin.records import Record
 
 _HOOK_CALLS = 300
 _SINGLE_ROUNDS = 15
+_RESIZES = 20
 _BURST, _BURST_ROUNDS = 50, 5
 
 
@@ -77,6 +78,7 @@ def measure(stage: Stage) -> Iterator[Figure]:
         yield from _burst(pods)
     pods.start(1, TEMPLATE)
     yield _hook(stage)
+    yield _resize(stage, *pods.watcher.snapshot())
     pods.clear()
     pods.watcher.stop()
 
@@ -103,6 +105,17 @@ def _burst(pods: _Pods) -> Iterator[Figure]:
         f"to {plain_cpu.total() / count:.0f} ms; {bare_cpu.total() / count:.0f} in all with that driver"
     )
     yield Figure("pod_start_cpu", "CPU that a claim adds to a start", added, "ms", None, baseline)
+
+
+def _resize(stage: Stage, target: str) -> Figure:
+    """The whole command, which returns once the driver has read the new limit back."""
+
+    def seconds(*arguments: str) -> float:
+        return milliseconds(lambda: stage.sandbox.run(["gpufrac", *arguments], check=True)) / 1000
+
+    taken = [seconds("resize", target, f"--request={size}Gi") for size in (8, 4) * (_RESIZES // 2)]
+    baseline = f"p50 {p50(taken):.2f} s; {seconds('resize', '--help'):.2f} s for --help"
+    return Figure("resize", f"gpufrac resize, worst of {_RESIZES}", max(taken), "s", 3, baseline)
 
 
 def _hook(stage: Stage) -> Figure:
