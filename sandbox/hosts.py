@@ -1,13 +1,15 @@
 """A node as the supervisor reaches it. The first is the supervisor's machine, and the others are apart."""
 
+import os
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from dra_driver.errors import GpufracError
 from sandbox import linux, node_init
+from sandbox.components import Component
 from sandbox.machine import Machine
 from sandbox.state import State
 
@@ -23,8 +25,8 @@ class Host:
     def power_off(self) -> None:
         self._machine.power_off()
 
-    def popen(self, cgroup: Path, command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
-        return popen_in(cgroup, command, **options)
+    def popen(self, cgroup: Path, component: Component, **options: Any) -> subprocess.Popen[bytes]:
+        return popen_in(cgroup, component, **options)
 
 
 class FurtherHost(Host):
@@ -47,9 +49,13 @@ class FurtherHost(Host):
         print(node_init.POWER_OFF, file=self._init.stdin, flush=True)
         self._await_answer()
 
-    def popen(self, cgroup: Path, command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+    def popen(self, cgroup: Path, component: Component, **options: Any) -> subprocess.Popen[bytes]:
+        # The component's variables, such as PYTHONPATH, must not reach the program that takes it in.
+        variables = [f"{name}={value}" for name, value in component.environment.items()]
+        entering = Component(
+            tuple(self._command("enter", self.pid, "env", *variables, *component.command)), {}
+        )
         # Only a child can enter a PID namespace. Made here, it stays the supervisor's to signal and reap.
-        entering = self._command("enter", self.pid, *command)
         return self.within("pid", lambda: popen_in(cgroup, entering, **options))
 
     def within(self, namespace: str, action: Callable[[], linux.Result]) -> linux.Result:
@@ -64,5 +70,6 @@ class FurtherHost(Host):
             raise GpufracError(f"The sandbox's {self._name} ended. The end of the supervisor's log:\n{log}")
 
 
-def popen_in(cgroup: Path, command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
-    return subprocess.Popen([*_IN_CGROUP, cgroup / "cgroup.procs", *command], **options)
+def popen_in(cgroup: Path, component: Component, **options: Any) -> subprocess.Popen[bytes]:
+    command = [*_IN_CGROUP, str(cgroup / "cgroup.procs"), *component.command]
+    return subprocess.Popen(command, env={**os.environ, **component.environment}, **options)

@@ -19,6 +19,8 @@ from sandbox.settings import CONFIG
 from sandbox.state import State
 
 POWER_OFF = "power-off"
+# Under cgroup v1 each thread of the first node weighs 1024, which would starve a whole node of that weight.
+_CPU_SHARES = 8 * 1024
 _STILL_SHARED = [name for name in linux.NAMESPACES if name != "pid"]
 # Under cgroup v1 a node competes with each thread of the first one, and would count as only one of them.
 _CPU_SHARES = 4 * 1024

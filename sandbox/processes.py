@@ -1,6 +1,5 @@
 """Runs each component in a cgroup of its own, so that stopping one also ends whatever it started."""
 
-import os
 import signal
 import subprocess
 import time
@@ -40,8 +39,7 @@ class Processes:
         with self._state.log(name).open("ab") as log:
             self._started[name] = (host.popen if host else popen_in)(
                 self._cgroup(name),
-                component.command,
-                env={**os.environ, **component.environment},
+                component,
                 # Arguments may name files from where `up` ran, but that folder may be gone by now.
                 cwd=None if Path().stat().st_nlink else "/",
                 stdin=subprocess.DEVNULL,

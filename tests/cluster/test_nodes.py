@@ -72,11 +72,11 @@ def test_a_preemption_a_drain_and_a_rolling_upgrade_cross_nodes(cluster):
 
     # The plugins are replaced under their pods.
     for node in ("node-a", "node-b"):
-        before = cluster.sandbox.pids()
-        cluster.configure(f"plugin@{node}", env={"RELEASE": "next"})
-        assert {name for name, pid in cluster.sandbox.pids().items() if pid != before[name]} == {
-            f"plugin@{node}"
-        }
+        plugin, before = f"plugin@{node}", cluster.sandbox.pids()
+        cluster.configure(plugin, env={"RELEASE": "next"})
+        after = cluster.sandbox.pids()
+        assert {name for name in after if after[name] != before[name]} == {plugin}
+        assert "RELEASE=next" in cluster.path(f"/proc/{after[plugin]}/environ").read_text()
     for name in ("middle", "high"):
         assert not allocates(cluster, name, "60Gi")
         assert restarts(cluster, name) == 0
