@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 SUDO := $(if $(filter 0,$(shell id -u)),,$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(shell command -v sudo)))
 AS_ROOT := $(if $(SUDO),echo "The sandbox needs root for its namespaces and cgroups: using sudo." && $(SUDO) --preserve-env=CI --preserve-env=NO_COLOR PYTHONDONTWRITEBYTECODE=1)
 
-.PHONY: bench bench-migration bench-packing bench-room bench-trace bench-usage demo soak test test-fast test-upstream test-vm node-check lint image lock protos venv docs docs-serve reference
+.PHONY: bench bench-migration bench-packing bench-room bench-trace bench-usage demo soak test test-fast test-upgrade test-upstream test-vm node-check lint image lock protos venv docs docs-serve reference
 
 demo: $(INSTALLED)
 	@$(AS_ROOT) $(BIN)/gpufrac demo
@@ -21,6 +21,9 @@ test: $(INSTALLED)
 
 test-fast: $(INSTALLED)
 	@$(BIN)/pytest -n $(WORKERS) -m 'not cluster and not root' $(ARGS)
+
+test-upgrade: $(INSTALLED)
+	@$(AS_ROOT) $(BIN)/pytest tests/upgrade/check_upgrade.py --capture=no $(if $(SUDO),-p no:cacheprovider) $(ARGS)
 
 test-upstream: $(INSTALLED)
 	@$(BIN)/python -m tests.upstream $(ARGS)

@@ -69,11 +69,18 @@ def values(settings: Settings, telemetry: dict[str, str]) -> dict[str, Any]:
     return chosen
 
 
-def install(sandbox: "Sandbox", archive: Path, chosen: dict[str, Any], progress: Progress) -> None:
+def load_image(sandbox: "Sandbox", archive: Path) -> None:
+    for node in sandbox.nodes:
+        _run(sandbox, "ctr", "--namespace=k8s.io", "images", "import", archive, on=node)
+
+
+def install(
+    sandbox: "Sandbox", archive: Path, chosen: dict[str, Any], progress: Progress, chart: Path | None = None
+) -> None:
     """Returns when every pod is ready and the GPUs are published."""
     progress("Loading the image")
+    load_image(sandbox, archive)
     for each in sandbox.nodes:
-        _run(sandbox, "ctr", "--namespace=k8s.io", "images", "import", archive, on=each)
         sandbox.api.patch("Node", each.name, {"metadata": {"labels": NODE_LABELS}})
     labels = {"pod-security.kubernetes.io/enforce": "privileged"}
     sandbox.api.apply(
@@ -82,7 +89,7 @@ def install(sandbox: "Sandbox", archive: Path, chosen: dict[str, Any], progress:
     sandbox.path(CONFIG / "values.json").write_text(json.dumps(chosen, indent=2))
     progress("Installing the chart")
     options = (f"--namespace={NAMESPACE}", f"--values={CONFIG}/values.json", "--wait", "--timeout=3m")
-    _run(sandbox, "helm", "install", RELEASE, folder(), *options)
+    _run(sandbox, "helm", "install", RELEASE, chart or folder(), *options)
     progress("Waiting for the plugin to publish the GPUs")
     for name, node in sandbox.settings.node_by_name.items():
         published = readiness.Slices(sandbox.api, len(nvidia.parse_gpus(node.gpus)), frozenset(), name)

@@ -42,9 +42,9 @@ shift && exec "$@"
 
 
 @contextlib.contextmanager
-def built(cache: Path, progress: Progress) -> Iterator[Path]:
+def built(cache: Path, progress: Progress, source: Path | None = None, tag: str = TAG) -> Iterator[Path]:
     """An archive of the image, for `ctr images import`, that lasts as long as the `with`."""
-    source = assets.folder("Containerfile").parent
+    source = source or assets.folder("Containerfile").parent
     if not (source / "Containerfile").exists():
         raise GpufracError("Building the image needs gpufrac's source. Run this from a checkout's .venv.")
     if not apt.is_available():
@@ -63,13 +63,13 @@ def built(cache: Path, progress: Progress) -> Iterator[Path]:
         with (store / "build.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             buildah.build(
-                f"{REPOSITORY}:{TAG}",
+                f"{REPOSITORY}:{tag}",
                 source,
                 "--layers",
                 f"--volume={_CERTIFICATES}:{_CERTIFICATES}:ro",
                 *arguments,
             )
-            buildah.run("push", f"{REPOSITORY}:{TAG}", f"docker-archive:{archive}:{REPOSITORY}:{TAG}")
+            buildah.run("push", f"{REPOSITORY}:{tag}", f"docker-archive:{archive}:{REPOSITORY}:{tag}")
         yield archive
 
 
