@@ -1,6 +1,5 @@
 """The long fault run, for `make soak`."""
 
-import os
 import re
 import shutil
 import sys
@@ -15,16 +14,19 @@ from sandbox.settings import Settings
 from tests.soak.planted import PLANTS, planted
 from tests.soak.run import Course, Soak
 
+_IN_GO = ("etcd", "apiserver", "controller-manager", "scheduler", "kubelet", "containerd")
 SETTINGS = Settings(
     nodes=3,
-    gpus="h100=3",
-    node_gpus={"node-b": "h100=3,h100-mig=1"},
+    gpus="h100=2",
+    node_gpus={"node-b": "h100=2,h100-mig=1"},
     controller_replicas=2,
     args={
         "plugin": ["--mig", "--health-recovery-seconds=2"],
         # Nothing reads the kubelet's events or its figures of containers, and they cost CPU.
         "kubelet": ["--event-qps=1", "--event-burst=1", "--housekeeping-interval=1m"],
     },
+    # A soak is as fast as the CPU allows, and these spend it on collecting garbage and on idle threads.
+    env={name: {"GOGC": "500", "GOMAXPROCS": "1"} for name in _IN_GO},
 )
 
 
@@ -36,7 +38,6 @@ SETTINGS = Settings(
 @click.option("--planted", "plants", is_flag=True, help="Show that builds with planted faults are caught.")
 def main(pods, faults, seed, keep_going, plants):
     """Churn pods on three nodes through faults of every kind, and check gpufrac's promises throughout."""
-    os.environ.setdefault("GOGC", "300")  # Memory for time.
     with tempfile.TemporaryDirectory() as directory, Sandbox(Path(directory, "state")) as sandbox:
         sandbox.up(SETTINGS)
         if plants:
@@ -69,7 +70,7 @@ def _soak(sandbox, folder, seed, course):
 def _is_caught(name, sandbox, folder, seed):
     """With no other fault, nothing is overdue for long."""
     with planted(name, sandbox, folder):
-        soak = Soak(sandbox, folder, seed, Course(pods=400, faults=0, at_once=48, patience=15))
+        soak = Soak(sandbox, folder, seed, Course(pods=400, faults=0, at_once=30, patience=15))
         result = soak.run()
     found = [each for each in result.violations if re.search(PLANTS[name].caught_as, each)]
     verdict = f"caught: {found[0]}" if found else f"NOT CAUGHT. The violations were {result.violations}"

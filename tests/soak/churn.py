@@ -71,7 +71,7 @@ class Churn:
             fate, seconds = "borrower", float("inf")
         elif LENDER not in loan and loan[BORROWER].on_gpu:
             kinds, namespace, priority, fate = [LENDER], "soak-lender", PRIORITIES[0], "finished"
-        elif sum(each.fate == "resident" for each in self.live) < min(_RESIDENTS, at_once // 6):
+        elif sum(each.fate == "resident" for each in self.live) < min(_RESIDENTS, at_once // 8):
             kinds, priority = [each for each in kinds if each.ceiling], PRIORITIES[2]
             fate, seconds = "resident", _RESIDENT_SECONDS
         elif sum(not each.gone for each in self._observer.history.recent.values()) >= at_once:

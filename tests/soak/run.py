@@ -38,7 +38,7 @@ class Course:
 
     pods: int
     faults: int
-    at_once: int = 36
+    at_once: int = 22
     # If given, each of these faults comes once, and no other.
     only: tuple = ()
     # For how long a hold, a top-up or a guarantee may be overdue. Faults in a row can cost a minute.

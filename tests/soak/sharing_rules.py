@@ -13,14 +13,14 @@ def pod_of(process):
 
 
 def right_sizes(life):
-    """Each request and limit that its container may have now. While a resize is under way there are two."""
+    """Each request and limit that its container may have now."""
     first = life.kind.request, life.kind.limit
-    sizes = {first}
-    for resize in life.resizes:
-        if resize.state == "Done":
-            sizes = set()
-        if resize.state != "Refused":
-            sizes.add((resize.request, resize.limit))
+    asked = [(each.state, (each.request, each.limit)) for each in life.resizes]
+    present = next((size for state, size in reversed(asked) if state == "Done"), first)
+    sizes = {present}
+    for size in (size for state, size in asked if not state):
+        # A resize goes by way of the larger of each figure, which a plugin's death can bring to light.
+        sizes |= {size, tuple(map(max, size, present))}
     if life.deleted or life.ending:  # Its top-up goes with the pod's object, which may be before it ends.
         sizes.add(first)
     # After the MPS daemon's death, a container may be held to its request.

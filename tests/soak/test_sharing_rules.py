@@ -78,6 +78,12 @@ def test_only_the_limit_in_force_or_on_its_way_is_right(resizes, right):
     assert "with the limits None" in look((tenant, None))[0]
 
 
+@pytest.mark.parametrize(("state", "is_right"), [("", True), ("Done", False), ("Refused", False)])
+def test_the_larger_of_each_figure_is_right_only_during_a_resize(state, is_right):
+    tenant = life("sliced-resized", (7000, 20000, "Done"), (8000, 8000, state))
+    assert (look((tenant, (8000, 20000))) == []) == is_right
+
+
 def test_a_pod_that_is_ending_may_have_its_first_size_again():
     assert look((life("sliced-resized", (7000, 7000, "Done"), deleted=1), (6000, 6000))) == []
 
