@@ -22,7 +22,8 @@ groups:
 
   # A node that has just booted may take minutes to get its driver, its toolkit and its fabric.
   - alert: GpufracGpuWithheld
-    expr: gpufrac_withheld_gpus{reason!~"excluded|mig|unified-memory|reconfiguring|unhealthy"} > 0
+    expr: >-
+      gpufrac_withheld_gpus{reason!~"cordoned|leaving|reserving|excluded|mig|unified-memory|reconfiguring|unhealthy"} > 0
     for: 15m
     labels:
       severity: critical

@@ -35,13 +35,15 @@ tests:
         description: No new pod is scheduled onto it. The node's GpuUnhealthy event gives the cause.
   - {alertname: GpufracGpuUnhealthy, eval_time: 5m}
 
-- name: one node lacks its toolkit, and another has excluded a GPU
+- name: one node lacks its toolkit, and another has excluded a GPU and cordoned one
   input_series:
   - series: gpufrac_withheld_gpus{node="a", reason="toolkit"}
     values: 8x20
   - series: gpufrac_withheld_gpus{node="a", reason="hook"}
     values: 0x20
   - series: gpufrac_withheld_gpus{node="b", reason="excluded"}
+    values: 1x20
+  - series: gpufrac_withheld_gpus{node="b", reason="cordoned"}
     values: 1x20
   alert_rule_test:
   - {alertname: GpufracGpuWithheld, eval_time: 14m}

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 import yaml
 
+from dra_driver.devices import NOT_FAULTS
 from gpufrac.usage.queries import rule_file
 from tests.observability.monitoring import (
     ALERTS,
@@ -42,6 +43,12 @@ def test_each_alert_is_documented_and_is_tested_both_firing_and_quiet():
     ]
     tested = {(check["alertname"], "exp_alerts" in check) for check in checks}
     assert tested == set(itertools.product(alerts, (True, False)))
+
+
+def test_only_a_gpu_that_needs_repair_raises_the_alert_for_withheld_ones():
+    [expression] = [rule["expr"] for rule in RULES if rule["alert"] == "GpufracGpuWithheld"]
+    # An unhealthy GPU has an alert of its own.
+    assert set(re.search(r'reason!~"(.*?)"', expression)[1].split("|")) == {*NOT_FAULTS, "unhealthy"}
 
 
 def test_alerts_and_panels_use_only_metrics_of_the_reference():
