@@ -24,7 +24,7 @@ class Cause(StrEnum):
     """Why a resize is refused."""
 
     INVALID = "Invalid"
-    """The annotation cannot be read, or names no container with a share."""
+    """The annotation cannot be read, names no container of the pod, or puts the limit below the request."""
     NOT_RESIZABLE = "NotResizable"
     """The share is of a kind that has no size to change, or its node cannot change one."""
     BELOW_FIRST_SIZE = "BelowFirstSize"
@@ -36,7 +36,9 @@ class Cause(StrEnum):
     OVER_BUDGET = "OverBudget"
     """Its namespace's budget has too little room."""
     FORBIDDEN = "Forbidden"
-    """The node policy, the claim's class or one of the cluster's admission rules forbids it."""
+    """Resizing is turned off, Kueue or Volcano has charged the pod, or the node policy, the claim's class or
+    one of the cluster's admission rules forbids it.
+    """
     DRIVER_FAILED = "DriverFailed"
     """NVIDIA's driver refused the new limit. The old one stays."""
 

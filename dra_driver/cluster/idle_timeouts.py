@@ -7,7 +7,9 @@ from dra_driver.kube import Json
 from dra_driver.names import DRIVER
 
 IDLE_TIMEOUT_ANNOTATION = f"{DRIVER}/idle-timeout"
-"""On a Namespace or a pod: how long a pod may be idle, such as `2h`, before a waiting pod may evict it."""
+"""On a Namespace or a pod: how long a pod may be idle, such as `2h`, before a waiting pod may evict it.
+It needs a unit. A pod whose own cannot be read keeps its namespace's.
+"""
 
 
 @dataclass(frozen=True, slots=True)

@@ -83,7 +83,9 @@ class Resizer:
             self._take_back(record.uid, {each.top_up_uid for each in unlisted})
 
     def _apply(self, claim_uid: str, uid: str, name: str, top_up: TopUp) -> Answer:
+        claim = self._bookings.get(claim_uid)
         attributes: Mapping[str, str | int] = {
+            "k8s.namespace.name": claim.namespace if claim else "",
             "k8s.pod.uid": top_up.pod_uid,
             "k8s.container.name": top_up.container,
             "gpufrac.memory.request": top_up.sizes[0].memory,

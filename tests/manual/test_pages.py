@@ -6,6 +6,7 @@ import tomllib
 import pytest
 import yaml
 
+from controller.translation import keys
 from sandbox import chart
 from tests.manual.pages import DOCS, ROOT, TASKS, Command, File, blocks, steps
 from tools.reference.pages import FOLDER, MARKED, PARTS, refreshed
@@ -18,6 +19,13 @@ def test_the_reference_is_fresh():
     pages = {page.name: page.read_text() for page in FOLDER.glob("*.md")}
     assert [name for name, text in pages.items() if refreshed(text) != text] == [], "run: make reference"
     assert sorted(part[2] for text in pages.values() for part in MARKED.finditer(text)) == sorted(PARTS)
+
+
+def test_the_reference_has_each_fraction_annotation_once():
+    listed = re.findall(r"^\| `(.+?)` ", PARTS["annotations"](), re.MULTILINE)
+    fields = (keys.REQUEST, keys.LIMIT, keys.MODE, keys.CONTAINER_PORTION_LIMIT)
+    every = [*keys.POD_KEYS, *(keys.container_key("CONTAINER", field) for field in fields)]
+    assert sorted(filter(keys.is_fraction_key, listed)) == sorted(every)
 
 
 def test_the_navigation_has_every_page():

@@ -19,6 +19,7 @@ _KEY = re.compile(rf"([a-z]+\.)?{re.escape(DRIVER)}/[a-z-]*")
 _NOT_KEYS = {("kubelet_plugin.prepare.cdi", f"{DRIVER}/{kind}") for kind in ("share", "driver")} | {
     ("controller.validation.rules", f"{DRIVER}/uuid")
 }
+_OF_A_CONTAINER = ("REQUEST", "LIMIT", "MODE", "CONTAINER_PORTION_LIMIT")
 _OURS = "Written by "
 
 
@@ -31,7 +32,7 @@ def modules(package: str) -> Iterator[ModuleType]:
 def _keys() -> Iterator[tuple[str, str]]:
     for name, text in docstrings(keys).items():
         if text and not _KEY.fullmatch(key := getattr(keys, name)):
-            yield key if key in keys.POD_KEYS else keys.container_key("CONTAINER", key), text
+            yield keys.container_key("CONTAINER", key) if name in _OF_A_CONTAINER else key, text
     for package in ("controller", "dra_driver", "gpufrac", "kubelet_plugin"):
         for module in modules(package):
             for name, text in docstrings(module).items():
