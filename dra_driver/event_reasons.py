@@ -63,3 +63,6 @@ class EventReason(StrEnum):
     """A share of the pod has its new size."""
     RESIZE_REFUSED = "ResizeRefused"
     """A share of the pod keeps its size, and the event says why."""
+
+
+EVICTIONS = (EventReason.PREEMPTED, EventReason.RECLAIMED, EventReason.IDLE_RECLAIMED, EventReason.MOVED)

@@ -7,7 +7,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from rich.console import CONSOLE_SVG_FORMAT, Console
+from rich.console import CONSOLE_SVG_FORMAT, Console  # type: ignore[attr-defined]
 from rich.terminal_theme import MONOKAI
 from rich.text import Text
 

@@ -110,7 +110,7 @@ def _why(victim: Victim, hold: Hold, snapshot: Snapshot) -> str:
         guarantee = format_size(snapshot.teams.guarantees[victim.namespace].memory)
         return (
             f"because namespace {victim.namespace} holds more GPU memory than its guarantee of {guarantee}, "
-            "and the namespace that lent it needs it back"
+            "and another namespace needs its own guaranteed memory"
         )
     if victim.reason is Reason.IDLE:
         timeout = format_duration(timeout_of(snapshot.pods[victim.uid], snapshot) or 0)

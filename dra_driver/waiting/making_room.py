@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from dra_driver.charges import GUARANTEE_ANNOTATION, Budget
 from dra_driver.cluster.holds import Hold
 from dra_driver.cluster.needs import Need
 from dra_driver.cluster.node_filters import Volumes, other_objection
@@ -112,7 +113,7 @@ def _why_no_eviction(pod: Pod, obstacle: Obstacle | None, outlook: Outlook, volu
     causes = {
         Obstacle.NOT_OURS: "another scheduler, Kueue or a pod group manages it",
         Obstacle.VOLUME: f"its volume claim {volumes.missing} is missing",
-        Obstacle.CLAIMS: "gpufrac cannot allocate all of its claims by itself",
+        Obstacle.CLAIMS: "one of its claims does not exist yet, or asks for what gpufrac cannot allocate",
         Obstacle.SCHEDULER: f"the scheduler has another objection: {other_objection(pod)}",
     }
     if obstacle:
@@ -130,6 +131,19 @@ def _why_no_eviction(pod: Pod, obstacle: Obstacle | None, outlook: Outlook, volu
         settled = Outlook(replace(outlook.snapshot, nodes=nodes), outlook.settings, outlook.now)
         if Planner(settled, pod, volumes).cheapest():
             return "Pods could be evicted for it, but a change of the node policy is pending on their GPU."
-    return (
-        f"Its priority of {pod.priority} does not help: pods of lower priority hold too little of the room."
-    )
+    if _would_reclaim_if_all_had_guarantees(pod, outlook, volumes):
+        return (
+            "Its namespace's guarantee does not help, because the pods in its way are in namespaces that "
+            f"have no guarantee. An administrator can give those {GUARANTEE_ANNOTATION}, even of 0."
+        )
+    return f"Its priority of {pod.priority} does not help: too few pods of a lower priority could be evicted."
+
+
+def _would_reclaim_if_all_had_guarantees(pod: Pod, outlook: Outlook, volumes: Volumes) -> bool:
+    if (outlook.left_of_guarantee(pod.namespace) or 0) <= 0:
+        return False
+    snapshot, teams = outlook.snapshot, outlook.snapshot.teams
+    nothing = {share.namespace: Budget(0) for gpu in snapshot.gpus for share in gpu.shares}
+    teams = replace(teams, guarantees={**nothing, **teams.guarantees})
+    lending = Outlook(replace(snapshot, teams=teams), outlook.settings, outlook.now)
+    return Planner(lending, pod, volumes).cheapest() is not None

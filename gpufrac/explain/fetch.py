@@ -1,5 +1,6 @@
 """Reads a pod with its claims and events, as far as the user may see them."""
 
+import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,6 +11,7 @@ from dra_driver.cluster.node_filters import read_volumes
 from dra_driver.cluster.pods import LIVE_PODS, Pod
 from dra_driver.cluster.pods import read_pod as summarise_pod
 from dra_driver.errors import GpufracError
+from dra_driver.event_reasons import EVICTIONS
 from dra_driver.kube import (
     CLAIM_TEMPLATES,
     CLAIMS,
@@ -28,11 +30,13 @@ from gpufrac.explain.containers import has_crashed, statuses_of
 from gpufrac.explain.story import PodFacts
 
 _LOG_SECONDS = 5
+# Anything else could mean something in a field selector.
+_NAME = re.compile(r"[a-z0-9.-]+")
 
 
 def read_pod(kube: Kube, namespace: str, name: str) -> PodFacts:
     if (pod := kube.find(PODS.path(namespace, name))) is None:
-        raise GpufracError(f"there is no pod {name!r} in namespace {namespace!r}: check the name, or pass -n")
+        raise not_found(kube, "pod", namespace, name)
     about = f"involvedObject.uid={pod['metadata']['uid']}"
     events = listed(kube, EVENTS.path(namespace), dict, fieldSelector=about)
     found = listed(kube, CLASSES.path(), lambda each: (each["metadata"]["name"], each))
@@ -64,6 +68,20 @@ def read_pod(kube: Kube, namespace: str, name: str) -> PodFacts:
         dict(_logs(kube, pod)),
         neighbours or (),
     )
+
+
+def not_found(kube: Kube, kind: str, namespace: str, name: str) -> GpufracError:
+    """An evicted pod is deleted, but its event stays for a while."""
+    missing, events = f"there is no {kind} {name!r} in namespace {namespace!r}", None
+    if kind == "pod" and _NAME.fullmatch(name):
+        with suppress(ApiError):
+            events = listed(kube, EVENTS.path(namespace), dict, fieldSelector=f"involvedObject.name={name}")
+    if evictions := [each for each in events or () if each.get("reason") in EVICTIONS]:
+        last = max(evictions, key=_last_seen)
+        return GpufracError(
+            f"{missing} any more. {last['reason']} at {_last_seen(last)}: {last.get('message')}"
+        )
+    return GpufracError(f"{missing}: check the name, or pass -n")
 
 
 def _logs(kube: Kube, pod: Json) -> Iterator[tuple[str, str]]:

@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from dra_driver.cluster.node_selectors import LabelSelector
-from dra_driver.errors import GpufracError
 from dra_driver.kube import EVENTS, PODS, Json, Kube, Resource, tolerating
 from gpufrac.cluster.fetch import FORBIDDEN, listed
 from gpufrac.explain.containers import has_crashed, statuses_of
+from gpufrac.explain.fetch import not_found
 
 # Each with its short name, as kubectl has it.
 _KINDS = {
@@ -60,8 +60,7 @@ def find_target(kube: Kube, candidates: list[tuple[str, str, str]]) -> Target:
             found = kube.find(_KINDS[kind][0].path(namespace, name))
         if found:
             return Target(kind, namespace, name, [[name]]) if kind == "pod" else _workload(kube, kind, found)
-    kind, namespace, name = candidates[0]
-    raise GpufracError(f"there is no {kind} {name!r} in namespace {namespace!r}: check the name, or pass -n")
+    raise not_found(kube, *candidates[0])
 
 
 def _workload(kube: Kube, kind: str, workload: Json) -> Target:

@@ -277,7 +277,7 @@ def _summary(snapshot: Snapshot) -> str:
     gpus = snapshot.gpus
     shares = counted(sum(len(gpu.shares) for gpu in gpus), "share")
     if not (snapshot.sees_slices and snapshot.sees_all_claims):
-        return f"{shares} in sight."
+        return f"You may see {shares}."
     if not gpus:
         return "No node publishes a GPU through gpufrac. Run `gpufrac doctor` to learn why."
     allocated = short_size(sum(gpu.allocated for gpu in gpus))

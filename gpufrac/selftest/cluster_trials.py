@@ -80,7 +80,7 @@ def _plan(mode: Mode, gpu: PublishedGpu, taken: Sequence[int]) -> Plan | None:
     no_neighbour = None if fitting >= 2 else "the GPU has room for only one share"
     no_burst = no_neighbour
     if not gpu.burst.covers(mode):
-        no_burst = f"the GPU publishes burst: {gpu.burst}"
+        no_burst = f"burst is off for {mode} on this GPU"
     elif gpu.slots:
         no_burst = "the GPU is split into slots"
     elif spare < 4 * SHARE:

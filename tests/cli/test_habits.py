@@ -87,6 +87,19 @@ def test_an_error_is_one_line_and_exit_status_1(api, args, words):
     assert words in result.stderr
 
 
+def test_explain_says_why_a_pod_that_is_gone_was_evicted(api):
+    api[EVENTS.path("team")] = listing(
+        {
+            "reason": "Reclaimed",
+            "message": "Evicted for a guarantee.",
+            "lastTimestamp": "2026-03-01T10:00:00Z",
+        },
+        {"reason": "Killing", "message": "Stopping container", "lastTimestamp": "2026-03-01T10:00:01Z"},
+    )
+    said = run("explain", "web").stderr
+    assert said.endswith("any more. Reclaimed at 2026-03-01T10:00:00Z: Evicted for a guarantee.\n")
+
+
 def test_a_mistaken_command_line_is_exit_status_2(api):
     assert run("explain", "a/b/c").exit_code == run("status", "-o", "xml").exit_code == 2
 

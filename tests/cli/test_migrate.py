@@ -51,7 +51,7 @@ def test_each_input_gets_its_verdict_and_the_folder_is_left_as_it_was(tmp_path):
         },
         "blocked": {"two-cards", "ranker", "nightly", "volcano", "aliyun", "shared", "mig"},
     }
-    assert_says(found["assumed"], "several configurations")
+    assert_says(found["assumed"], "several configurations", "no cluster was read")
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
@@ -68,6 +68,7 @@ def test_the_text_says_what_each_gets_and_what_blocks_it():
         "^$",
         "^1 unchanged, 0 changed, 1 blocked.$",
         "^Assumed: each request fits",
+        "^Assumed: the controller has only the options given here",
     )
 
 

@@ -167,8 +167,9 @@ def test_with_everything_on_it_keeps_one_watch_for_each_kind(controller, monkeyp
     late, follow = [], Accounts.follow_if_needed
     monkeypatch.setattr(Accounts, "follow_if_needed", lambda self: (follow(self), late.append(self.claims)))
     kinds = (
-        "deviceclasses leases mutatingwebhookconfigurations namespaces nodes pods resourceclaims "
-        "resourceclaimtemplates resourcequotas resourceslices secrets validatingwebhookconfigurations"
+        "deviceclasses events leases mutatingwebhookconfigurations namespaces nodes poddisruptionbudgets "
+        "pods resourceclaims resourceclaimtemplates resourcequotas resourceslices secrets "
+        "validatingwebhookconfigurations"
     )
 
     def scenario():

@@ -115,7 +115,7 @@ def test_polling_finds_what_an_event_would_have_told(device, question, code):
 
 def test_each_pod_is_told_once_also_one_that_arrives_after_the_fault(tmp_path):
     reporter = Mock()
-    no_gpus = Mock(devices={}, machine=SimpleNamespace(gpus={}))
+    no_gpus = Mock(devices={}, machine=SimpleNamespace(gpus={}), is_repartitioned=lambda gpu: False)
     for name in ("early", "late"):
         store_claim(tmp_path / "claims", name, tmp_path)
         health = Health(

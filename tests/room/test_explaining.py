@@ -24,6 +24,8 @@ def said(world, name="high", **settings):
     [
         ({}, None, "Evicting 1 pod would make room on GPU 0 of a (reason: Priority)"),
         ({"priority": 0}, None, "Its priority of 0 does not help"),
+        ({"priority": 0}, lambda world: world.team("team", "80Gi"), "namespaces that have no guarantee"),
+        ({"priority": 0}, lambda world: world.team("team", "1Gi"), "Its priority of 0 does not help"),
         ({"preemptionPolicy": "Never"}, None, "its preemptionPolicy is Never"),
         ({"schedulerName": "volcano"}, None, "another scheduler"),
         ({"says": "0/1 nodes are available: 1 node(s) declined. "}, None, "objection: node(s) declined"),

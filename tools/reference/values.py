@@ -13,7 +13,9 @@ from tools.reference.markdown import code, table
 def values() -> str:
     text = (chart.folder() / "values.yaml").read_text()
     schema = json.loads((chart.folder() / "values.schema.json").read_text())
-    rows = _rows(yaml.compose(text), yaml.safe_load(text), schema, text.splitlines(), "")
+    root = yaml.compose(text)
+    assert root
+    rows = _rows(root, yaml.safe_load(text), schema, text.splitlines(), "")
     return table(["Value", "Default", "Meaning"], rows)
 
 

@@ -9,7 +9,8 @@ from dra_driver.mig import profile_of_resource
 # A part of a name, in the syntax that Python and RE2 share.
 MARK_PATTERN = "gpu|vcuda|nvidia[.]com/|hygon[.]com/dcu|huawei[.]com/ascend|cambricon[.]com/"
 HAMI_IS_OFF = Blocker(
-    "HAMi's resource names are left as they are: gpufrac translates them with --translate-hami"
+    "HAMi's resource names are left as they are, so the pod needs a node with HAMi: gpufrac translates them "
+    "with --translate-hami (in the chart, controller.translateHami)"
 )
 
 _MARK = re.compile(MARK_PATTERN, re.IGNORECASE)
