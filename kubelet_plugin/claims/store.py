@@ -1,8 +1,9 @@
 """The node's prepared claims: their files, and an index by GPU so that no lookup scans them all."""
 
+import logging
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,8 @@ from kubelet_plugin.claims.plan import Conflict, find_conflict
 from kubelet_plugin.devices.offers import Offer
 from kubelet_plugin.host import cgroups, files
 from kubelet_plugin.records import Container, PodRef, Record, Share
+
+log = logging.getLogger(__name__)
 
 _UID = re.compile(r"[0-9A-Za-z][0-9A-Za-z-]{0,63}")
 _MOST_PODS = 256  # as in a claim's reservedFor
@@ -169,13 +172,27 @@ class ClaimStore:
     def amend(self, container_id: str, **changes: object) -> None:
         """Changes fields of a container wherever it still holds a share."""
         with self._changed:
-            for record in list(self._by_container.get(container_id, {}).values()):
-                holders = {
-                    index: holder.model_copy(update=changes) if holder.id == container_id else holder
-                    for index, holder in record.holders.items()
-                }
-                if holders != record.holders:
-                    self._store(record.model_copy(update={"holders": holders}))
+            for record in self._amended(container_id, changes):
+                self._store(record)
+
+    def note(self, container_id: str, **changes: object) -> None:
+        """`amend` for what has been seen of a container, which is true even if it cannot be stored."""
+        with self._changed:
+            for record in self._amended(container_id, changes):
+                self._index(record)
+                try:
+                    record.save(self._path(record.uid))
+                except GpufracError as error:
+                    log.warning("%s", error)
+
+    def _amended(self, container_id: str, changes: Mapping[str, object]) -> Iterator[Record]:
+        for record in list(self._by_container.get(container_id, {}).values()):
+            holders = {
+                index: holder.model_copy(update=changes) if holder.id == container_id else holder
+                for index, holder in record.holders.items()
+            }
+            if holders != record.holders:
+                yield record.model_copy(update={"holders": holders})
 
     def holding(self, container_id: str) -> Holding | None:
         with self._changed:

@@ -152,7 +152,7 @@ class ReclaimMonitor:
             return
         if time.monotonic() - self._missing_since.setdefault(container.id, time.monotonic()) < _EXIT_SECONDS:
             return
-        self._bookings.amend(container.id, borrowers=frozenset())
+        self._bookings.note(container.id, borrowers=frozenset())
         guarantee = format_size(holding.request_on(holding.shares[0].gpu))
         cause = (
             "was evicted from the GPU: a neighbour needed the memory that it used above its guaranteed "
@@ -185,7 +185,7 @@ class ReclaimMonitor:
             if missing and (has_neighbour or container.id in self._missing_since):
                 return missing
             if borrowers != container.borrowers:
-                self._bookings.amend(container.id, borrowers=frozenset(borrowers))
+                self._bookings.note(container.id, borrowers=frozenset(borrowers))
             return set()
 
     def _mps_holds(self, holding: Holding) -> bool:
@@ -207,7 +207,7 @@ class ReclaimMonitor:
             lost = alive
         elif share.mode is Mode.TIME_SLICING and not holding.may_borrow:
             # It has its own context and carries on; only reclaim no longer works for it.
-            self._bookings.amend(container.id, orphaned=container.orphaned or bool(lost))
+            self._bookings.note(container.id, orphaned=container.orphaned or bool(lost))
             lost = set()
         elif share.mode is Mode.SM_SHARING and not hit:
             lost -= {pid for gpu in holding.gpus for pid in self._hardware.device(gpu).mps_clients()}
@@ -216,7 +216,7 @@ class ReclaimMonitor:
         if self._lose(holding, lost, EventReason.MPS_LOST, f"lost its connection to MPS when the {what}"):
             metrics.MPS_LOST.inc()
         if instance and not (lost and self._restart):
-            self._bookings.amend(container.id, mps_instance=instance, borrowers=frozenset())
+            self._bookings.note(container.id, mps_instance=instance, borrowers=frozenset())
         return False
 
     def _is_hit_by_fault(self, holding: Holding, server_pid: int) -> bool:

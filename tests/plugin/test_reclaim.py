@@ -1,5 +1,6 @@
 """Which containers count as evicted by a neighbour, on real bookings and a GPU of plain numbers."""
 
+import errno
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -10,7 +11,7 @@ from dra_driver.names import Burst
 from dra_driver.sizes import GIB
 from kubelet_plugin.claims.plan import plan_claim
 from kubelet_plugin.claims.store import ClaimStore
-from kubelet_plugin.host import cgroups
+from kubelet_plugin.host import cgroups, files
 from kubelet_plugin.limits import reclaim
 from kubelet_plugin.mps.service import MpsState
 from kubelet_plugin.records import Container, PodRef
@@ -114,6 +115,14 @@ def test_an_eviction_sooner_than_the_next_check_is_seen_also_by_the_next_plugin(
     world.watch()
     world.passes(5, used=0, listed=set())
     assert world.killed == ["borrower"]
+
+
+def test_a_borrower_is_noted_and_restarted_while_nothing_can_be_written(world, monkeypatch):
+    world.start("owner")
+    monkeypatch.setattr(files, "_write", MagicMock(side_effect=OSError(errno.ENOSPC, "No space left")))
+    world.passes(1, used=20 * GIB)
+    world.passes(5, used=0, listed=set())
+    assert (world.told(), world.killed) == ([("borrower", "MemoryReclaimed")], ["borrower"])
 
 
 def test_a_second_share_does_not_undo_what_was_noted_of_its_container_meanwhile(world):
