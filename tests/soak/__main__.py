@@ -70,7 +70,7 @@ def _soak(sandbox, folder, seed, course):
 def _is_caught(name, sandbox, folder, seed):
     """With no other fault, nothing is overdue for long."""
     with planted(name, sandbox, folder):
-        soak = Soak(sandbox, folder, seed, Course(pods=400, faults=0, at_once=30, patience=15))
+        soak = Soak(sandbox, folder, seed, Course(pods=400, faults=0, patience=40))
         result = soak.run()
     found = [each for each in result.violations if re.search(PLANTS[name].caught_as, each)]
     verdict = f"caught: {found[0]}" if found else f"NOT CAUGHT. The violations were {result.violations}"

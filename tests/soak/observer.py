@@ -76,7 +76,7 @@ class Observer:
             }
             self._report(sharing_rules.in_driver(state, lives, sizes))
             for process in state["processes"]:
-                if sum(process["memory"].values()) > 1 << 30 and (
+                if sharing_rules.got_its_memory(process) and (
                     life := known.get(sharing_rules.pod_of(process))
                 ):
                     life.on_gpu = life.on_gpu or time.monotonic()

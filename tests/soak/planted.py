@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 
@@ -16,7 +16,7 @@ def _set_no_limit():
 def _resize_only_the_record():
     from kubelet_plugin.limits.enforcer import Enforcer
 
-    Enforcer._move = lambda self, old, new, running: self._bookings.resize(new)
+    Enforcer._move = lambda self, old, new, *_, **__: self._bookings.resize(new)
 
 
 def _change_grounds(change):
@@ -27,8 +27,9 @@ def _change_grounds(change):
 
 
 def _evict_equals():
-    from dataclasses import replace
+    from dra_driver.room.outlook import Outlook
 
+    Outlook.lowest_priority = -1  # Or no plan is made for the many pods of the lowest priority.
     _change_grounds(lambda waiter, terms: replace(waiter, priority=waiter.priority + 1))
 
 

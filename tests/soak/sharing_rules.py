@@ -6,10 +6,16 @@ from collections import defaultdict
 from tests.soak.workloads import CAPACITY
 
 MIB = 1 << 20
+_TAKEN_BACK = 810
 
 
 def pod_of(process):
     return re.search(r"pod([0-9a-f-]{36})", process["cgroup"])[1]
+
+
+def got_its_memory(process):
+    """A burst can be taken back between two looks, and then only the error shows that there was one."""
+    return sum(process["memory"].values()) > 1024 * MIB or process["error"] == _TAKEN_BACK
 
 
 def right_sizes(life):
