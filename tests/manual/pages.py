@@ -14,7 +14,7 @@ DOCS = ROOT / "docs"
 
 # A reader would try these again after a moment. Anything else gets one try.
 _ONLY_READS = re.compile(
-    r"kubectl (get|logs|wait|auth) |gpufrac (status|explain|top|usage|doctor|defrag$)",
+    r"kubectl (get|logs|wait|auth) |gpufrac (status|explain|top|usage|doctor|defrag$)|.* --dry-run",
 )
 _SHOWS_A_FAILURE = re.compile(r"Error: |exit code|blocked")
 
@@ -65,12 +65,12 @@ def follow(chosen, folder, run, patience=90):
             continue
         deadline = time.monotonic() + (patience if _ONLY_READS.match(step.line) else 0)
         while True:
-            done = run(f"exec 2>&1; {step.line}")
+            done = run(f"unset COLUMNS; exec 2>&1; {step.line}")
             if step.agrees_with(done.returncode, done.stdout):
                 break
             assert time.monotonic() < deadline, (
                 f"$ {step.line}\nexited with {done.returncode}, and printed:\n{done.stdout}\n"
-                f"The page shows:\n{step.shown}"
+                f"The page shows:\n{step.shown}\n{run('kubectl events --all-namespaces | tail -n 20').stdout}"
             )
             time.sleep(1)
 
