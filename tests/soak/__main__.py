@@ -18,7 +18,7 @@ _IN_GO = ("etcd", "apiserver", "controller-manager", "scheduler", "kubelet", "co
 SETTINGS = Settings(
     nodes=3,
     gpus="h100=2",
-    node_gpus={"node-b": "h100=2,h100-mig=1"},
+    node_gpus={"node-b": "h100=2,h100-mig=1", "node-c": "h100=3"},
     controller_replicas=2,
     args={
         "plugin": ["--mig", "--health-recovery-seconds=2"],
@@ -35,13 +35,19 @@ SETTINGS = Settings(
 @click.option("--faults", default=200, show_default=True, help="The fewest faults.")
 @click.option("--seed", default=1, show_default=True)
 @click.option("--keep-going", is_flag=True, help="Do not end at the first violation.")
-@click.option("--planted", "plants", is_flag=True, help="Show that builds with planted faults are caught.")
-def main(pods, faults, seed, keep_going, plants):
+@click.option(
+    "--planted",
+    "plants",
+    is_flag=True,
+    help="Show that builds with planted faults are caught: all, or NAMES.",
+)
+@click.argument("names", nargs=-1, type=click.Choice(list(PLANTS)))
+def main(pods, faults, seed, keep_going, plants, names):
     """Churn pods on three nodes through faults of every kind, and check gpufrac's promises throughout."""
     with tempfile.TemporaryDirectory() as directory, Sandbox(Path(directory, "state")) as sandbox:
         sandbox.up(SETTINGS)
-        if plants:
-            passed = all([_is_caught(name, sandbox, Path(directory), seed) for name in PLANTS])  # noqa: C419
+        if plants or names:
+            passed = all([_is_caught(name, sandbox, Path(directory), seed) for name in names or PLANTS])  # noqa: C419
         else:
             course = Course(pods, faults, ends_at_a_violation=not keep_going)
             passed = _soak(sandbox, Path(directory), seed, course)
@@ -70,7 +76,7 @@ def _soak(sandbox, folder, seed, course):
 def _is_caught(name, sandbox, folder, seed):
     """With no other fault, nothing is overdue for long."""
     with planted(name, sandbox, folder):
-        soak = Soak(sandbox, folder, seed, Course(pods=400, faults=0, patience=40))
+        soak = Soak(sandbox, folder, seed, Course(pods=400, faults=0, at_once=12, patience=30))
         result = soak.run()
     found = [each for each in result.violations if re.search(PLANTS[name].caught_as, each)]
     verdict = f"caught: {found[0]}" if found else f"NOT CAUGHT. The violations were {result.violations}"

@@ -9,16 +9,17 @@ from dataclasses import dataclass
 from sandbox.api import ApiError
 from tests.soak.connection import until_it_works
 from tests.soak.history import Life, Resize
-from tests.soak.workloads import BORROWER, DRIVER, LENDER, PRIORITIES, TEAMS
+from tests.soak.workloads import BORROWER, CHALLENGER, DRIVER, HOLDER, LENDER, PRIORITIES, TEAMS
 
 # Residents live through many faults and resizes. Other pods go soon, so that many come.
 _RESIDENTS, _RESIDENT_SECONDS, _SHORT_SECONDS = 3, 150, 2
+_HOLDER_SECONDS, _CHALLENGER_SECONDS = 10, 3
 
 
 @dataclass
 class _Plan:
     life: Life
-    # finished, forced, cancelled, resident or borrower
+    # finished, forced, cancelled, resident, borrower, holder or challenger
     fate: str
     seconds: float
     chance: random.Random
@@ -53,24 +54,36 @@ class Churn:
         life = plan.life
         if not life.uid or life.evicted:
             return False
-        if life.failure:
+        if life.failure or (plan.fate == "challenger" and life.on_gpu):
             return True
-        if plan.fate in ("resident", "borrower") and is_ending:
+        if plan.fate == "challenger" and life.memory_at(now):  # Room is being made for it.
+            return False
+        if plan.fate in ("resident", "borrower", "holder") and is_ending:
             return not any(each.life.kind is LENDER for each in self.live)
-        since = life.created if plan.fate == "cancelled" else life.on_gpu
+        since = life.created if plan.fate in ("cancelled", "challenger") else life.on_gpu
         return since and now - since > plan.seconds
 
     def _add(self, at_once, now):
         chance = random.Random(f"{self._seed}/{len(self.plans)}")
-        loan = {each.life.kind: each.life for each in self.live if each.life.kind.pinned}
+        pinned = {each.life.kind: each.life for each in self.live}
         namespace, priority = chance.choice(TEAMS), chance.choices(PRIORITIES[:3], [12, 2, 1])[0]
         kinds, seconds = self._kinds, chance.uniform(0, _SHORT_SECONDS)
         fate = chance.choices(["finished", "forced", "cancelled"], [17, 2, 1])[0]
-        if BORROWER not in loan and (LENDER not in loan or loan[LENDER].on_gpu):
+        if BORROWER not in pinned and (LENDER not in pinned or pinned[LENDER].on_gpu):
             kinds, namespace, priority = [BORROWER], "soak-research", PRIORITIES[-1]
             fate, seconds = "borrower", float("inf")
-        elif LENDER not in loan and loan[BORROWER].on_gpu:
+        elif LENDER not in pinned and pinned[BORROWER].on_gpu:
             kinds, namespace, priority, fate = [LENDER], "soak-lender", PRIORITIES[0], "finished"
+        elif HOLDER not in pinned and CHALLENGER not in pinned:
+            kinds, priority, fate, seconds = (
+                [HOLDER],
+                chance.choice(PRIORITIES[1:3]),
+                "holder",
+                _HOLDER_SECONDS,
+            )
+        elif CHALLENGER not in pinned and pinned[HOLDER].on_gpu:
+            kinds, priority = [CHALLENGER], chance.choice(PRIORITIES[1:])
+            fate, seconds = "challenger", _CHALLENGER_SECONDS
         elif sum(each.fate == "resident" for each in self.live) < min(_RESIDENTS, at_once // 8):
             kinds, priority = [each for each in kinds if each.ceiling], PRIORITIES[2]
             fate, seconds = "resident", _RESIDENT_SECONDS

@@ -26,11 +26,11 @@ def _change_grounds(change):
     planner.for_loss = lambda outlook, waiter, **terms: real(outlook, change(waiter, terms), **terms)
 
 
-def _evict_equals():
+def _ignore_priority():
     from dra_driver.room.outlook import Outlook
 
     Outlook.lowest_priority = -1  # Or no plan is made for the many pods of the lowest priority.
-    _change_grounds(lambda waiter, terms: replace(waiter, priority=waiter.priority + 1))
+    _change_grounds(lambda waiter, terms: replace(waiter, priority=waiter.priority + 5000))
 
 
 def _evict_below_a_guarantee():
@@ -67,7 +67,7 @@ class Plant:
 PLANTS = {
     "no-limit": Plant("plugin", _set_no_limit, "with the limits None|past its limit"),
     "resize-not-applied": Plant("plugin", _resize_only_the_record, r"-resized.* with the limits \("),
-    "evicts-equals": Plant("controller", _evict_equals, "neither a higher priority"),
+    "priority-ignored": Plant("controller", _ignore_priority, "neither a higher priority"),
     "evicts-below-guarantee": Plant("controller", _evict_below_a_guarantee, "below its guarantee"),
     "guarantee-kept": Plant("controller", _give_nothing_back, "was not given back"),
     "hold-left": Plant("controller", _leave_holds, "the hold .* was left behind"),

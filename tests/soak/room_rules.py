@@ -80,7 +80,7 @@ def _has_borrowed_its_room(borrower, waiter, lives, now):
         and (theirs.mode, theirs.profile) == (ours.mode, ours.profile)
         and theirs.request >= ours.request
         and theirs.gpus >= ours.gpus
-        and theirs.pinned >= ours.pinned
+        and ours.pin in (None, theirs.pin)
         and _held(borrower.namespace, lives, now) - borrower.memory_at(now) >= floor
     )
 

@@ -16,11 +16,10 @@ from tests.soak.churn import Churn
 from tests.soak.connection import Connection, until_it_works
 from tests.soak.observer import Observer
 from tests.soak.workloads import (
-    BORROWER,
     DRIVER,
     GUARANTEES,
     KINDS,
-    LENDER,
+    PINNED,
     PRIORITIES,
     namespace,
     priority_class,
@@ -102,7 +101,7 @@ class Soak:
             self.api.apply(
                 {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}}, name
             )
-            for kind in (*self.kinds, BORROWER, LENDER):
+            for kind in (*self.kinds, *PINNED):
                 if not kind.annotated:
                     self.api.apply(kind.template(), name)
 

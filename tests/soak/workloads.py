@@ -32,8 +32,8 @@ class Kind:
     profile: str = ""
     # No resize asks for more. 0 if it is never resized.
     ceiling: int = 0
-    # To the first GPU of the last node.
-    pinned: bool = False
+    # The index of the only GPU that it takes, on the last node.
+    pin: int | None = None
     weight: int = 4
 
     @property
@@ -49,7 +49,7 @@ class Kind:
             self.name,
             *[f"{self.request}Mi"] * self.gpus,
             device_class=CLASSES[self.mode],
-            selector=self.pinned and f"{attributes}.index == 0",
+            selector=self.pin is not None and f"{attributes}.index == {self.pin}",
             memoryLimit=f"{self.limit}Mi",
         )
 
@@ -75,7 +75,7 @@ class Kind:
             containers=[container("main", f"trap exit TERM; {probe}; ({hold}) & wait $!", **fields)],
             volumes=[{"name": "reports", "hostPath": {"path": str(reports)}}],
             priorityClassName=priority_class(priority)["metadata"]["name"],
-            nodeSelector={"kubernetes.io/hostname": last_node} if self.pinned else {},
+            nodeSelector={} if self.pin is None else {"kubernetes.io/hostname": last_node},
             # A pod's own network costs CPU, and gpufrac has no part in it.
             hostNetwork=True,
         )
@@ -99,8 +99,12 @@ KINDS = [
     Kind("mig-large", "mig", 40448, 40448, profile="3g.40gb", weight=1),
 ]
 # The borrower outranks everyone and never ends by itself, so only a guarantee gets the lender its GPU.
-BORROWER = Kind("borrower", "time-slicing", 60000, 60000, pinned=True)
-LENDER = Kind("lender", "time-slicing", 40000, 40000, pinned=True)
+BORROWER = Kind("borrower", "time-slicing", 60000, 60000, pin=0)
+LENDER = Kind("lender", "time-slicing", 40000, 40000, pin=0)
+# Other pods end too soon to be worth evicting. Whether a challenger may evict the holder is left to chance.
+HOLDER = Kind("holder", "time-slicing", 60000, 60000, pin=1)
+CHALLENGER = Kind("challenger", "time-slicing", 40000, 40000, pin=1)
+PINNED = (BORROWER, LENDER, HOLDER, CHALLENGER)
 
 
 def namespace(name):
