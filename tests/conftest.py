@@ -22,12 +22,24 @@ settings.load_profile("quick")
 
 # The order in which workers take the files. An idle sandbox costs a fifth of a core, and a worker's shared
 # one stays up to the end, so it starts last. Long files go before short ones, so that all end together.
-_LONGEST = ["chart"]
-_WITH_OWN_SANDBOX = ["translation_workloads", "slots", "older_driver", "dmem", "demo", "sandbox", "nodes"]
+_LONGEST = ["chart", "manual_chart"]
+_WITH_OWN_SANDBOX = [
+    "manual",
+    "translation_workloads",
+    "slots",
+    "older_driver",
+    "dmem",
+    "demo",
+    "sandbox",
+    "nodes",
+    "mig",
+    "metrics",
+]
 _LONG = [
     "soak",
     "explain",
     "room",
+    "resize",
     "mps",
     "guard",
     "prepare",

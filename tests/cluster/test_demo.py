@@ -75,7 +75,8 @@ def test_the_demo_tells_its_story_in_a_pipe_and_leaves_nothing(tmp_path):
         "The GPUs are simulated",
         "GPU 0 █+▒+·+ 64Gi of 78.1Gi time-slicing █ trainer ▒ notebook",
         "trainer 0 48Gi 48Gi 48Gi notebook 0 16Gi 16Gi 16Gi",
-        "total=4096 .* CUDA_ERROR_OUT_OF_MEMORY",
+        # The runtime may log its standard error ahead of its standard output.
+        "The log of greedy, which sees 4Gi .* CUDA_ERROR_OUT_OF_MEMORY",
         "latecomer claims 32Gi of GPU 0, which has 14.1Gi left.* cannot allocate .* █ latecomer ▒ notebook",
         "Evicted to make room for pod urgent, whose priority is 1000.* █ urgent ▒ notebook",
         "gpufrac resize notebook --request=20Gi .* CUDA now shows it 20Gi, and it has not restarted",

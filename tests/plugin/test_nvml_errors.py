@@ -29,7 +29,16 @@ OF_OLDER_DRIVERS = [
     "nvmlDeviceSetComputeMode",
 ]
 OF_THE_SELFTEST = ["nvmlDeviceGetMemoryInfo", "nvmlShutdown"]
-OF_A_GPU = sorted({*called_functions()} - {*OF_THE_DRIVER, *OF_THE_NODE, *OF_OLDER_DRIVERS, *OF_THE_SELFTEST})
+OF_MIG = [
+    "nvmlDeviceGetComputeInstanceId",
+    "nvmlDeviceGetGpuInstanceId",
+    "nvmlDeviceGetMaxMigDeviceCount",
+    "nvmlDeviceGetMigDeviceHandleByIndex",
+]
+# Made only when a device has gone, and its result is not used.
+OF_A_LAYOUT = ["nvmlEventSetFree"]
+OF_OTHERS = {*OF_THE_DRIVER, *OF_THE_NODE, *OF_OLDER_DRIVERS, *OF_THE_SELFTEST, *OF_MIG, *OF_A_LAYOUT}
+OF_A_GPU = sorted({*called_functions()} - OF_OTHERS)
 # A GPU can be shared without any of the others.
 NEEDED = {
     *OF_THE_DRIVER,
@@ -133,7 +142,7 @@ def assert_each_works_or_has_a_reason(node, cases):
 
 
 def test_the_lists_name_only_calls_that_the_product_makes():
-    listed = {*OF_THE_DRIVER, *OF_THE_NODE, *OF_OLDER_DRIVERS, *OF_THE_SELFTEST, *NEEDED, *POLLED}
+    listed = {*OF_OTHERS, *NEEDED, *POLLED}
     assert listed < set(called_functions())
     assert all(map(documented_errors, called_functions()))
 
@@ -153,6 +162,18 @@ def test_an_error_on_one_gpu_of_an_older_driver():
         node.start_mps()
         node.start_plugin()
         assert_each_works_or_has_a_reason(node, cases)
+
+
+def test_an_error_on_one_gpu_with_mig_on():
+    cases = faults(OF_MIG)
+    with Rig(f"h100-mig={len(cases)},h100=1") as rig, LiveNode(rig) as node:
+        inject(node, cases)
+        node.plugin = node.launch_plugin("--mig")
+        wait_until_each_has_failed(node, cases)
+        node.wait(lambda: len(cases) in node.offered() and len(node.withheld()) == len(cases))
+        assert node.offered().keys() == {len(cases)}
+        assert all(message for _, message in node.withheld().values())
+        assert try_gpu(node, len(cases))
 
 
 def test_an_error_that_begins_under_a_running_container():
