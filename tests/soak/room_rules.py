@@ -1,4 +1,4 @@
-"""What docs/preemption.md promises, as pure functions that yield each violation in words."""
+"""What docs/concepts/making-room.md promises, as pure functions that yield each violation in words."""
 
 from collections import Counter
 
