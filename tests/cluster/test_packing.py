@@ -6,7 +6,7 @@ import json
 import pytest
 
 from benchmarks.connection import SandboxKube
-from benchmarks.fleet import Fleet, fleet_pod, like_nodes
+from benchmarks.fleet import Fleet, FleetNode, fleet_pod, like_nodes
 from benchmarks.packing import Plan, Run, summarise
 from benchmarks.tenants import Tenants
 from controller.translation.claims.fleet import Fleet as KnownGpus
@@ -41,7 +41,10 @@ def touched(tenants):
 
 
 def test_pods_fill_one_gpu_and_one_node_before_the_next_and_all_that_fit_are_placed(cluster):
-    with tenants_on(cluster, like_nodes(3, "h100=3")) as (_, _, tenants):
+    # These take no pod. Without them the sandbox's own node, which has few CPUs, has so many of the GPUs that
+    # CPU counts as short, and nodes are then not kept empty.
+    bystanders = [FleetNode(f"bystander-{number}", allocatable={"pods": "0"}) for number in range(3)]
+    with tenants_on(cluster, [*like_nodes(3, "h100=3"), *bystanders]) as (_, _, tenants):
         for number in range(3):
             tenants.add_all([fraction(f"small-{number}", 20000)])
             assert touched(tenants) == (1, 1)
