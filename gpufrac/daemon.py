@@ -14,6 +14,11 @@ from kubelet_plugin.settings import DEV_ROOT_VARIABLE
 
 PATH = click.Path(path_type=Path, resolve_path=False)
 
+kubeconfig_option = click.option(
+    "--kubeconfig",
+    metavar="FILE",
+    help="The kubeconfig file to use.  [default: $KUBECONFIG, or the pod's service account]",
+)
 log_level_option = click.option(
     "--log-level",
     type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),

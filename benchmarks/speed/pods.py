@@ -109,12 +109,10 @@ def _burst(pods: _Pods) -> Iterator[Figure]:
 
 def _resize(stage: Stage, target: str) -> Figure:
     """The whole command, which returns once the driver has read the new limit back."""
-
-    def seconds(*arguments: str) -> float:
-        return milliseconds(lambda: stage.sandbox.run(["gpufrac", *arguments], check=True)) / 1000
-
-    taken = [seconds("resize", target, f"--request={size}Gi") for size in (8, 4) * (_RESIZES // 2)]
-    baseline = f"p50 {p50(taken):.2f} s; {seconds('resize', '--help'):.2f} s for --help"
+    taken = [
+        stage.command_seconds("resize", target, f"--request={size}Gi") for size in (8, 4) * (_RESIZES // 2)
+    ]
+    baseline = f"p50 {p50(taken):.2f} s; {stage.command_seconds('resize', '--help'):.2f} s for --help"
     return Figure("resize", f"gpufrac resize, worst of {_RESIZES}", max(taken), "s", 3, baseline)
 
 

@@ -72,12 +72,9 @@ def _at_size(stage: Stage, size: int, small: float, empty: float) -> Iterator[Fi
         f"scale_memory/{size}", f"Controller memory, {where}", memory, "MiB", 500, f"{empty:.0f} MiB on one"
     )
 
-    def run(*arguments: str) -> float:
-        return milliseconds(lambda: stage.sandbox.run(["gpufrac", *arguments], check=True)) / 1000
-
-    baseline = f"{run('--version'):.2f} s for --version"
+    baseline = f"{stage.command_seconds('--version'):.2f} s for --version"
     before = stage.cpu_profile()
-    seconds = p50([run("status") for _ in range(3)])
+    seconds = p50([stage.command_seconds("status") for _ in range(3)])
     profile = cpu_of_each(stage.cpu_profile() - before, 3)
     yield Figure(f"scale_status/{size}", f"gpufrac status, {where}", seconds, "s", 15, baseline, profile)
 

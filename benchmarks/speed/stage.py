@@ -10,6 +10,7 @@ from typing import Any
 
 from benchmarks.connection import SandboxKube
 from benchmarks.fleet import in_parallel
+from benchmarks.speed.figures import milliseconds
 from benchmarks.speed.plugin_socket import PluginSocket
 from dra_driver.devices import PublishedGpu, read_slice
 from dra_driver.kube import CLAIM_TEMPLATES, CLAIMS, SLICES, Json
@@ -103,6 +104,10 @@ class Stage:
     def delete_claims(self) -> None:
         names = [claim["metadata"]["name"] for claim in self.kube.items(CLAIMS.path(NAMESPACE))]
         in_parallel(lambda name: self.kube.delete(CLAIMS.path(NAMESPACE, name)), names)
+
+    def command_seconds(self, *arguments: str) -> float:
+        """How long `gpufrac` takes with these arguments."""
+        return milliseconds(lambda: self.sandbox.run(["gpufrac", *arguments], check=True)) / 1000
 
     def resident_mib(self, component: str, *, peak: bool = False) -> float:
         status = self._proc(component, "status")

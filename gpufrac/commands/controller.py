@@ -8,7 +8,7 @@ import click
 
 from dra_driver.logs import configure_logs
 from dra_driver.names import DEFAULT_NAMESPACE
-from gpufrac.daemon import loading_for_good, log_level_option
+from gpufrac.daemon import kubeconfig_option, loading_for_good, log_level_option
 from gpufrac.translation_options import translation_options
 
 _PORT = click.IntRange(1, 65535)
@@ -16,11 +16,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.command()
-@click.option(
-    "--kubeconfig",
-    metavar="FILE",
-    help="The kubeconfig file to use.  [default: $KUBECONFIG, or the pod's service account]",
-)
+@kubeconfig_option
 @click.option(
     "--namespace",
     metavar="NAME",

@@ -97,9 +97,10 @@ def check(
     if not fleet.kinds:
         assumed.append("each request fits some GPU: to check sizes, give the GPUs' own with --gpu-memory")
     items = judge(survey, configs, rules, fleet, replace(names, served=rules.resources))
-    if paths and any(each.verdict is Verdict.BLOCKED for each in items):
+    is_blocked = any(item.verdict is Verdict.BLOCKED for item in items)
+    if paths and is_blocked:
         assumed.append("the controller has only the options given here, since no cluster was read")
     report = Report(items, [*assumed, *nominal_sizes(declared)], survey.unseen)
     show(lambda: report, lambda each, console: draw_report(each, console.width), report_json, output=output)
-    if any(item.verdict is Verdict.BLOCKED for item in items):
+    if is_blocked:
         raise click.exceptions.Exit(1)

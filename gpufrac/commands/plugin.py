@@ -9,6 +9,7 @@ from gpufrac.daemon import (
     PATH,
     dev_root_option,
     driver_root_option,
+    kubeconfig_option,
     loading_for_good,
     log_level_option,
     state_dir_option,
@@ -34,11 +35,7 @@ def _parse_xids(text: str) -> frozenset[int]:
     show_envvar=True,
     help="The name of this machine's Node object.",
 )
-@click.option(
-    "--kubeconfig",
-    metavar="FILE",
-    help="The kubeconfig file to use.  [default: $KUBECONFIG, or the pod's service account]",
-)
+@kubeconfig_option
 @click.option(
     "--namespace",
     metavar="NAME",
