@@ -1,8 +1,10 @@
 """The parts of the plugin that owns the node, put together, and the work that they do in the background."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from dra_driver.kube import Kube
@@ -24,7 +26,7 @@ from kubelet_plugin.monitoring.idle_reports import IdleReports
 from kubelet_plugin.monitoring.owners import Owners
 from kubelet_plugin.monitoring.usage import Usage
 from kubelet_plugin.mps.control import control_for, server_of
-from kubelet_plugin.mps.layout import Layout
+from kubelet_plugin.mps.layout import Layout, MpsDownError
 from kubelet_plugin.mps.service import MpsService
 from kubelet_plugin.prepare.cdi import CdiStore
 from kubelet_plugin.prepare.gpu_settings import GpuSettings
@@ -34,6 +36,8 @@ from kubelet_plugin.prepare.recovery import Recovery
 from kubelet_plugin.publish.health import Health
 from kubelet_plugin.publish.reconciler import SliceReconciler
 from kubelet_plugin.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _EVICTION_SECONDS = 1.0
 _IDLE_REPORT_SECONDS = 2.0
@@ -72,6 +76,7 @@ class Node:
         )
         self.readiness = readiness = Readiness(settings, hardware, self.cdi, health.silent_gpus, changed.set)
         self.mps = mps = MpsService(layout, control_for(hardware.machine.mps_protocol, hardware.root, layout))
+        self._follow_mps_daemon()
         self.inventory = inventory = SliceReconciler(
             settings,
             kube,
@@ -172,7 +177,23 @@ class Node:
             time.sleep(_SAMPLE_SECONDS)
         raise DriverReplacedError()
 
+    def _follow_mps_daemon(self) -> bool:
+        """Whether the protocol has changed. An older supervisor may start a legacy daemon on a v3 driver."""
+        hardware, layout = self.hardware, self.mps.layout
+        try:
+            protocol = layout.protocol()
+        except MpsDownError:
+            return False
+        if hardware.machine.mps_protocol in (None, protocol):
+            return False
+        log.warning("the running MPS daemon has protocol %d, so the plugin now uses that too", protocol)
+        self.mps.use(control_for(protocol, hardware.root, layout))
+        hardware.machine = replace(hardware.machine, mps_protocol=protocol)
+        return True
+
     def _check_mps(self) -> None:
+        if self._follow_mps_daemon():
+            self._changed.set()
         offered = self.inventory.current_offers(_ADOPTION_SECONDS)
         offers = {name: offer for name, offer in offered.items() if not offer.gpu.mig}
         down = self.health.silent_gpus() | self.readiness.without_cuda()

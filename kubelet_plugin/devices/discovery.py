@@ -71,7 +71,7 @@ class Machine:
     driver_version: str
     cuda_version: tuple[int, int] | None
     backend: str | None
-    # None if the driver came without an MPS that runs.
+    # None if the driver came without an MPS that runs. In the plugin, the running daemon's replaces it.
     mps_protocol: int | None
     gpus: dict[str, Gpu]
     # The reason for each NVML index that is not among `gpus`.
@@ -96,7 +96,7 @@ class _UnshareableError(GpufracError):
 
 
 class Hardware:
-    """`machine` is replaced, never changed, when a GPU comes back or its MIG layout changes."""
+    """`machine` is replaced, never changed, when a GPU comes back, or a MIG layout or MPS changes."""
 
     def __init__(
         self,

@@ -134,9 +134,8 @@ class V3Control(_Program):
         return super().environment() | {"CUDA_MPS_PROTOCOL_VERSION": "3"}
 
     def daemon_command(self) -> list[str | Path]:
-        configuration = self._layout.directory / "daemon.toml"
-        configuration.write_text(_CONFIGURATION)
-        return [self._root.require(PROGRAM), "-p", "3", "-m", "-f", "-a", configuration]
+        self._layout.configuration.write_text(_CONFIGURATION)
+        return [self._root.require(PROGRAM), "-p", "3", "-m", "-f", "-a", self._layout.configuration]
 
     def servers(self) -> dict[str, Server]:
         return {name: server for name, server in self._listed().items() if server.pid}

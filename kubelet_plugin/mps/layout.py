@@ -12,6 +12,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from dra_driver.errors import GpufracError
+from dra_driver.kube import Json
 from dra_driver.repeating import poll
 from kubelet_plugin.host.files import try_to_lock, write_if_changed
 from kubelet_plugin.records import MpsAccess
@@ -59,20 +60,33 @@ class Layout:
 
     @cached_property
     def ready_socket(self) -> Path:
-        """Answers only while the daemon is ready, with a name for this run of it."""
+        """Answers only while the daemon is ready, with its protocol and a name for this run of it."""
         return self.directory / "supervisor.sock"
 
     @property
     def failure(self) -> Path:
         return self.directory / "failure"
 
+    @property
+    def configuration(self) -> Path:
+        """Only a v3 daemon has one."""
+        return self.directory / "daemon.toml"
+
     def generation(self) -> str:
         """Names the running daemon. Raises MpsDownError with the reason if there is none."""
+        return str(self._announcement()["generation"])
+
+    def protocol(self) -> int:
+        """The running daemon's. Raises as `generation` does."""
+        # The first release's supervisor does not announce it.
+        return int(self._announcement().get("protocol", 3 if self.configuration.exists() else 2))
+
+    def _announcement(self) -> Json:
         try:
             with socket.socket(socket.AF_UNIX) as connection:
                 connection.settimeout(2)
                 connection.connect(str(self.ready_socket))
-                return str(json.loads(connection.recv(4096))["generation"])
+                return dict(json.loads(connection.recv(4096)))
         except (TimeoutError, BlockingIOError):
             raise MpsSilentError("MPS is not ready: its supervisor does not answer") from None
         except (OSError, ValueError):

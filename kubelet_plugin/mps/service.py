@@ -35,9 +35,13 @@ class MpsState:
 class MpsService:
     def __init__(self, layout: Layout, control: Control) -> None:
         self.layout = layout
-        self._control = control
-        self._availability = Availability(layout, control)
         self._unusable: dict[str, dict[Mode, str]] = {}
+        self.use(control)
+
+    def use(self, control: Control) -> None:
+        """For a daemon of another protocol, of which nothing is known yet."""
+        self._control = control
+        self._availability = Availability(self.layout, control)
 
     def check(self, offers: Collection[Offer], idle: Collection[str], down: Collection[str] = ()) -> bool:
         """Call it every few seconds. True if an answer of `why_unusable` has changed.

@@ -55,6 +55,7 @@ def supervise(
                 _keep_running(driver[0], layout, stop)
         finally:
             layout.failure.unlink(missing_ok=True)
+            layout.configuration.unlink(missing_ok=True)
 
 
 def _hold_late_gpus(root: DriverRoot, nvml: Nvml, stop: threading.Event) -> None:
@@ -90,7 +91,8 @@ def _run_daemon(root: DriverRoot, control: Control, layout: Layout, stop: thread
         with suppress(GpufracError):  # A legacy daemon outlives a supervisor that is killed.
             control.quit()
     layout.remove_stale_sockets()
-    _open_to_containers(layout, with_shared_memory=isinstance(control, LegacyControl))
+    is_legacy = isinstance(control, LegacyControl)
+    _open_to_containers(layout, with_shared_memory=is_legacy)
     with _Daemon(root, control) as daemon:
         _wait_until_it_answers(daemon, control, stop)
         with layout.locked():
@@ -99,7 +101,7 @@ def _run_daemon(root: DriverRoot, control: Control, layout: Layout, stop: thread
                     control.ensure(access)
                 except GpufracError as error:
                     log.error("cannot restore MPS namespace %s: %s", access.directory, error)
-        with _announcing(layout.ready_socket, daemon):
+        with _announcing(layout.ready_socket, daemon, protocol=2 if is_legacy else 3):
             layout.failure.unlink(missing_ok=True)
             log.info("the MPS daemon is ready", extra={"pid": daemon.pid})
             _watch(daemon, control, root, layout, stop)
@@ -200,9 +202,9 @@ def _wait_until_it_answers(daemon: _Daemon, control: Control, stop: threading.Ev
 
 
 @contextmanager
-def _announcing(path: Path, daemon: _Daemon) -> Iterator[None]:
+def _announcing(path: Path, daemon: _Daemon, protocol: int) -> Iterator[None]:
     """On a thread of its own: a slow command must not make a daemon that is well look dead."""
-    answer = json.dumps({"generation": uuid.uuid4().hex}).encode()
+    answer = json.dumps({"generation": uuid.uuid4().hex, "protocol": protocol}).encode()
 
     def announce() -> None:
         while True:

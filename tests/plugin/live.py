@@ -15,9 +15,10 @@ import os
 import socket
 import stat
 import subprocess
+import threading
 import urllib.error
 import urllib.request
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from dra_driver.kube import CLAIMS, NODES, SLICES, ApiError
 from dra_driver.names import DRIVER
 from gpufrac import cli
+from kubelet_plugin.mps import supervisor
 from kubelet_plugin.rpc import dra_pb2
 from sandbox import linux
 from tests.cluster.kubelet import Kubelet
@@ -54,6 +56,20 @@ def _gpufrac(arguments, log, *, cgroup=None, private_dev=False, noexec=None):
         subprocess.run(["mount", "-o", "bind,noexec", noexec, noexec], check=True)
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     cli.main(arguments)
+
+
+@contextmanager
+def mps_daemon(root, control, layout):
+    """Supervised from a thread, so that the test chooses its protocol."""
+    stop = threading.Event()
+    thread = threading.Thread(target=supervisor._run_daemon, args=(root, control, layout, stop))
+    thread.start()
+    try:
+        wait_until(layout.is_ready)
+        yield
+    finally:
+        stop.set()
+        thread.join()
 
 
 class _Stream(list):

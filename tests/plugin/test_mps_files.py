@@ -1,7 +1,9 @@
 """MPS's logs, and the SELinux labels of its directories."""
 
+import json
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -66,3 +68,22 @@ def test_only_a_directory_mounted_for_mps_counts_as_its_own_shared_memory():
         False,
         True,
     ]
+
+
+@pytest.mark.parametrize(
+    ("announced", "has_configuration", "protocol"),
+    [({}, False, 2), ({}, True, 3), ({"protocol": 3}, False, 3), ({"protocol": 2}, True, 2)],
+)
+def test_the_protocol_is_known_of_a_supervisor_that_announces_none(
+    tmp_path, announced, has_configuration, protocol
+):
+    layout = Layout(tmp_path)
+    if has_configuration:
+        (tmp_path / "daemon.toml").touch()
+    with socket.socket(socket.AF_UNIX) as listener, ThreadPoolExecutor(1) as pool:
+        listener.bind(str(layout.ready_socket))
+        listener.listen()
+        answer = pool.submit(layout.protocol)
+        with listener.accept()[0] as connection:
+            connection.sendall(json.dumps({"generation": "first"} | announced).encode())
+        assert answer.result() == protocol

@@ -1,7 +1,5 @@
 """Which GPUs an MPS server gets and which modes are withheld, on the simulated driver."""
 
-import threading
-from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import MagicMock
 
@@ -11,10 +9,11 @@ from dra_driver.errors import GpufracError
 from dra_driver.names import Burst, Mode
 from kubelet_plugin.claims.plan import plan_claim
 from kubelet_plugin.host.driver import DriverRoot, ProgramRefusedError
-from kubelet_plugin.mps import availability, control, supervisor
+from kubelet_plugin.mps import availability, control
 from kubelet_plugin.mps.layout import Layout
 from kubelet_plugin.mps.service import MpsService
 from tests.plugin.builders import claim_json, machine, offers, share
+from tests.plugin.live import mps_daemon
 from tests.simulator.rig import Rig, needs_root, wait_until
 
 pytestmark = needs_root
@@ -36,19 +35,8 @@ class Node:
         self.machine = replace(plain, gpus=gpus)
         self.offers = offers(self.machine)
 
-    @contextmanager
     def daemon(self):
-        stop = threading.Event()
-        thread = threading.Thread(
-            target=supervisor._run_daemon, args=(self.root, self.control, self.layout, stop)
-        )
-        thread.start()
-        try:
-            wait_until(self.layout.is_ready)
-            yield
-        finally:
-            stop.set()
-            thread.join()
+        return mps_daemon(self.root, self.control, self.layout)
 
     def withheld(self, idle=ALL):
         self.mps.check(self.offers.values(), idle)

@@ -11,9 +11,12 @@ import pytest
 
 from dra_driver.kube import SLICES
 from dra_driver.names import DRIVER
+from kubelet_plugin.host.driver import DriverRoot
+from kubelet_plugin.mps.control import LegacyControl
+from kubelet_plugin.mps.layout import CONTAINER_PIPE, Layout
 from sandbox.nvidia.root import LIBRARY_DIRECTORY, PROGRAM_DIRECTORY
 from tests.plugin.builders import share
-from tests.plugin.live import LiveNode, RefusedError
+from tests.plugin.live import LiveNode, RefusedError, mps_daemon
 from tests.simulator.rig import Rig, needs_root
 
 pytestmark = needs_root
@@ -197,6 +200,25 @@ def test_sm_sharing_is_withheld_while_no_mps_server_starts(node):
     assert_told(node, [0, 1], "mps", "GpuWithheld", "an MPS server does not start")
     offers = node.offered()[0]["attributes"]
     assert (offers["offersSmSharing"], offers["offersTimeSlicing"]) == ({"bool": False}, {"bool": True})
+
+
+def test_the_plugin_speaks_the_protocol_of_whichever_mps_daemon_runs(node):
+    def namespace_of_a_new_share():
+        container = node.run_container(0, "4Gi", mode="sm-sharing")
+        device = node.claim_spec(container.claim)["devices"][0]
+        container.stop()
+        node.unprepare(container.claim)
+        sources = {each["containerPath"]: each["hostPath"] for each in device["containerEdits"]["mounts"]}
+        return Path(sources[CONTAINER_PIPE]).relative_to(layout.pipe).parts
+
+    layout, root = Layout.under(node.state_dir), DriverRoot.find(node.rig.root)
+    with mps_daemon(root, LegacyControl(root, layout), layout):
+        node.start_plugin()
+        assert node.offered()[0]["attributes"]["burst"] == {"string": "none"}
+        assert namespace_of_a_new_share() == ()
+    node.start_mps()
+    node.wait(lambda: node.offered()[0]["attributes"]["burst"] == {"string": "sm-sharing"})
+    assert namespace_of_a_new_share()[0] == "shared"
 
 
 @pytest.mark.parametrize("node", [{"gpus": "h100=2,h100-mig,gb10"}], indirect=True)
