@@ -6,23 +6,27 @@ INSTALLED := .venv/.installed
 SUDO := $(if $(filter 0,$(shell id -u)),,$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(shell command -v sudo)))
 AS_ROOT := $(if $(SUDO),echo "The sandbox needs root for its namespaces and cgroups: using sudo." && $(SUDO) --preserve-env=CI --preserve-env=NO_COLOR PYTHONDONTWRITEBYTECODE=1)
 
-.PHONY: bench bench-migration bench-packing bench-room bench-trace bench-usage demo soak test test-fast test-upgrade test-upstream test-vm node-check lint image lock protos venv docs docs-serve reference
+.PHONY: bench bench-migration bench-packing bench-room bench-trace bench-usage bytecode demo soak test test-fast test-upgrade test-upstream test-vm node-check lint image lock protos venv docs docs-serve reference
 
-demo: $(INSTALLED)
+demo: bytecode
 	@$(AS_ROOT) $(BIN)/gpufrac demo
 
 venv: $(INSTALLED)
 
+# Root may write none into the checkout, and without it each of gpufrac's processes takes twice as long to start.
+bytecode: $(INSTALLED)
+	@$(BIN)/python -m compileall -q benchmarks controller dra_driver gpufrac kubelet_plugin sandbox
+
 # Cluster tests mostly wait, so several sandboxes share even two cores well.
 WORKERS ?= 3
 
-test: $(INSTALLED)
+test: bytecode
 	@$(AS_ROOT) $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(if $(SUDO),-p no:cacheprovider) $(ARGS)
 
-test-fast: $(INSTALLED)
+test-fast: bytecode
 	@$(BIN)/pytest -n $(WORKERS) -m 'not cluster and not root' $(ARGS)
 
-test-upgrade: $(INSTALLED)
+test-upgrade: bytecode
 	@$(AS_ROOT) $(BIN)/pytest tests/upgrade/check_upgrade.py --capture=no $(if $(SUDO),-p no:cacheprovider) $(ARGS)
 
 test-upstream: $(INSTALLED)
@@ -34,27 +38,27 @@ test-vm: $(INSTALLED)
 node-check: $(INSTALLED)
 	@$(BIN)/python -m tools.node_check $(ARGS)
 
-soak: $(INSTALLED)
+soak: bytecode
 	@$(AS_ROOT) $(BIN)/python -m tests.soak $(ARGS)
 
-bench: $(INSTALLED)
+bench: bytecode
 	@mkdir -p build
 	@$(AS_ROOT) $(BIN)/python -m benchmarks.speed $(ARGS)
 
-bench-packing: $(INSTALLED)
+bench-packing: bytecode
 	@mkdir -p build
 	@$(AS_ROOT) $(BIN)/python -m benchmarks.packing $(ARGS)
 
-bench-migration: $(INSTALLED)
+bench-migration: bytecode
 	@$(AS_ROOT) $(BIN)/python -m benchmarks.migration $(ARGS)
 
-bench-room: $(INSTALLED)
+bench-room: bytecode
 	@$(AS_ROOT) $(BIN)/python -m benchmarks.room $(ARGS)
 
-bench-usage: $(INSTALLED)
+bench-usage: bytecode
 	@$(BIN)/python -m benchmarks.usage $(ARGS)
 
-bench-trace: $(INSTALLED)
+bench-trace: bytecode
 	$(if $(TRACE),,$(error Name the folder with the trace's CSV files, as in make bench-trace TRACE=DIR: docs/performance.md says where to get them))
 	@mkdir -p build
 	@$(AS_ROOT) $(BIN)/python -m benchmarks.trace "$(TRACE)" $(ARGS)
