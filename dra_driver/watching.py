@@ -30,6 +30,7 @@ class Watcher(Generic[T]):
     `on_change(key, old, new)` runs for each difference, a relist's included. `on_list()` runs after each
     list, and whenever a watch that broke has been resumed without one. Watchers with the same `kube`, `path`
     and `selectors` share a watch, its thread and its objects: callbacks must be quick and change no object.
+    Those with the same `reduce` share its results too.
 
     If `reduce` raises, the key keeps its last value, and the object is in `unreadable` until it is corrected
     or deleted. A reader that is too lenient without an object must look there.
@@ -79,15 +80,16 @@ class Watcher(Generic[T]):
         feed = _feeds.get(self._source)
         return feed.age() if feed else 0.0
 
-    def _take(self, key: str, item: Json | None) -> None:
+    def _take(self, key: str, item: Json | None, reduced: dict[object, Any]) -> None:
         try:
-            new = None if item is None else self._reduce(item)
+            if item is not None and self._reduce not in reduced:
+                reduced[self._reduce] = self._reduce(item)
         except Exception as error:
             if key not in self._unreadable:
                 log.warning("cannot read %s in %s: %r", key, self.path, error)
             self._unreadable[key] = item or {}
             return
-        if new != (old := self._items.get(key)):
+        if (new := reduced.get(self._reduce)) != (old := self._items.get(key)):
             if new is None:
                 del self._items[key]
             else:
@@ -173,11 +175,10 @@ class _Feed:
             version = page["metadata"]["resourceVersion"]
             for item in page["items"]:
                 seen.add(key := _key(item))
-                for reader in readers:
-                    reader._take(key, item)
+                _hand_out(readers, key, item)
         for reader in readers:
             for key in (reader._items.keys() | reader._unreadable.keys()) - seen:
-                reader._take(key, None)
+                _hand_out([reader], key, None)
         self._listed_for = readers
         self._reached(version)
         for reader in readers:
@@ -200,9 +201,7 @@ class _Feed:
                 if self._listed_for is not self.readers:
                     break
                 if kind != "BOOKMARK":
-                    key = _key(item)
-                    for reader in self._listed_for:
-                        reader._take(key, None if kind == "DELETED" else item)
+                    _hand_out(self._listed_for, _key(item), None if kind == "DELETED" else item)
                 self._reached(item["metadata"]["resourceVersion"])
                 progressed = True
         finally:
@@ -225,6 +224,12 @@ class _Feed:
 
 _feeds: dict[object, _Feed] = {}
 _feeds_lock = threading.Lock()
+
+
+def _hand_out(readers: Iterable[Watcher[Any]], key: str, item: Json | None) -> None:
+    reduced: dict[object, Any] = {}
+    for reader in readers:
+        reader._take(key, item, reduced)
 
 
 def _key(item: Json) -> str:

@@ -273,3 +273,14 @@ def test_a_reader_that_joins_a_quiet_watch_gets_its_list_and_the_same_events():
         first.stop()
         second.stop()
         done.set()
+
+
+def test_readers_with_one_reduce_share_its_results():
+    api = FakeApi()
+    api.put(PODS.path("team", "a"), {"metadata": {}})
+    first, other, second = readers = [Watcher(api, PODS.path(), reduce) for reduce in (list, tuple, list)]
+    feed = feed_of(first)
+    feed.readers = readers
+    feed.take_list()
+    assert first.get("team/a") is second.get("team/a")
+    assert (first.get("team/a"), other.get("team/a")) == (["metadata"], ("metadata",))
