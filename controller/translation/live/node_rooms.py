@@ -9,7 +9,6 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -17,14 +16,12 @@ from controller.cluster.gpus import Inventory
 from controller.translation.node_choice import Amounts, GpuGroup, NodeRoom, Opening, is_cpu_short
 from controller.translation.packing import HOSTNAME
 from controller.translation.requests.annotations import WHOLE_GPU
-from dra_driver.approvals import lease_name, read_ledger
 from dra_driver.cluster.node_selectors import NodeConstraints
 from dra_driver.cluster.pods import LIVE_PODS, read_spec
-from dra_driver.cluster.snapshot import read_node
+from dra_driver.cluster.snapshot import ClaimSummary, Share, read_node, summarise_claim
 from dra_driver.devices import GpuKind
-from dra_driver.errors import GpufracError
-from dra_driver.kube import LEASES, NODES, PODS, SLICES, Json, Kube
-from dra_driver.names import DRIVER, SPARE_ATTRIBUTE, Mode, gpu_of_pool, pool_name
+from dra_driver.kube import CLAIMS, NODES, PODS, SLICES, Json, Kube
+from dra_driver.names import DRIVER, SPARE_ATTRIBUTE, gpu_of_pool
 from dra_driver.sizes import MIB
 from dra_driver.watching import Watcher
 
@@ -33,29 +30,23 @@ _STALE_SECONDS = 60.0
 _VERDICT_SECONDS = 1.0
 
 
-@dataclass(frozen=True, slots=True)
-class _Booked:
-    node: str
-    # Each GPU in use, with its mode and its booked memory. A slot books none.
-    gpus: tuple[tuple[str, Mode, int | None], ...]
-
-
 class NodeRooms:
     """Safe to use from any thread."""
 
-    def __init__(self, kube: Kube, inventory: Inventory, namespace: str) -> None:
+    def __init__(self, kube: Kube, inventory: Inventory) -> None:
         self._inventory = inventory
-        self._namespace = namespace
         self._nodes = Watcher(kube, NODES.path(), read_node, self._node_changed)
-        self._ledgers = Watcher(kube, LEASES.path(namespace), _read_booked, self._ledger_changed)
+        # Not the guard's ledgers, which show room as free too late for the pods that replace its tenants.
+        self._claims = Watcher(kube, CLAIMS.path(), summarise_claim, self._claim_changed)
         self._spares = Watcher(
             kube, SLICES.path(), _read_spare, self._spare_changed, fieldSelector=f"spec.driver={DRIVER}"
         )
-        self.watchers: list[Watcher[Any]] = [self._nodes, self._ledgers, self._spares]
+        self.watchers: list[Watcher[Any]] = [self._nodes, self._claims, self._spares]
         self._pods = Watcher(kube, PODS.path(), _read_bound, self._pod_changed, fieldSelector=LIVE_PODS)
         self._follows_pods = False
         self._lock = threading.Lock()
         self._requested: dict[str, Amounts] = {}
+        self._shares: dict[str, list[Share]] = defaultdict(list)
         self._spare: dict[tuple[str, str], int] = {}
         self._rooms: dict[str, NodeRoom] = {}
         self._outdated: set[str] = set()
@@ -137,13 +128,14 @@ class NodeRooms:
             return None
         idle, parts = Counter(kinds), 0.0
         openings: dict[GpuKind, list[Opening]] = defaultdict(list)
-        booked = self._ledgers.get(f"{self._namespace}/{lease_name(name)}")
-        for gpu, mode, memory in booked.gpus if booked else ():
-            if (published := self._inventory.in_pool(pool_name(name, gpu))) and not published.mig:
-                idle[kind := GpuKind.of(published)] -= 1
-                if memory is not None and memory < kind.memory:
-                    openings[kind].append(Opening(mode, kind.memory - memory, self._spare.get((name, gpu))))
-                    parts += 1 - memory / kind.memory
+        shares = self._shares.get(name, ())
+        for pool, mode in {each.pool: each.mode for each in shares if each.mode}.items():
+            if (gpu := self._inventory.in_pool(pool)) and not gpu.mig:
+                idle[kind := GpuKind.of(gpu)] -= 1
+                free = kind.memory - sum(each.memory or 0 for each in shares if each.pool == pool)
+                if free > 0 and not kind.slots:
+                    openings[kind].append(Opening(mode, free, self._spare.get((name, gpu.name))))
+                    parts += free / kind.memory
         idle = +idle
         return NodeRoom(
             hostname=known.labels[HOSTNAME],
@@ -160,9 +152,16 @@ class NodeRooms:
         with self._lock:
             self._outdated.add(name)
 
-    def _ledger_changed(self, key: str, old: _Booked | None, new: _Booked | None) -> None:
+    def _claim_changed(self, key: str, old: ClaimSummary | None, new: ClaimSummary | None) -> None:
         with self._lock:
-            self._outdated.update(each.node for each in (old, new) if each)
+            for share in old.shares if old else ():
+                self._shares[share.node].remove(share)
+                self._outdated.add(share.node)
+                if not self._shares[share.node]:
+                    del self._shares[share.node]
+            for share in new.shares if new else ():
+                self._shares[share.node].append(share)
+                self._outdated.add(share.node)
 
     def _spare_changed(
         self, key: str, old: tuple[str, str, int] | None, new: tuple[str, str, int] | None
@@ -190,20 +189,6 @@ class NodeRooms:
 
 def amounts_in(thousandths: Mapping[str, int]) -> Amounts:
     return Amounts(*(thousandths.get(name, 0) for name in Amounts._fields))
-
-
-def _read_booked(lease: Json) -> _Booked | None:
-    node = (lease.get("spec") or {}).get("holderIdentity")
-    if not node or lease["metadata"]["name"] != lease_name(node):
-        return None
-    try:
-        ledger = read_ledger(lease)
-    except GpufracError:  # The guard reports it, and writes it anew.
-        return None
-    memory: Counter[str] = Counter()
-    for approval in ledger.claims.values():
-        memory.update(approval.memory)
-    return _Booked(node, tuple((gpu, mode, memory.get(gpu)) for gpu, mode in ledger.modes().items()))
 
 
 def _read_spare(resource_slice: Json) -> tuple[str, str, int] | None:

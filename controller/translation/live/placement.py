@@ -57,7 +57,7 @@ class NodeNamer:
         return naming_nodes(pod, [*best, *avoided])
 
     def _wish(self, pod: Json, claim_spec: Json) -> Wish | None:
-        """None for slots, whose bookings the guard's ledger does not count."""
+        """None for slots, which all fit equally well."""
         requests, classes = requests_of(claim_spec), self._classes()
         options = options_of(requests[0])
         device_class = options[0]["deviceClassName"]

@@ -109,7 +109,7 @@ def translation(shared: Shared) -> Part:
     names()  # A mistake in the options stops the start.
 
     packing = Packing(Placement(options.placement), options.plain_claims)
-    rooms = NodeRooms(shared.kube, shared.inventory, options.namespace)
+    rooms = NodeRooms(shared.kube, shared.inventory)
     placer = Placer(shared.kube, packing, NodeNamer(rooms, shared))
     own_claims = OwnClaims(shared.kube, placer, packing, LiveClasses(shared.policy), options.namespace)
     translator = TranslationWebhook(fleet, store, placer, lambda: Settings(taints, names()))
