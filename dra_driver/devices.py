@@ -1,9 +1,11 @@
 """A published ResourceSlice, read back as the GPU that it describes."""
 
 import json
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from enum import StrEnum
+from functools import cache
 from typing import Any
 
 from dra_driver.mig import Mig
@@ -251,14 +253,14 @@ def read_slice(resource_slice: Mapping[str, Any]) -> PublishedGpu | None:
     shareable = bool(device.get("allowMultipleAllocations"))
     faults = (taint.get("value", "") for taint in device.get("taints", []) if taint["key"] == UNHEALTHY_TAINT)
     return PublishedGpu(
-        node=spec["nodeName"],
-        pool=spec["pool"]["name"],
+        node=sys.intern(spec["nodeName"]),
+        pool=sys.intern(spec["pool"]["name"]),
         uuid=attributes["uuid"],
         index=attributes["index"],
-        product=attributes["productName"],
-        tier=attributes["tier"],
+        product=sys.intern(attributes["productName"]),
+        tier=sys.intern(attributes["tier"]),
         mode=None if attributes["computeMode"] == IDLE else Mode(attributes["computeMode"]),
-        offers=frozenset(mode for mode, name in OFFER_ATTRIBUTE.items() if attributes.get(name)),
+        offers=_shared_set(*(mode for mode, name in OFFER_ATTRIBUTE.items() if attributes.get(name))),
         enforcement=Enforcement(attributes["memoryEnforcement"]),
         burst=Burst(attributes["burst"]),
         memory=parse_quantity(device["capacity"][MEMORY]["value"]) * len(devices),
@@ -274,3 +276,8 @@ def read_slice(resource_slice: Mapping[str, Any]) -> PublishedGpu | None:
         if "profile" in attributes
         else None,
     )
+
+
+@cache
+def _shared_set(*modes: Mode) -> frozenset[Mode]:
+    return frozenset(modes)

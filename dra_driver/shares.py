@@ -4,6 +4,7 @@ Claims are read without pydantic, because there may be 10,000 of them. What cann
 never as a guess, and each caller decides what is safe for it.
 """
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -28,9 +29,10 @@ class Grant:
 
     def __init__(self, result: _Json, allocation: _Json) -> None:
         self._allocation = allocation
-        self.request: str = result.get("request", "")
-        self.pool: str = result["pool"]
-        self.device: str = result.get("device", "")
+        # The controller keeps these of every claim.
+        self.request = sys.intern(result.get("request", ""))
+        self.pool = sys.intern(result["pool"])
+        self.device = sys.intern(result.get("device", ""))
         self.share_id: str | None = result.get("shareID")
         self.admin_access = bool(result.get("adminAccess"))
         # The memory as the scheduler wrote it. None for a slot, whose size only the slice tells.
@@ -109,7 +111,7 @@ def node_of(allocation: _Json) -> str | None:
     for term in (allocation.get("nodeSelector") or {}).get("nodeSelectorTerms") or ():
         for field in term.get("matchFields") or ():
             if field["key"] == "metadata.name" and field["operator"] == "In":
-                return str(field["values"][0])
+                return sys.intern(field["values"][0])
     return None
 
 

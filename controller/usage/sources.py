@@ -69,12 +69,12 @@ def read_bookings(claim: Json) -> tuple[Booking, ...] | None:
         booking = Booking(
             id=short_id(label, first.get("uid", "")),
             share=next(topped, label),
-            namespace=sys.intern(share.namespace),
+            namespace=share.namespace,
             claim=share.tops_up or share.claim,
             pod=holder or share.holder,
             uid=first.get("uid") or claim["metadata"]["uid"],
-            node=sys.intern(share.node),
-            pool=sys.intern(share.pool),
+            node=share.node,
+            pool=share.pool,
             mode=share.mode or "invalid",
             memory=None if grant.amount is None else share.memory,
         )

@@ -261,16 +261,18 @@ def read_node(node: Json) -> Node:
 
 def read_gpu(resource_slice: Json) -> Gpu:
     spec, notes = resource_slice["spec"], resource_slice.get("metadata", {}).get("annotations", {})
-    gpu = Gpu(spec.get("nodeName", ""), spec["pool"]["name"])
+    node, pool = sys.intern(spec.get("nodeName", "")), sys.intern(spec["pool"]["name"])
     try:
         published, devices = read_slice(resource_slice), devices_of(resource_slice)
+        device = _compact(devices[0]) if published else {}
         index = int(notes[GPU_INDEX]) if GPU_INDEX in notes else None
     except (KeyError, ValueError, TypeError):  # Another version's slice must not hide the rest.
-        return gpu
-    return replace(
-        gpu,
+        return Gpu(node, pool)
+    return Gpu(
+        node,
+        pool,
         published=published,
-        device=_compact(devices[0]) if published else {},
+        device=device,
         withdrawn=not published,
         withheld=read_withheld(resource_slice),
         device_names=tuple(each["name"] for each in devices),
@@ -283,8 +285,13 @@ def read_gpu(resource_slice: Json) -> Gpu:
 
 def _compact(device: Json) -> Json:
     """Thousands of GPUs have most of their attributes, and their capacities, in common."""
-    attributes = {name: _shared(json.dumps(value)) for name, value in device["attributes"].items()}
+    attributes = {name: _attribute(*value.items()) for name, value in device["attributes"].items()}
     return device | {"attributes": attributes, "capacity": _shared(json.dumps(device["capacity"]))}
+
+
+@lru_cache(1024)
+def _attribute(*typed: tuple[str, object]) -> Json:
+    return dict(typed)
 
 
 @lru_cache(1024)
@@ -326,7 +333,7 @@ def read_shares(claim: Json) -> Iterator[Share]:
         if memory is None and report.get("memoryRequest"):
             memory = parse_quantity(report["memoryRequest"])
         yield Share(
-            namespace=claim["metadata"]["namespace"],
+            namespace=sys.intern(claim["metadata"]["namespace"]),
             claim=claim["metadata"]["name"],
             request=topped.get(grant.pool, grant.top_request),
             pods=pods,
