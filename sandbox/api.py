@@ -1,7 +1,7 @@
 """A small client for a sandbox's API server, on plain dicts.
 
-It opens its own sockets, so it works from outside the sandbox's network, and it is cheap enough to poll
-with, which kubectl is not.
+It opens its own sockets, so it works from outside the sandbox's network. It keeps them open, which makes it
+cheap enough to poll with.
 """
 
 import http.client
@@ -14,12 +14,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
+import urllib3
+from urllib3.connection import HTTPSConnection
+
 from dra_driver.errors import GpufracError
 from sandbox.settings import NODE_ADDRESS
 
 Object = dict[str, Any]
 SocketFactory = Callable[[], socket.socket]
 
+_TIMEOUT_SECONDS = 60
 _DISCOVERY = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList"
 
 
@@ -43,7 +47,7 @@ def fetch(
     body: str | None = None,
     headers: dict[str, str] | None = None,
     tls: ssl.SSLContext | None = None,
-    timeout: float = 60,
+    timeout: float = _TIMEOUT_SECONDS,
 ) -> Response:
     """One HTTP request. Raises OSError if no answer comes."""
     parts = urlsplit(url)
@@ -64,6 +68,27 @@ def fetch(
         connection.close()
 
 
+def pool_class(new_socket: SocketFactory) -> type[urllib3.HTTPSConnectionPool]:
+    """Its connections are made with `new_socket`."""
+
+    class Connection(HTTPSConnection):
+        def _new_conn(self) -> socket.socket:
+            made = new_socket()
+            try:
+                made.settimeout(_TIMEOUT_SECONDS)
+                made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                made.connect((self.host, self.port))
+            except OSError:
+                made.close()
+                raise
+            return made
+
+    class Pool(urllib3.HTTPSConnectionPool):
+        ConnectionCls = Connection
+
+    return Pool
+
+
 @dataclass(frozen=True)
 class _Resource:
     prefix: str
@@ -79,30 +104,21 @@ class Api:
     """A `kind` is anything kubectl takes: "Pod", "pods" or "po". No namespace means all of them."""
 
     def __init__(self, config: Path, new_socket: SocketFactory = socket.socket) -> None:
-        self._tls = ssl.create_default_context(cafile=config / "tls.crt")
+        tls = ssl.create_default_context(cafile=config / "tls.crt")
+        self._pools = urllib3.PoolManager(
+            timeout=_TIMEOUT_SECONDS, maxsize=32, retries=False, ssl_context=tls
+        )
+        self._pools.pool_classes_by_scheme = {"https": pool_class(new_socket)}
         self._token = (config / "admin.token").read_text()
-        self._new_socket = new_socket
         self._resources: dict[tuple[str | None, str], _Resource] = {}
 
     def request(self, method: str, path: str, body: Any = None, headers: dict[str, str] | None = None) -> str:
-        response = fetch(
-            f"https://{NODE_ADDRESS}{path}",
-            self._new_socket,
-            method=method,
-            body=None if body is None else json.dumps(body),
-            headers={
-                "Authorization": f"Bearer {self._token}",
-                "Content-Type": "application/json",
-                **(headers or {}),
-            },
-            tls=self._tls,
-        )
-        if response.status >= 300:
-            is_status = response.text.startswith("{")
-            raise ApiError(
-                response.status, json.loads(response.text)["message"] if is_status else response.text
-            )
-        return response.text
+        """Raises OSError if no answer comes."""
+        return self._send(method, path, body, headers).data.decode(errors="replace")
+
+    def close(self) -> None:
+        """An open connection would keep the sandbox's network namespace alive."""
+        self._pools.clear()
 
     def get(self, kind: str, name: str, namespace: str | None = None) -> Object:
         return self._json("GET", self._resource(kind).path(namespace, name))
@@ -138,6 +154,27 @@ class Api:
         except ApiError as error:
             if error.status != http.HTTPStatus.NOT_FOUND:
                 raise
+
+    def _send(
+        self,
+        method: str,
+        path: str,
+        body: Any = None,
+        headers: dict[str, str] | None = None,
+        preload_content: bool = True,
+    ) -> urllib3.BaseHTTPResponse:
+        defaults = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json"}
+        text = None if body is None else json.dumps(body)
+        try:
+            response = self._pools.connection_from_host(NODE_ADDRESS, scheme="https").urlopen(
+                method, path, text, defaults | (headers or {}), preload_content=preload_content
+            )
+        except urllib3.exceptions.HTTPError as error:
+            raise ConnectionError(f"{path}: {error}") from error
+        if response.status >= 300:
+            text = response.data.decode(errors="replace")
+            raise ApiError(response.status, json.loads(text)["message"] if text.startswith("{") else text)
+        return response
 
     def _json(
         self, method: str, path: str, body: Any = None, headers: dict[str, str] | None = None

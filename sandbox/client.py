@@ -283,7 +283,8 @@ class Sandbox(Entrance):
         return bool(orphaned)
 
     def _remove(self) -> None:
-        self.__dict__.pop("api", None)
+        if api := self.__dict__.pop("api", None):
+            api.close()
         if self.state.record.exists():
             self.state.release()
             with contextlib.suppress(OSError):  # It holds somebody's own files, or is a mount point.
