@@ -98,10 +98,14 @@ protos: $(INSTALLED)
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc --proto_path=. \
 		--python_out=$(or $(OUT),.) --mypy_out=quiet:$(or $(OUT),.) kubelet_plugin/rpc/*.proto
 
+# Compiling these would double the time that an install takes.
+NEVER_IMPORTED := /site-packages/(kubernetes/(aio|client/api|client/models)|mypyc?|pip|setuptools)/
+
 $(INSTALLED): requirements.lock pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpufrac needs Python 3.11 or later: name one with make PYTHON=...")'
 	@echo "Installing the locked dependencies into .venv"
 	@$(PYTHON) -m venv .venv
-	@$(BIN)/pip install --quiet --require-hashes --requirement requirements.lock
+	@$(BIN)/pip install --quiet --no-compile --no-deps --require-hashes --requirement requirements.lock
+	@$(BIN)/python -m compileall -qq -j 0 -x '$(NEVER_IMPORTED)' .venv/lib
 	@$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	@touch $@

@@ -1,5 +1,7 @@
 """The `gpufrac` command. Subcommands load on use, so that the plugin never pays for the others' imports."""
 
+import atexit
+import gc
 import importlib
 import pkgutil
 from typing import Any
@@ -11,6 +13,7 @@ from gpufrac import commands
 
 _SHARED_OPTIONS = ("--kubeconfig", "--context", "--namespace", "-n")
 _SHARED_FLAGS = ("--all-namespaces", "-A")
+_DAEMONS = ("controller", "mps", "plugin")
 
 
 def _subcommand_first(args: list[str]) -> list[str]:
@@ -56,6 +59,10 @@ def main() -> None:
 
     To see it work without a GPU, run `gpufrac demo`.
     """
+    # The collector would take a quarter of a command's time, and find next to no cycles.
+    atexit.register(gc.freeze)
+    if click.get_current_context().invoked_subcommand not in _DAEMONS:
+        gc.set_threshold(200_000)
 
 
 def as_kubectl_plugin() -> None:

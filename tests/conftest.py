@@ -20,7 +20,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-# The order in which workers take the files. An idle sandbox costs a fifth of a core, and a worker's shared
+# The order in which workers take the files. An idle sandbox costs a tenth of a core, and a worker's shared
 # one stays up to the end, so it starts last. Long files go before short ones, so that all end together.
 _LONGEST = ["chart", "manual_chart"]
 _WITH_OWN_SANDBOX = [

@@ -1,6 +1,5 @@
 """`gpufrac status`."""
 
-import gc
 from dataclasses import replace
 
 import click
@@ -50,8 +49,6 @@ def command(
     from gpufrac.output.queue import draw_queue, queue_json
     from gpufrac.output.status import draw_status, status_json
 
-    # A large cluster is millions of short-lived values without cycles, which the collector need not search.
-    gc.set_threshold(200_000)
     kube = Kube.connect(kubeconfig, context)
     named = None if all_namespaces else namespace
     wanted = {name.removeprefix("node/") for name in nodes}
