@@ -151,9 +151,10 @@ class _Lane:
         def is_owed_room() -> bool:
             return not (hopeless or waiter.bound) and self._plainly_has_a_plan(waiter, want)
 
-        poll(lambda: not is_owed_room(), _PATIENCE_SECONDS, 0.05)
         if poll(lambda: bool(waiter.bound or any(each.ending for each in self._pods)), _QUIET_SECONDS, 0.02):
             poll(lambda: bool(waiter.bound), _PATIENCE_SECONDS, 0.02)
+        # Only now, since a rival that went first may have been bound meanwhile.
+        poll(lambda: not is_owed_room(), _PATIENCE_SECONDS, 0.05)
         # Whatever is evicted for it after all shows before it has gone.
         poll(lambda: bool(waiter.bound) or not self._is_evicting_for(waiter), _PATIENCE_SECONDS, 0.2)
         victims = [each for each in self._pods if each.evicted]

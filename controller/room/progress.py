@@ -132,7 +132,9 @@ class Progress:
         self._tried_at[hold.name] = now
         refusal = again and self._rehearse(again, snapshot, now)
         if again and not refusal:
-            self._evict(again, snapshot)
+            # The dry runs took time, in which the pod may have gone or the scheduler preempted for it.
+            if not pod or self._look().pods.get(pod.uid) == pod:
+                self._evict(again, snapshot)
         elif evicted:  # To give up now would waste those evictions, and the rest may yet be allowed.
             raise GpufracError(f"some of the pods in its way cannot be evicted yet. {refusal or ''}")
         elif again:

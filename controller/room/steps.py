@@ -1,9 +1,10 @@
 """What is left to do of a hold, as pure functions of the cluster. Any leader comes to the same answer."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import replace
 from enum import Enum, auto
 
+from dra_driver.claim_specs import MOST_DEVICES
 from dra_driver.cluster.fitting import Placement
 from dra_driver.cluster.holds import Booking, Hold, Reason
 from dra_driver.cluster.node_filters import Volumes, lacking
@@ -77,21 +78,25 @@ def confirmed(hold: Hold, outlook: Outlook, volumes: Volumes) -> Hold | None:
 
     `outlook` is of the cluster `apart_from` the hold.
     """
+    tempting: Iterable[str] = ()
     if waiter := hold.waiter:
         pod, moves = outlook.snapshot.pods[waiter.uid], hold.reason is Reason.DEFRAGMENT
-        again = Planner(outlook, pod, volumes).cheapest(losses=False) or Planner(
-            outlook, pod, volumes, within=hold
-        ).cheapest(losses=not moves, moves=moves)
+        anywhere = Planner(outlook, pod, volumes)
+        if not (again := anywhere.cheapest(losses=False)):
+            again = Planner(outlook, pod, volumes, within=hold).cheapest(losses=not moves, moves=moves)
+            tempting = anywhere.tempting_pools()
     else:
         again = empty_again(outlook, hold)
     if again is None:
         return None
     owed = called_off(hold).bookings
+    pools = {*again.pools, *(place.pool for each in owed for place in each.places)}
+    others = [pool for pool in tempting if pool not in pools]
     changes = {
         "name": hold.name,
         "deadline": hold.deadline,
         "bookings": (*again.bookings, *owed),
-        "pools": tuple(sorted({*again.pools, *(place.pool for each in owed for place in each.places)})),
+        "pools": tuple(sorted((*pools, *others[: max(0, MOST_DEVICES - len(pools))]))),
         "closed_claims": hold.closed_claims,
     }
     return again.model_copy(update=changes)

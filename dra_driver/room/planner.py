@@ -145,6 +145,22 @@ class Planner:
         self._search(_Terms(for_waiting, self._budget, evicts=False))
         return self._best[1] if self._best else None
 
+    def tempting_pools(self) -> Iterator[str]:
+        """GPUs with room for the pod, on nodes whose CPU or RAM the scheduler could get by preempting.
+
+        It may not have seen that room yet. Our evictions would have it look again, and be for nothing.
+        """
+        pod = self._pod
+        for node in self._outlook.nodes.values():
+            if not (lacking(node, pod.spec.requests) and self._admits(node)):
+                continue
+            staying = tuple(each for each in node.pods if each.priority >= pod.priority)
+            if lacking(replace(node, pods=staying), pod.spec.requests):
+                continue
+            with suppress(UndecidedError, BrokenSelectorError):
+                if next(self._fitter.placements(node), None):
+                    yield from (gpu.pool for gpu in node.gpus if gpu.free)
+
     def _search(self, terms: _Terms) -> None:
         if self.obstacle:
             return

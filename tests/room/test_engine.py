@@ -232,6 +232,50 @@ def test_a_victim_is_spared_if_another_pods_end_has_made_it_needless():
         assert rig.api.allocation("high")
 
 
+@pytest.mark.parametrize(
+    ("priority", "booked", "is_closed"),
+    [(0, 20, True), (9, 20, False), (0, 21, False)],
+    ids=["it could", "it may not preempt there", "it would find no GPU memory there"],
+)
+def test_the_scheduler_is_kept_from_preempting_elsewhere_for_a_pod_that_gets_room(
+    priority, booked, is_closed
+):
+    world = World(a=1, b=1)
+    world.running("victim", "a", (0, 40))
+    world.running("equal", "b", (0, booked), priority=9)
+    world.without_gpu("busy", "b", priority=priority, cpu=8)
+    world.waiting("high", 60, priority=9, cpu=1)
+    with Rig(world) as rig:
+        closed_at_eviction = []
+        evict = rig.api.create
+
+        def noting(path, body, dryRun=""):
+            if path.endswith("/eviction") and not dryRun:
+                results = rig.api.holds()[0]["status"]["allocation"]["devices"]["results"]
+                closed_at_eviction.extend(each["pool"] for each in results)
+            return evict(path, body, dryRun)
+
+        rig.api.create = noting
+        rig.turns()
+        assert rig.api.evicted == ["victim"]
+        assert closed_at_eviction == ["a/gpu-0", "b/gpu-0"][: 1 + is_closed]
+
+
+def test_nobody_is_evicted_for_a_pod_that_is_bound_during_the_dry_runs():
+    with Rig(crowded()) as rig:
+        create = rig.api.create
+
+        def binding(path, body, dryRun=""):
+            if path.endswith("/eviction") and dryRun:
+                rig.api.bind("high", "elsewhere")
+                assert poll(lambda: not rig.engine.view.waiting, 20, 0.001)
+            return create(path, body, dryRun)
+
+        rig.api.create = binding
+        rig.turns()
+        assert (rig.api.evicted, rig.api.holds()) == ([], [])
+
+
 def test_a_replica_that_is_not_the_leader_writes_nothing():
     with Rig(crowded()) as rig:
         rig.turns(2)
