@@ -13,7 +13,7 @@ from controller.room.progress import Progress
 from controller.room.reports import HOLDS, PLANNING, Reports
 from controller.room.setbacks import Setbacks
 from controller.room.steps import apart_from
-from dra_driver.cluster.holds import Hold, Reason, hold_name
+from dra_driver.cluster.holds import Hold, HoldClaim, Reason, hold_name
 from dra_driver.cluster.node_filters import Volumes, read_volumes
 from dra_driver.cluster.pods import Pod
 from dra_driver.cluster.snapshot import Snapshot
@@ -90,7 +90,7 @@ class Engine:
         if not is_current:
             return
         failure = None
-        for claim in self.store.claims():
+        for claim in sorted(self.store.claims(), key=_awaits_handover, reverse=True):
             try:
                 if claim.hold and self._leading():
                     self._progress.advance(claim.hold, self._clock())
@@ -237,3 +237,7 @@ class Engine:
             self.store.save(renewed)
         else:
             self.store.drop(own.name)
+
+
+def _awaits_handover(claim: HoldClaim) -> bool:
+    return bool(claim.hold and claim.hold.reason is not Reason.WAITING and not claim.hold.victims)

@@ -18,14 +18,12 @@ from controller.translation.live import node_rooms
 from controller.translation.live.webhooks import translation
 from controller.translation.packing import LABEL
 from dra_driver import assets
-from dra_driver.approvals import ANNOTATION, Approval, Ledger, lease_name
-from dra_driver.kube import CLAIM_TEMPLATES, CLAIMS, CLASSES, LEASES, NODES, PODS, SLICES, ApiError
-from dra_driver.names import Mode
+from dra_driver.kube import CLAIM_TEMPLATES, CLAIMS, CLASSES, NODES, PODS, SLICES, ApiError
 from dra_driver.sizes import GIB
 from dra_driver.watching import Watcher
 from gpufrac.commands.controller import command
 from kubelet_plugin.publish.slices import describe_devices, slice_name, slice_spec
-from tests.controller.fake_api import FakeApi, catch_up
+from tests.controller.fake_api import FakeApi, allocation, catch_up
 from tests.controller.translation.samples import pod
 
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
@@ -71,15 +69,9 @@ class Cluster:
             self.api.put(SLICES.path(name=slice_name(name, gpu)), {"spec": spec})
 
     def book(self, name, *gib):
-        claims = {
-            gpu: Approval(
-                namespace="a", name="b", gpus={gpu: Mode.TIME_SLICING}, time=0, memory={gpu: size * GIB}
-            )
-            for gpu, size in zip(FleetNode(name, "h100=2").offers(), gib, strict=False)
-        }
-        annotations = {ANNOTATION: Ledger(claims=claims).model_dump_json()}
-        lease = {"metadata": {"annotations": annotations}, "spec": {"holderIdentity": name}}
-        self.api.put(LEASES.path("gpufrac", lease_name(name)), lease)
+        for gpu, size in zip(FleetNode(name, "h100=2").offers(), gib, strict=False):
+            status = allocation((gpu, "time-slicing"), node=name, consumedCapacity={"memory": f"{size}Gi"})
+            self.api.put(CLAIMS.path("other", f"{name}-{gpu}"), {"status": status})
 
     def bind(self, name, cpu):
         spec = {"nodeName": name, "containers": [{"name": "web", "resources": {"requests": {"cpu": cpu}}}]}
