@@ -1,5 +1,7 @@
 """Settings for the whole suite."""
 
+import gc
+
 import pytest
 from hypothesis import HealthCheck, settings
 from opentelemetry.sdk.trace import TracerProvider
@@ -8,6 +10,9 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from dra_driver import tracing
 from tests.simulator.rig import HAS_ROOT
+
+# Each full collection searches thousands of tests and all that they import.
+gc.set_threshold(50_000)
 
 # The same examples on every run and every machine, however slow.
 settings.register_profile(
@@ -30,10 +35,10 @@ _WITH_OWN_SANDBOX = [
     "older_driver",
     "dmem",
     "demo",
-    "sandbox",
     "nodes",
     "mig",
     "metrics",
+    "sandbox",
 ]
 _LONG = [
     "soak",

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from sandbox import programs
 from sandbox.client import Sandbox
 from sandbox.host import why_unsupported
-from sandbox.settings import Settings
+from sandbox.settings import Settings, default_cache
 from tests.cluster.harness import PROGRAMS, Cluster
 
 _HERE = Path(__file__).parent
@@ -56,6 +57,13 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.line(_UNSUPPORTED)
 
 
+def _with_crun():
+    """A pod costs a quarter less CPU than under runc, which the tests of the hook and the chart keep."""
+    default_cache().mkdir(parents=True, exist_ok=True)
+    prefix = programs.conda_prefix(default_cache(), ["crun==1.27"], lambda: None)
+    return {"runtime_bin": str(prefix / "bin")} | PROGRAMS
+
+
 @pytest.fixture(scope="session")
 def sandbox(tmp_path_factory):
     """Eight H100s and two controllers; or, with GPUFRAC_TEST_STATE=DIR, the sandbox that is up there."""
@@ -63,7 +71,7 @@ def sandbox(tmp_path_factory):
         yield Sandbox(Path(state))
         return
     with Sandbox(tmp_path_factory.mktemp("sandbox")) as default:
-        yield default.up(Settings(gpus="h100=8", controller_replicas=2, **PROGRAMS))
+        yield default.up(Settings(gpus="h100=8", controller_replicas=2, **_with_crun()))
 
 
 @pytest.fixture(scope="module")
@@ -78,14 +86,15 @@ def start_sandbox(tmp_path_factory):
     """
     with contextlib.ExitStack() as stack:
 
-        def start(**settings):
+        def start(crun=False, **settings):
             sandbox = stack.enter_context(Sandbox(tmp_path_factory.mktemp("sandbox")))
-            return sandbox.up(Settings(**PROGRAMS | settings))
+            return sandbox.up(Settings(**(_with_crun() if crun else PROGRAMS) | settings))
 
         yield start
 
 
 @pytest.fixture
-def cluster(sandbox):
-    with Cluster(sandbox) as fresh:
+def cluster(sandbox, request):
+    wants_runc = request.node.get_closest_marker("runc") and "runtime_bin" not in PROGRAMS
+    with Cluster(sandbox, "runc" if wants_runc else None) as fresh:
         yield fresh

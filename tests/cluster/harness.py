@@ -85,8 +85,9 @@ def claim_template(name, *memory, device_class="fraction-time-slicing", selector
 class Cluster:
     """A fresh namespace. Leaving a `with` empties it and puts the sandbox's components back as they were."""
 
-    def __init__(self, sandbox: Sandbox):
-        self.sandbox, self.api = sandbox, sandbox.api
+    def __init__(self, sandbox: Sandbox, runtime=None):
+        """With `runtime`, the pods that it applies run under that handler of containerd's."""
+        self.sandbox, self.api, self._runtime = sandbox, sandbox.api, runtime
         self.namespace = f"test-{secrets.token_hex(4)}"
         self.stop, self.start, self.restart = sandbox.stop, sandbox.start, sandbox.restart
         self.configure, self.component_log = sandbox.configure, sandbox.log
@@ -97,6 +98,9 @@ class Cluster:
             {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.namespace}},
             {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}},
         )
+        if runtime:
+            kind = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass"}
+            self.apply(kind | {"metadata": {"name": runtime}, "handler": runtime})
 
     def __enter__(self):
         return self
@@ -126,7 +130,10 @@ class Cluster:
         for manifest in manifests:
             text = manifest.read_text() if isinstance(manifest, Path) else manifest
             documents = yaml.safe_load_all(text) if isinstance(text, str) else [manifest]
-            stored += [self.api.apply(document, self.namespace) for document in documents if document]
+            for document in filter(None, documents):
+                if self._runtime and document["kind"] == "Pod":
+                    document["spec"].setdefault("runtimeClassName", self._runtime)
+                stored.append(self.api.apply(document, self.namespace))
         return stored
 
     def get(self, kind, name):

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import pytest
+
 from kubelet_plugin.host.cgroups import cgroup2_mount
 from tests.cluster.harness import claim_template, container, pod
 from tests.cluster.node import (
@@ -15,6 +17,8 @@ from tests.cluster.node import (
     seen_by,
     totals,
 )
+
+pytestmark = pytest.mark.runc
 
 HOLD = ["gpu-alloc", "--hold"]
 

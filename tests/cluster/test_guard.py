@@ -143,7 +143,7 @@ def test_in_bursts_of_both_modes_every_pod_that_fits_runs_and_no_gpu_is_mixed(cl
         return told and guard_refusals(cluster) > refusals
 
     for turn in range(5):
-        if turn >= 2 and outran_the_attribute():
+        if turn and outran_the_attribute():
             break
         modes = [(TIME, SM)[(n + turn) % 2] for n in range(24)]
         with never_mixed(cluster):

@@ -11,7 +11,7 @@ from tests.manual.pages import TASKS, Command, follow, like_a_checkout, needs_th
 
 @pytest.fixture(scope="module")
 def sandbox(start_sandbox):
-    return start_sandbox(gpus="h100=2", prometheus=True)
+    return start_sandbox(crun=True, gpus="h100=2", prometheus=True)
 
 
 def test_the_tutorial(tmp_path_factory):

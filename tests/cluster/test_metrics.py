@@ -64,7 +64,7 @@ def held_on(cluster, gpu):
 
 @pytest.fixture(scope="module")
 def sandbox(start_sandbox):
-    return start_sandbox(gpus="h100=8", controller_replicas=2, prometheus=True)
+    return start_sandbox(crun=True, gpus="h100=8", controller_replicas=2, prometheus=True)
 
 
 @pytest.fixture

@@ -15,7 +15,9 @@ HOLD = ["gpu-alloc", "--hold", "1Gi"]
 
 @pytest.fixture(scope="module")
 def sandbox(start_sandbox):
-    return start_sandbox(nodes=3, gpus="h100=1", node_gpus={"node-c": "l40s=1"}, node_drivers={"node-c": 580})
+    return start_sandbox(
+        crun=True, nodes=3, gpus="h100=1", node_gpus={"node-c": "l40s=1"}, node_drivers={"node-c": 580}
+    )
 
 
 def on(node):

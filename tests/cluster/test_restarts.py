@@ -2,8 +2,12 @@
 
 import time
 
+import pytest
+
 from tests.cluster.harness import claim_template, pod
 from tests.cluster.node import SM_SHARING, allocates, driver, leftovers, restarts, seen_by, slices
+
+pytestmark = pytest.mark.runc
 
 HOLD = ["gpu-alloc", "--hold", "2Gi"]
 

@@ -17,6 +17,7 @@ def cluster(start_sandbox, tmp_path):
     """With no clearing up, since the sandbox goes with its one test."""
     (policy := tmp_path / "policy.yaml").write_text(POLICY)
     sandbox = start_sandbox(
+        crun=True,
         gpus="h100=1,l40s=2",
         feature_gates={"DRAConsumableCapacity": False, "DRAExtendedResource": False},
         args={name: [f"--policy={policy}"] for name in ("plugin", "controller")},

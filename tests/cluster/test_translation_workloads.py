@@ -36,7 +36,7 @@ def definition(kind):
 @pytest.fixture(scope="module")
 def sandbox(start_sandbox):
     options = ["--template-grace-seconds=2", "--translate-namespaces=!legacy"]
-    started = start_sandbox(gpus="h100=1,l40s=1", args={"controller": options})
+    started = start_sandbox(crun=True, gpus="h100=1,l40s=1", args={"controller": options})
     started.api.apply(definition(JOBSET))
     return started
 
