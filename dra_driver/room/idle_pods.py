@@ -23,8 +23,11 @@ def past_their_timeouts(snapshot: Snapshot, now: float) -> dict[str, IdleSpell]:
     """By the pod's UID. A pod is idle only if each of its shares is known to be."""
     found = {}
     for node in snapshot.nodes:
+        shares = [each for gpu in node.gpus for each in gpu.shares]
+        if not any(each.idleness for each in shares):
+            continue
         since: dict[str, list[float]] = defaultdict(list)
-        for share in (each for gpu in node.gpus for each in gpu.shares):
+        for share in shares:
             for uid in share.pod_uids:
                 since[uid].append(share.idle_since(now) or now)
         for uid, times in since.items():

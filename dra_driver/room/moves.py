@@ -40,9 +40,13 @@ class Rehousing:
     def movable(self) -> set[str]:
         """The UIDs of the pods that have somewhere to go, by memory, mode, and nodes' labels and taints."""
         pods, may_fit, stuck = self._outlook.snapshot.pods, set(), set[str]()
+        largest = self._gaps[-1][0] if self._gaps else -1
         for share in (
             each for node in self._outlook.nodes.values() for gpu in node.gpus for each in gpu.shares
         ):
+            if (share.memory or 0) > largest:  # As most are, in a full cluster.
+                stuck.update(share.pod_uids)
+                continue
             for pod in filter(None, map(pods.get, share.pod_uids)):
                 for free, pool in self._largest_for(pod.spec)[share.mode]:
                     # A resized pod's replacement would come back at its first size.
