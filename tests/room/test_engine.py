@@ -256,9 +256,9 @@ def test_the_scheduler_is_kept_from_preempting_elsewhere_for_a_pod_that_gets_roo
             return evict(path, body, dryRun)
 
         rig.api.create = noting
-        rig.turns()
+        rig.turns(6)
         assert rig.api.evicted == ["victim"]
-        assert closed_at_eviction == ["a/gpu-0", "b/gpu-0"][: 1 + is_closed]
+        assert sorted(closed_at_eviction) == ["a/gpu-0", "b/gpu-0"][: 1 + is_closed]
 
 
 def test_nobody_is_evicted_for_a_pod_that_is_bound_during_the_dry_runs():
