@@ -105,7 +105,7 @@ $(INSTALLED): requirements.lock pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpufrac needs Python 3.11 or later: name one with make PYTHON=...")'
 	@echo "Installing the locked dependencies into .venv"
 	@$(PYTHON) -m venv .venv
-	@$(BIN)/pip install --quiet --no-compile --no-deps --require-hashes --requirement requirements.lock
+	@$(BIN)/pip install --quiet --no-compile --require-hashes --requirement requirements.lock
 	@$(BIN)/python -m compileall -qq -j 0 -x '$(NEVER_IMPORTED)' .venv/lib
 	@$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	@touch $@
