@@ -50,6 +50,7 @@ class Engine:
         view: ClusterView | None = None,
     ) -> None:
         self.wake = threading.Event()
+        self.planning_seconds = 0.0
         self.store = HoldStore(kube, namespace, own_pod, self.wake.set)
         self.view = view or ClusterView(kube)
         self.view.listeners.append(self._cluster_changed)
@@ -155,7 +156,8 @@ class Engine:
                 break
         else:
             self._finished_with = state
-        self._spent += time.monotonic() - began
+        self._spent += (took := time.monotonic() - began)
+        self.planning_seconds += took
         if failure:
             raise failure
 

@@ -21,12 +21,12 @@ def making_room(shared: Shared) -> Part:
     guard = HoldGuard(shared.kube, engine.store)
 
     def turn() -> None:
-        # Not the clock's time, or a slow API server would also cost pods that wait for their room a pause.
-        began = time.thread_time()
+        # Only planning counts, or a slow API server would also cost pods that wait for their room a pause.
+        before = engine.planning_seconds
         try:
             engine.turn()
         finally:
-            time.sleep(max(_BREATH_SECONDS, (time.thread_time() - began) / 2))
+            time.sleep(max(_BREATH_SECONDS, (engine.planning_seconds - before) / 2))
 
     return Part(
         webhooks=[guard.webhook()],
