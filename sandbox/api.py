@@ -52,11 +52,8 @@ def fetch(
     """One HTTP request. Raises OSError if no answer comes."""
     parts = urlsplit(url)
     connection = http.client.HTTPConnection(parts.netloc)
-    connection.sock = new_socket()
+    connection.sock = _connected(new_socket, parts.hostname, parts.port or (443 if tls else 80), timeout)
     try:
-        connection.sock.settimeout(timeout)
-        connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.sock.connect((parts.hostname, parts.port or (443 if tls else 80)))
         if tls:
             connection.sock = tls.wrap_socket(connection.sock, server_hostname=parts.hostname)
         connection.request(method, parts._replace(scheme="", netloc="").geturl() or "/", body, headers or {})
@@ -73,20 +70,24 @@ def pool_class(new_socket: SocketFactory) -> type[urllib3.HTTPSConnectionPool]:
 
     class Connection(HTTPSConnection):
         def _new_conn(self) -> socket.socket:
-            made = new_socket()
-            try:
-                made.settimeout(_TIMEOUT_SECONDS)
-                made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                made.connect((self.host, self.port))
-            except OSError:
-                made.close()
-                raise
-            return made
+            return _connected(new_socket, self.host, self.port, _TIMEOUT_SECONDS)
 
     class Pool(urllib3.HTTPSConnectionPool):
         ConnectionCls = Connection
 
     return Pool
+
+
+def _connected(new_socket: SocketFactory, host: str | None, port: int, timeout: float) -> socket.socket:
+    made = new_socket()
+    try:
+        made.settimeout(timeout)
+        made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        made.connect((host, port))
+    except OSError:
+        made.close()
+        raise
+    return made
 
 
 @dataclass(frozen=True)

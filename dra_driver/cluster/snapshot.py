@@ -264,7 +264,6 @@ def read_gpu(resource_slice: Json) -> Gpu:
     node, pool = sys.intern(spec.get("nodeName", "")), sys.intern(spec["pool"]["name"])
     try:
         published, devices = read_slice(resource_slice), devices_of(resource_slice)
-        device = _compact(devices[0]) if published else {}
         index = int(notes[GPU_INDEX]) if GPU_INDEX in notes else None
     except (KeyError, ValueError, TypeError):  # Another version's slice must not hide the rest.
         return Gpu(node, pool)
@@ -272,7 +271,7 @@ def read_gpu(resource_slice: Json) -> Gpu:
         node,
         pool,
         published=published,
-        device=device,
+        device=_compact(devices[0]) if published else {},
         withdrawn=not published,
         withheld=read_withheld(resource_slice),
         device_names=tuple(each["name"] for each in devices),
@@ -285,13 +284,8 @@ def read_gpu(resource_slice: Json) -> Gpu:
 
 def _compact(device: Json) -> Json:
     """Thousands of GPUs have most of their attributes, and their capacities, in common."""
-    attributes = {name: _attribute(*value.items()) for name, value in device["attributes"].items()}
+    attributes = {name: _shared(json.dumps(value)) for name, value in device["attributes"].items()}
     return device | {"attributes": attributes, "capacity": _shared(json.dumps(device["capacity"]))}
-
-
-@lru_cache(1024)
-def _attribute(*typed: tuple[str, object]) -> Json:
-    return dict(typed)
 
 
 @lru_cache(1024)
